@@ -1,0 +1,38 @@
+"""A fusion compiler for PyTorch. Every name here is a promise for good."""
+
+from tfuse.errors import (
+    ArgumentError,
+    Error,
+    IndexRangeError,
+    InternalError,
+    OptionError,
+    ScheduleError,
+    ShapeError,
+    TraceError,
+)
+from tfuse.frontend.custom_ops import cut
+from tfuse.frontend.declared import Input
+from tfuse.frontend.explain import explain
+from tfuse.frontend.fuse import fuse
+from tfuse.runtime.plan import Plan, record
+from tfuse.runtime.segment import Segment
+from tfuse.sched.schedule import Schedule
+
+__all__ = [
+    "ArgumentError",
+    "Error",
+    "IndexRangeError",
+    "Input",
+    "InternalError",
+    "OptionError",
+    "Plan",
+    "Schedule",
+    "ScheduleError",
+    "Segment",
+    "ShapeError",
+    "TraceError",
+    "cut",
+    "explain",
+    "fuse",
+    "record",
+]

@@ -1,0 +1,33 @@
+"""The exceptions that tfuse raises. Every layer may import this module."""
+
+
+class Error(Exception):
+    """Base class of every error that tfuse raises."""
+
+
+class ArgumentError(Error, TypeError):
+    """An argument of a fused function has the wrong type, rank, dtype or device."""
+
+
+class ShapeError(Error, ValueError):
+    """The extents of a call do not fit the function or its declared inputs."""
+
+
+class OptionError(Error, ValueError):
+    """An option or mode is unknown, or has a value that it cannot take."""
+
+
+class TraceError(Error, RuntimeError):
+    """The function cannot be traced into a graph."""
+
+
+class ScheduleError(Error, ValueError):
+    """A schedule or a segment is refused. The message gives the reason."""
+
+
+class IndexRangeError(Error, IndexError, RuntimeError):
+    """An index tensor holds a value outside its dimension. Eager raises either of the two built-in types."""
+
+
+class InternalError(Error):
+    """A fault in tfuse itself. The message names a script that reproduces it."""

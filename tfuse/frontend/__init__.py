@@ -1,0 +1,1 @@
+"""From PyTorch programs to graphs of primitives: the backend, `fuse` and `explain`."""

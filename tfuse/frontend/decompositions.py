@@ -1,0 +1,251 @@
+"""The ops that are taken apart before the graph is split into forward and backward.
+
+They are those whose insides decide what is worth saving: a norm's statistics, a softmax's sum, a
+dropout's seed. Every other op stays whole until it is imported, and so keeps eager's strides.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tfuse.frontend import torch_private
+from tfuse.frontend.custom_ops import SEED_RANGE, exponentials, fast_exp, is_seed, random_bits
+from tfuse.frontend.options import Options
+from tfuse.graph.pointwise import DTYPES, compute_dtype
+
+aten = torch.ops.aten
+_TABLE: dict[Any, Callable[..., Any]] = torch_private.decompositions_of(
+    aten.native_layer_norm,
+    aten._fused_rms_norm,
+    aten.native_batch_norm,
+    aten.cudnn_batch_norm,
+    aten._native_batch_norm_legit,
+    aten._native_batch_norm_legit_functional,
+    aten._native_batch_norm_legit_no_training,
+    aten._batch_norm_with_update_functional,
+    aten._batch_norm_no_update,
+)
+_state = threading.local()
+
+
+def early_decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
+    def guarded(decomposition: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(decomposition)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            like = args[0] if isinstance(args[0], Tensor) else None
+            device = kwargs.get("device") or (torch.device("cpu") if like is None else like.device)
+            dtype = kwargs.get("dtype") or (torch.float32 if like is None else like.dtype)
+            if not options.fuses_on(device) or dtype not in DTYPES or kwargs.get("generator") is not None:
+                return NotImplemented
+            outer, _state.inside = getattr(_state, "inside", False), True
+            try:
+                return decomposition(*args, **kwargs)
+            finally:
+                _state.inside = outer
+
+        return run
+
+    return {**{op: guarded(function) for op, function in _TABLE.items()}, aten._to_copy.default: _own_cast}
+
+
+def _own_cast(x: Tensor, dtype: torch.dtype | None = None, **others: Any) -> Any:
+    """Keep `_to_copy` for the casts that the user wrote, which round. A decomposition's own need not."""
+    if getattr(_state, "inside", False) and dtype is not None and not others:
+        return torch.ops.prims.convert_element_type(x, dtype)
+    return NotImplemented
+
+
+def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        _TABLE.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(compute_dtype(x.dtype))
+
+
+def _without_overlap(op: Any) -> Callable[..., Any]:
+    """Eager gives these ops fresh memory when their base is expanded. Tracing alone would keep the overlap."""
+
+    def decomposition(base: Tensor, *args: Any, **kwargs: Any) -> Any:
+        overlaps = any(torch_private.hint_of(stride) == 0 for stride in base.stride()) and not base.is_contiguous()
+        return op(base.contiguous(), *args, **kwargs) if overlaps else NotImplemented
+
+    return decomposition
+
+
+for _op in (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.copy):
+    _TABLE[_op.default] = _without_overlap(_op.default)
+
+
+# Softmax and losses
+
+
+@_decomposes(aten._softmax.default)
+def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    wide = _wide(x)
+    shift, total = exponentials(wide, dim)
+    result: Tensor = fast_exp(wide - shift) * total.reciprocal()
+    return (result if half_to_float else result.to(x.dtype)).contiguous()
+
+
+@_decomposes(aten._safe_softmax.default)
+def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    wide = _wide(x.to(dtype or x.dtype))
+    shift, total = exponentials(wide, dim)
+    result: Tensor = fast_exp(wide - shift) * torch.where(total == 0, 0.0, total.reciprocal())
+    return result.to(dtype or x.dtype).contiguous()
+
+
+@_decomposes(aten._log_softmax.default)
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    wide = _wide(x)
+    shift, total = exponentials(wide, dim)
+    result: Tensor = wide - shift - total.log()
+    return (result if half_to_float else result.to(x.dtype)).contiguous()
+
+
+@_decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+def _nll_loss_backward(
+    gradient: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total: Tensor
+) -> Tensor:
+    """Only the shape of `x` is used, so the log-probabilities are not saved, and the one-hot is never stored."""
+    dim = min(x.dim() - 1, 1)
+    counted = target != ignored
+    scale = -_wide(gradient) / total if reduction == 1 else -_wide(gradient)
+    if weight is not None:
+        scale = scale * weight[torch.where(counted, target, 0).reshape(-1)].reshape(target.shape)
+    scale = torch.where(counted, scale, 0.0)
+    classes = torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (x.dim() - dim - 1))
+    if x.dim() > 1:
+        target, scale = target.unsqueeze(dim), scale.unsqueeze(dim)
+    return torch.where(classes == target.long(), scale, 0.0).to(x.dtype).contiguous()
+
+
+@_decomposes(aten.native_group_norm.default)
+def _group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, n: int, c: int, spatial: int, groups: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Moments for each channel first: that fold is regular in either memory layout, whatever a group's size."""
+    wide = _wide(x)
+    by_channel = torch.var_mean(wide, list(range(2, x.dim())), correction=0) if x.dim() > 2 else (wide * 0, wide)
+    variances, means = (moment.reshape(n, groups, c // groups) for moment in by_channel)
+    spread, mean = torch.var_mean(means, 2, correction=0, keepdim=True)
+    rstd = torch.rsqrt(variances.mean(2, keepdim=True) + spread + eps)
+
+    def per_channel(value: Tensor) -> Tensor:
+        return value.expand(n, groups, c // groups).reshape(n, c, *[1] * (x.dim() - 2))
+
+    scale = rstd if weight is None else rstd * weight.reshape(groups, c // groups)
+    result = (wide - per_channel(mean)) * per_channel(scale)
+    if bias is not None:
+        result = result + bias.reshape(c, *[1] * (x.dim() - 2))
+    kept = x.dtype if weight is None else weight.dtype
+    return result.to(x.dtype), mean.squeeze(2).to(kept), rstd.squeeze(2).to(kept)
+
+
+# Random numbers
+
+
+def _bits(size: Sequence[int], device: torch.device | None) -> Tensor:
+    bits: Tensor = random_bits(aten.randint.low(*SEED_RANGE, [], dtype=torch.int64, device=device), size)
+    return bits
+
+
+def _unit(bits: Tensor, dtype: torch.dtype) -> Tensor:
+    """Uniform on [0, 1), from as many of the low bits as `dtype` holds."""
+    if dtype == torch.float64:
+        return (bits & (2**53 - 1)).double() * 2.0**-53
+    return (bits.int() & (2**24 - 1)).float() * 2.0**-24
+
+
+def _below(probability: float, like: Tensor) -> Tensor:
+    return _laid_out_like(like, (_bits(like.shape, like.device) & (2**32 - 1)) < round(probability * 2**32))
+
+
+def _laid_out_like(like: Tensor, value: Tensor, **kwargs: Any) -> Tensor:
+    result: Tensor = aten.copy(torch.empty_like(like, **{"dtype": value.dtype, **kwargs}), value)
+    return result
+
+
+@_decomposes(aten.rand.default)
+def _rand(size: Sequence[int], dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Tensor:
+    dtype = dtype or torch.get_default_dtype()
+    value = _unit(_bits(size, device), dtype).to(dtype)
+    return value if dtype.itemsize > 2 else torch.where(value == 1, 0.0, value)
+
+
+@_decomposes(aten.randn.default)
+def _randn(size: Sequence[int], dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Tensor:
+    dtype, bits = dtype or torch.get_default_dtype(), _bits(size, device)
+    angle = _unit(_bits(size, device) if dtype == torch.float64 else bits >> 32, dtype) * (2 * math.pi)
+    return (torch.sqrt(-2 * torch.log(1 - _unit(bits, dtype))) * torch.cos(angle)).to(dtype)
+
+
+@_decomposes(aten.randint.low)
+def _randint(low: int, high: int, size: Sequence[int], dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    # The remainder of 63 bits is biased by up to (high - low) / 2**63.
+    if is_seed(aten.randint.low, (low, high, size)) or not 0 < high - low <= 2**32:
+        return NotImplemented
+    return ((_bits(size, device) & (2**63 - 1)) % (high - low) + low).to(dtype or torch.int64)
+
+
+@_decomposes(aten.randint.default)
+def _randint_from_zero(high: int, size: Sequence[int], **kwargs: Any) -> Any:
+    return _randint(0, high, size, **kwargs)
+
+
+def _like(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def decomposition(like: Tensor, *args: Any, **kwargs: Any) -> Any:
+        dtype, device = kwargs.get("dtype") or like.dtype, kwargs.get("device") or like.device
+        value = draw(*args, like.shape, dtype=dtype, device=device)
+        layout = kwargs.get("memory_format") or torch.preserve_format
+        return value if value is NotImplemented else _laid_out_like(like, value, device=device, memory_format=layout)
+
+    return decomposition
+
+
+_TABLE[aten.rand_like.default] = _like(_rand)
+_TABLE[aten.randn_like.default] = _like(_randn)
+_TABLE[aten.randint_like.default] = _like(_randint_from_zero)
+_TABLE[aten.randint_like.low_dtype] = _like(_randint)
+
+
+@_decomposes(aten.uniform.default)
+def _uniform(like: Tensor, low: float = 0.0, high: float = 1.0, generator: None = None) -> Tensor:
+    value = (_rand(like.shape, compute_dtype(like.dtype), like.device) * (high - low) + low).to(like.dtype)
+    return _laid_out_like(like, torch.where(value == high, low, value))
+
+
+@_decomposes(aten.normal_functional.default)
+def _normal(like: Tensor, mean: float = 0.0, std: float = 1.0, generator: None = None) -> Tensor:
+    return _laid_out_like(like, (_randn(like.shape, compute_dtype(like.dtype), like.device) * std + mean).to(like.dtype))
+
+
+@_decomposes(aten.bernoulli.p)
+def _bernoulli(like: Tensor, p: float = 0.5, generator: None = None) -> Tensor:
+    return _below(p, like).to(like.dtype)
+
+
+@_decomposes(aten.bernoulli.default, aten.bernoulli.Tensor)
+def _bernoulli_each(like: Tensor, p: Tensor | None = None, generator: None = None) -> Tensor:
+    p = _wide(like if p is None else p)
+    return _laid_out_like(like, (_rand(like.shape, p.dtype, like.device) < p).to(like.dtype))
+
+
+@_decomposes(aten.native_dropout.default)
+def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = _below(1 - p, x)
+    return x * kept * (1 / (1 - p) if p < 1 else 0.0), kept

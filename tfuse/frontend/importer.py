@@ -1,0 +1,317 @@
+"""Turns a functional ATen graph into a graph of primitives.
+
+Each op is lowered, or else run through torch's decomposition and lowered piece by piece, or else
+left to PyTorch as a call. Either way its results keep the shapes, dtypes and strides that were traced.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from tfuse.frontend import ops, torch_private
+from tfuse.frontend.custom_ops import SEED_RANGE, is_seed
+from tfuse.frontend.lines import line_of
+from tfuse.frontend.ops.lowering import LOWERINGS, Context, Expected, Unsupported
+from tfuse.frontend.options import Options
+from tfuse.frontend.torch_private import SYMBOLIC, OpOverload, TorchDispatchMode, hint_of, pytree
+from tfuse.graph.build import Builder
+from tfuse.graph.extents import Shape, canonical, symbols_in
+from tfuse.graph.node import Call, Graph, Node, Operand, Origin, Result
+from tfuse.graph.pointwise import DTYPES, NARROW_FLOATS, compute_dtype
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """A tensor of the ATen graph. A view has the `base` whose memory it would share in eager."""
+
+    node: Node
+    fake: torch.Tensor
+    base: Traced | None = None
+
+
+def import_graph(module: fx.GraphModule, options: Options, names: Mapping[sympy.Symbol, str]) -> Graph:
+    """`names` replaces torch's names for symbols."""
+    return _Importer(module, options, names).run()
+
+
+class _Importer:
+    def __init__(self, module: fx.GraphModule, options: Options, names: Mapping[sympy.Symbol, str]) -> None:
+        self.module, self.options, self.names = module, options, names
+        self.effects: list[Node] = []
+        self.defined: dict[sympy.Symbol, Node] = {}
+        self.hints: dict[sympy.Symbol, int] = {}
+        self.known: set[sympy.Symbol] = set()
+        self.seeds: dict[torch.device, list[Node]] = {}
+        self.origin = Origin()
+        self.coarse = False
+
+    def run(self) -> Graph:
+        values: dict[fx.Node, Any] = {}
+        inputs: list[Any] = []
+        for node in self.module.graph.nodes:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            fake = node.meta.get("val")
+            self.origin = Origin(ops.name(node.meta.get("original_aten") or node.target), line_of(node))
+            if node.op == "placeholder":
+                values[node] = self.input(fake, len(inputs))
+                inputs.append(values[node].node if isinstance(values[node], Traced) else self.number(fake))
+            elif node.op == "get_attr":
+                values[node] = self.attribute(operator.attrgetter(node.target)(self.module), fake)
+            elif node.op == "output":
+                outputs = [self.output(value) for value in args[0]]
+            elif node.target is operator.getitem:
+                values[node] = args[0][args[1]]
+            elif isinstance(fake, (*SYMBOLIC, int, float)) and not self.unknown(fake):
+                values[node] = fake  # Arithmetic on sizes is in their expressions.
+            else:
+                values[node] = self.operation(node.target, args, kwargs, fake)
+        return Graph(inputs, outputs, self.effects, self.defined, self.hints)
+
+    # Numbers and tensors
+
+    def number(self, value: Any) -> Any:
+        self.hints |= torch_private.hints_of(value, self.names)
+        return torch_private.to_extent(value, self.names)
+
+    def shape(self, sizes: Sequence[Any]) -> Shape:
+        """A size that was 1 may have been broadcast, and only the constant 1 broadcasts here. `==` adds the guard."""
+        return tuple(1 if hint_of(size) == 1 and size == 1 else self.number(size) for size in sizes)
+
+    def unknown(self, value: Any) -> set[sympy.Symbol]:
+        return symbols_in(self.number(value)) - self.known
+
+    def described(self, op: str, args: Sequence[Node], attr: Any, fake: torch.Tensor) -> Node:
+        strides = tuple(map(self.number, fake.stride())) if fake.layout == torch.strided else None
+        return Node(op, tuple(args), attr, self.shape(fake.shape), fake.dtype, fake.device, self.origin, strides)
+
+    def input(self, fake: Any, position: int) -> Any:
+        if not isinstance(fake, torch.Tensor):
+            self.known |= self.unknown(fake)
+            if isinstance(fake, (*SYMBOLIC, int, float)):
+                return fake
+            return Traced(Node("input", (), position, (), torch.bool, torch.device("cpu")), fake)
+        node = self.described("input", (), position, fake)
+        self.known |= node.symbols
+        return Traced(node, fake)
+
+    def attribute(self, value: Any, fake: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return self.call(partial(_identity, value), (), {}, fake, "no_op", "it is a constant")
+
+    def output(self, value: Any) -> Any:
+        if not isinstance(value, Traced):
+            return self.number(value)
+        if value.base is None:
+            return value.node
+        self.origin = value.node.origin if value.node is not value.base.node else Origin("alias")
+        return self.call(_identity, (value,), {}, value.fake, "no_op", "the output is a view", aliases=True).node
+
+    # Ops
+
+    def operation(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
+        if is_seed(op, args) and self.options.fuses_on(fake.device):
+            return self.seed(fake)
+        if ops.is_library(op):
+            return self.call(op, args, kwargs, fake, "library", "its library is faster than a generated kernel")
+        results = [leaf for leaf in pytree.tree_leaves(fake) if isinstance(leaf, torch.Tensor)]
+        self.coarse = bool(results) and results[0].dtype in NARROW_FLOATS
+        try:
+            if any(self.unknown(size) for result in results for size in (*result.shape, result.storage_offset())):
+                raise Unsupported("the size of its result depends on data")
+            if op is aten.copy_.default:
+                return self.write(*args[:2])
+            return self.fused(op, args, kwargs, fake)
+        except Unsupported as refusal:
+            if ops.is_view(op):
+                return self.call(op, args, kwargs, fake, "no_op", "it is a view", aliases=True)
+            if not results and not any(isinstance(arg, Traced) for arg in pytree.tree_leaves(args)):
+                return self.call(op, args, kwargs, fake, "no_op", "it only concerns sizes")
+            return self.call(op, args, kwargs, fake, "fallback", str(refusal))
+
+    def write(self, target: Traced, value: Traced) -> Traced:
+        if target.node.op != "input":
+            raise Unsupported("it overwrites something other than an input")
+        new = self.fused(aten.copy.default, (target, value), {}, target.fake)
+        self.effects.append(self.described("write", (target.node, new.node), None, target.fake))
+        return target
+
+    def seed(self, fake: torch.Tensor) -> Traced:
+        """One call draws the seeds of all of a graph's random ops."""
+        if fake.device not in self.seeds:
+            nodes = (n for n in self.module.graph.nodes if is_seed(n.target, n.args))
+            count = sum(n.meta["val"].device == fake.device for n in nodes)
+            drawn = self.call(
+                aten.randint.low, (*SEED_RANGE, [count]), {"device": fake.device}, fake.new_empty(count),
+                "library", "it draws seeds from PyTorch's generator",
+            )  # fmt: skip
+            build = Builder(fake.device, self.origin)
+            self.seeds[fake.device] = [drawn, *(build.slice(drawn.node, 0, n, 1) for n in range(count))]
+        drawn, node = self.seeds[fake.device][0], self.seeds[fake.device].pop()
+        position = node.attr[1] if node.op == "slice" else 0
+        return Traced(Builder(fake.device, self.origin).reshape(node, ()), drawn.fake[position], drawn)
+
+    def fused(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
+        """Raises `Unsupported` if the op, or any piece of it, has no lowering."""
+        if op not in LOWERINGS and op not in ops.decompositions():
+            raise Unsupported(f"tfuse has no lowering for {op}")
+        leaves, tree = pytree.tree_flatten(fake)
+        results = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        operands = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Traced)]
+        if not results:
+            raise Unsupported("it gives no tensor")
+        device = results[0].device
+        if not self.options.fuses_on(device):
+            raise Unsupported(f"work on {device} is left to PyTorch")
+        for tensor in (*results, *(operand.fake for operand in operands)):
+            if tensor.dtype not in DTYPES or tensor.layout != torch.strided or tensor.is_neg():
+                raise Unsupported(f"tfuse has no kernels for {tensor.dtype} tensors of layout {tensor.layout}")
+            if tensor.device != device and (tensor.dim() or tensor.device.type != "cpu"):
+                raise Unsupported("it moves data between devices")
+        if op in LOWERINGS:
+            expected = [Expected(self.shape(result.shape), result.dtype) for result in results]
+            context = Context(device, self.origin, expected, self.coarse)
+            given, named = pytree.tree_map(partial(self.operand, context), (args, kwargs))
+            made = LOWERINGS[op](context, *given, **named)
+        else:
+            made = _Decomposer(self).run(ops.decompositions()[op], args, kwargs)
+        base = operands[0].base or operands[0] if ops.is_view(op) else None
+        pairs = zip(made if isinstance(made, list | tuple) else [made], leaves, strict=True)
+        return tree.unflatten([leaf if leaf is None else self.finished(new, leaf, base) for new, leaf in pairs])
+
+    def operand(self, context: Context, value: Any) -> Any:
+        if isinstance(value, complex):
+            raise Unsupported("tfuse has no kernels for complex numbers")
+        if not isinstance(value, Traced):
+            number = self.number(value)
+            return sympy.Piecewise((1, number), (0, True)) if isinstance(number, sympy.Rel) else number
+        if value.fake.device == context.device:
+            return value.node
+        # A CPU scalar in a GPU op becomes an argument of the kernel.
+        dtype = value.fake.dtype
+        kind = {"real": True} if dtype.is_floating_point else {"integer": True}
+        symbol = sympy.Symbol(f"item_{len(self.defined)}", **kind)
+        call = self.call_node(aten._local_scalar_dense.default, (value,), {}, "no_op", "it reads a CPU scalar")
+        how = Result((), ((symbol, "{}" if dtype.is_floating_point else "int({})"),), is_tensor=False)
+        self.defined[symbol] = Node("result", (call,), how, (), dtype, value.fake.device, self.origin)
+        return context.convert(context.constant(symbol, compute_dtype(dtype)), dtype)
+
+    def finished(self, node: Node | None, fake: torch.Tensor, base: Traced | None) -> Traced:
+        if node is None:
+            raise Unsupported("its decomposition leaves out a result")
+        if base is not None:
+            return Traced(node, fake, base)
+        # Any other result is new memory: never a node that stands for another tensor too.
+        own = self.described("map", (node,), "copy", fake)
+        if node.strides is None and node.op in ("map", "cut") and (node.shape, node.dtype) == (own.shape, own.dtype):
+            own = replace(node, strides=own.strides, serial=own.serial)
+        elif node.op == "scatter" and node.args[0].strides is None and node.dtype == own.dtype:
+            target = replace(node.args[0], strides=own.strides)
+            own = replace(node, args=(target, *node.args[1:]), strides=own.strides)
+        return Traced(own, fake)
+
+    # Calls
+
+    def call_node(self, op: Any, args: Any, kwargs: Any, kind: Any, reason: str, aliases: bool = False) -> Node:
+        tensors: list[Node] = []
+
+        def argument(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return tuple(map(argument, value))
+            if not isinstance(value, Traced):
+                return self.number(value)
+            tensors.append((value.base or value).node)
+            if value.base is None:
+                return Operand(len(tensors) - 1)
+            offset = canonical(self.number(value.fake.storage_offset()) - self.number(value.base.fake.storage_offset()))
+            return Operand(len(tensors) - 1, (self.shape(value.fake.shape), tuple(map(self.number, value.fake.stride())), offset))
+
+        given, named = argument(args), tuple((name, argument(value)) for name, value in kwargs.items())
+        call = Call(op, given, named, kind, reason, aliases, torch_private.is_mutable(op))
+        device = tensors[0].device if tensors else torch.device("cpu")
+        return Node("call", tuple(tensors), call, (), torch.bool, device, self.origin)
+
+    def call(self, op: Any, args: Any, kwargs: Any, fake: Any, kind: Any, reason: str, aliases: bool = False) -> Any:
+        call = self.call_node(op, args, kwargs, kind, reason, aliases)
+        if kind != "no_op" or fake is None:
+            self.effects.append(call)
+        return args[0] if op is aten.copy_.default else self.results(call, fake, ())
+
+    def results(self, call: Node, fake: Any, path: tuple[int, ...]) -> Any:
+        if isinstance(fake, list | tuple):
+            return [self.results(call, item, (*path, n)) for n, item in enumerate(fake)]
+        is_tensor = isinstance(fake, torch.Tensor)
+        numbers = [(fake, "int({})" if isinstance(fake, torch.SymBool) else "{}")]
+        if is_tensor:
+            numbers = [(size, f"{{}}.size({dim})") for dim, size in enumerate(fake.shape)]
+            if fake.layout == torch.strided:
+                numbers += [(stride, f"{{}}.stride({dim})") for dim, stride in enumerate(fake.stride())]
+                numbers.append((fake.storage_offset(), "{}.storage_offset()"))
+        defines = []
+        for number, template in numbers:
+            if len(new := self.unknown(number)) == 1 and (not is_tensor or self.number(number) in new):
+                self.known |= new
+                defines.append((new.pop(), template))
+        how = Result(path, tuple(defines), is_tensor)
+        node = self.described("result", (call,), how, fake) if is_tensor else replace(call, op="result", args=(call,), attr=how)
+        self.defined |= {symbol: node for symbol, _ in defines}
+        return Traced(node, fake) if is_tensor else fake
+
+
+def _identity(value: torch.Tensor) -> torch.Tensor:
+    return value
+
+
+class _Decomposer(TorchDispatchMode):
+    """Runs a decomposition on fake tensors, and lowers each op that it dispatches."""
+
+    def __init__(self, importer: _Importer) -> None:
+        super().__init__()
+        self.importer = importer
+        self.traced: dict[int, Traced] = {}
+
+    def run(self, decomposition: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Traced)]
+        mode = next((leaf.fake.fake_mode for leaf in tensors), None) or torch_private.current_fake_mode()
+        args, kwargs = pytree.tree_map_only(Traced, self.remember, (args, kwargs))
+        with mode, torch_private.python_dispatcher(), torch.no_grad(), self:
+            result = decomposition(*args, **kwargs)
+        if result is NotImplemented:
+            raise Unsupported("its decomposition does not cover these arguments")
+        return pytree.tree_map_only(torch.Tensor, lambda fake: self.lookup(fake).node, result)
+
+    def remember(self, traced: Traced) -> torch.Tensor:
+        self.traced[id(traced.fake)] = traced
+        return traced.fake
+
+    def lookup(self, fake: torch.Tensor) -> Traced:
+        if id(fake) not in self.traced:
+            raise Unsupported("its decomposition makes a constant tensor")
+        return self.traced[id(fake)]
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace == "prim" or op.__name__.startswith(("sym_", "is_")):
+            return op(*args, **kwargs)
+        if not ops.is_known(op) or torch_private.is_mutable(op):
+            with self:
+                result = op.decompose(*args, **kwargs)
+            if result is NotImplemented:
+                raise Unsupported(f"its decomposition needs {op}")
+            return result
+        fake = op(*args, **kwargs)
+        given, named = pytree.tree_map_only(torch.Tensor, self.lookup, (args, kwargs))
+        # Only the user's casts round.
+        is_cast = op is aten._to_copy.default
+        made = self.importer.fused(torch.ops.prims.convert_element_type.default if is_cast else op, given, named, fake)
+        return pytree.tree_map_only(Traced, self.remember, made)

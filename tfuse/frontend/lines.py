@@ -1,0 +1,38 @@
+"""Finds the user's source line behind a traced op."""
+
+import re
+import traceback
+from functools import lru_cache
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+_NOT_THE_USERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[1]) + "/", "<")
+_FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*(?:\n(?!\s*File ")\s*(.*))?')
+
+
+def line_of(node: torch.fx.Node) -> str:
+    return describe(node.meta.get("stack_trace") or "")
+
+
+@lru_cache(maxsize=4096)
+def describe(stack_trace: str) -> str:
+    """`model.py:12   y = x + 1`, for the innermost frame that is not torch's."""
+    frames = _FRAME.findall(stack_trace)
+    own = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)] or frames
+    return f"{Path(own[-1][0]).name}:{own[-1][1]}   {own[-1][2].strip()}".strip() if own else ""
+
+
+def user_frame(start: FrameType | None, stop: FrameType) -> str:
+    """The innermost of the user's frames between the two, as a stack trace."""
+    for frame, _ in traceback.walk_stack(start):
+        if frame is stop:
+            break
+        if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+            return "".join(traceback.format_stack(frame, limit=1))
+    return ""
+
+
+def innermost_line(error: BaseException) -> str:
+    return describe("".join(traceback.format_tb(error.__traceback__)))

@@ -1,0 +1,67 @@
+"""How each ATen op reaches primitives: by a lowering, through torch's decomposition, or not at all."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from tfuse.frontend import torch_private
+from tfuse.frontend.ops import indexing, layout, pointwise, reductions  # noqa: F401 - they fill LOWERINGS
+from tfuse.frontend.ops.lowering import ELEMENTWISE, LOWERINGS
+from tfuse.frontend.torch_private import OpOverload
+
+aten = torch.ops.aten
+
+_LIBRARY = frozenset(
+    """mm addmm bmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _grouped_mm _scaled_grouped_mm
+    convolution convolution_backward _convolution""".split()  # noqa: SIM905
+)
+
+
+def is_library(op: Any) -> bool:
+    """Matrix products, convolutions and attention: their libraries beat anything that tfuse would generate."""
+    return isinstance(op, OpOverload) and op.namespace == "aten" and (name(op) in _LIBRARY or "_attention" in name(op))
+
+
+def name(op: Any) -> str:
+    return str(op.overloadpacket.__name__ if isinstance(op, OpOverload) else getattr(op, "__name__", op))
+
+
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    more = torch_private.decompositions_of(
+        aten.native_layer_norm_backward,
+        aten.native_group_norm_backward,
+        aten.native_batch_norm_backward,
+        aten.cudnn_batch_norm_backward,
+        aten.batch_norm_backward,
+        aten._fused_rms_norm_backward,
+        aten.nll_loss_forward,
+        aten.nll_loss2d_forward,
+        aten.linalg_vector_norm,
+        aten.embedding_dense_backward,
+        aten.reflection_pad1d,
+        aten.reflection_pad2d,
+        aten.replication_pad1d,
+        aten.replication_pad2d,
+    )
+    table = {**torch_private.core_decompositions(), **more}
+    return {op: f for op, f in table.items() if not is_library(op) and not (op.is_view or _is_random(op))}
+
+
+def _is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+def is_view(op: Any) -> bool:
+    return isinstance(op, OpOverload) and (op.is_view or op is aten._unsafe_view.default)
+
+
+def is_known(op: Any) -> bool:
+    """Whether the op is likely to be fused, or to need no kernel."""
+    return op in LOWERINGS or op in decompositions() or is_view(op) or op is aten.copy_.default
+
+
+def is_elementwise(op: Any) -> bool:
+    return op in ELEMENTWISE or (op in decompositions() and torch.Tag.pointwise in op.tags)

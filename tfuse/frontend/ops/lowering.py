@@ -1,0 +1,62 @@
+"""The table of ATen ops that become primitives directly, and what each is given to do so."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from tfuse.frontend.torch_private import OpOverload
+from tfuse.graph.build import Builder
+from tfuse.graph.extents import Shape
+from tfuse.graph.node import Node, Origin
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+LOWERINGS: dict[Any, Callable[..., Any]] = {}
+ELEMENTWISE: set[Any] = set()  # ops with no fold or scatter in them, so cheap to compute again
+
+
+class Unsupported(Exception):  # noqa: N818 - a signal, not an error
+    """This use of an op has no lowering, and is left to PyTorch. The message says why."""
+
+
+class Expected(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+
+
+class Context(Builder):
+    """A builder that knows what tracing says of the op's results."""
+
+    def __init__(self, device: torch.device, origin: Origin, results: Sequence[Expected], coarse: bool) -> None:
+        super().__init__(device, origin)
+        self.results = results
+        self.shape, self.dtype = results[0] if results else ((), torch.float32)
+        self.coarse = coarse  # whether the user's op gives a narrow float, so that fast forms are exact enough
+
+
+def lowers(*ops: Any, elementwise: bool = True) -> Callable[[Function], Function]:
+    """Registers `function(context, *args, **kwargs)`, for overloads or for all the functional ones of a packet.
+
+    Tensors arrive as nodes, and traced numbers as sympy expressions. The function's results are
+    broadcast and converted to the traced shapes and dtypes.
+    """
+
+    def register(function: Function) -> Function:
+        for op in ops:
+            overloads = [op] if isinstance(op, OpOverload) else _overloads(op)
+            LOWERINGS.update(dict.fromkeys(overloads, function))
+            ELEMENTWISE.update(overloads if elementwise else ())
+        return function
+
+    return register
+
+
+def _overloads(packet: Any) -> list[Any]:
+    return [op for op in (getattr(packet, name) for name in packet.overloads()) if not op._schema.is_mutable]
+
+
+def wrap_dim(dim: int, node: Node) -> int:
+    return dim % max(len(node.shape), 1)

@@ -1,0 +1,229 @@
+"""Lowerings of pointwise ops, casts and fills."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+
+from tfuse.frontend.ops.lowering import Context, Unsupported, lowers
+from tfuse.graph.build import Scalar
+from tfuse.graph.node import Node
+from tfuse.graph.pointwise import NARROW_FLOATS, OPS, compute_dtype
+
+aten, prims = torch.ops.aten, torch.ops.prims
+Operand = Node | Scalar
+
+
+def common_dtype(*operands: Operand) -> torch.dtype:
+    """Eager's promotion, in which a 0-d tensor yields to one with dimensions, and a number to both."""
+
+    def stand_in(x: Operand) -> Any:
+        if isinstance(x, Node):
+            return torch.empty((1,) * bool(x.shape), dtype=x.dtype, device="meta")
+        return (1 if x.is_integer else 1.0) if isinstance(x, sympy.Basic) else x
+
+    return torch.result_type(*map(stand_in, operands)) if len(operands) > 1 else stand_in(operands[0]).dtype
+
+
+def apply(c: Context, op: str, *operands: Operand, dtype: torch.dtype | None = None) -> Node:
+    """A row of `OPS` on operands converted to `dtype`, by default that of the result."""
+    dtype = dtype or (common_dtype(*operands) if OPS[op].predicate else c.dtype)
+    if not OPS[op].expression(dtype):
+        raise Unsupported(f"{op} is not defined for {dtype}")
+    # Arithmetic on narrow floats keeps a number's float32 digits, as eager's does.
+    exact = compute_dtype(dtype) if not OPS[op].predicate else dtype
+    return c.map(op, *(c.convert(x, dtype if isinstance(x, Node) else exact) for x in operands))
+
+
+def _plain(op: str) -> Callable[..., Node]:
+    return lambda c, *operands: apply(c, op, *operands)
+
+
+for _name in OPS:
+    if _name not in ("add", "sub", "div", "pow", "where", "round", "random"):
+        lowers(*(getattr(space, _name) for space in (aten, prims) if hasattr(space, _name)))(_plain(_name))
+lowers(aten.__lshift__)(_plain("bitwise_left_shift"))
+lowers(aten.__rshift__)(_plain("bitwise_right_shift"))
+lowers(aten.round.default, prims.round)(_plain("round"))
+lowers(torch.ops.tfuse.fast_exp)(_plain("fast_exp"))
+
+
+@lowers(aten.exp.default, prims.exp)
+def _exp(c: Context, x: Node) -> Node:
+    return apply(c, "fast_exp" if c.coarse else "exp", x)
+
+
+@lowers(aten.sigmoid.default)
+def _sigmoid(c: Context, x: Node) -> Node:
+    return apply(c, "fast_sigmoid" if c.coarse else "sigmoid", x)
+
+
+def _scaled(c: Context, x: Operand, alpha: Scalar) -> Operand:
+    return x if alpha == 1 else apply(c, "mul", x, alpha)
+
+
+@lowers(aten.add, prims.add)
+def _add(c: Context, a: Operand, b: Operand, alpha: Scalar = 1) -> Node:
+    return apply(c, "add", a, _scaled(c, b, alpha))
+
+
+@lowers(aten.sub, prims.sub)
+def _sub(c: Context, a: Operand, b: Operand, alpha: Scalar = 1) -> Node:
+    return apply(c, "sub", a, _scaled(c, b, alpha))
+
+
+@lowers(aten.rsub)
+def _rsub(c: Context, a: Operand, b: Operand, alpha: Scalar = 1) -> Node:
+    return _sub(c, b, a, alpha)
+
+
+@lowers(aten.div)
+def _div(c: Context, a: Operand, b: Operand, rounding_mode: str | None = None) -> Node:
+    return apply(c, f"{rounding_mode}_divide" if rounding_mode else "div", a, b)
+
+
+@lowers(prims.div)
+def _prims_div(c: Context, a: Operand, b: Operand) -> Node:
+    return _div(c, a, b, None if c.dtype.is_floating_point else "trunc")
+
+
+@lowers(aten.pow, prims.pow)
+def _pow(c: Context, base: Operand, exponent: Operand) -> Node:
+    if not isinstance(base, Node) or not isinstance(exponent, int | float):
+        return apply(c, "pow", base, exponent)
+    x = c.convert(base, c.dtype)
+    if exponent in (0.5, -0.5):
+        return c.map("sqrt" if exponent > 0 else "rsqrt", x)
+    if exponent not in (-2, -1, 0, 1, 2, 3, 4):
+        return apply(c, "pow", x, exponent)
+    result = x if exponent else c.constant(1, c.dtype)
+    for _ in range(abs(int(exponent)) - 1):
+        result = c.map("mul", result, x)
+    return apply(c, "reciprocal", result) if exponent < 0 else result
+
+
+def held(c: Context, value: Operand, dtype: torch.dtype | None = None) -> Node:
+    """What a tensor of `dtype` holds once the value is put into it."""
+    dtype = dtype or c.dtype
+    node = value if isinstance(value, Node) else c.constant(value, compute_dtype(dtype))
+    return c.cast(node, dtype) if dtype in NARROW_FLOATS and node.dtype != dtype else c.convert(node, dtype)
+
+
+@lowers(aten.where.self, prims.where)
+def _where(c: Context, condition: Node, a: Operand, b: Operand) -> Node:
+    return c.map("where", c.convert(condition, torch.bool), held(c, a), held(c, b))
+
+
+@lowers(aten.masked_fill)
+def _masked_fill(c: Context, x: Node, mask: Node, value: Operand) -> Node:
+    return _where(c, mask, value, x)
+
+
+@lowers(aten.clamp, aten.clamp_min)
+def _clamp(c: Context, x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
+    x = x if min is None else apply(c, "maximum", x, min)
+    return x if max is None else apply(c, "minimum", x, max)
+
+
+lowers(aten.clamp_max)(lambda c, x, most: _clamp(c, x, None, most))
+lowers(aten.relu)(lambda c, x: _clamp(c, x, 0))
+lowers(aten.isnan)(lambda c, x: c.map("ne", x, x))
+lowers(aten.logical_not)(lambda c, x: c.map("eq", x, 0))
+for _name in ("and", "or", "xor"):
+    lowers(getattr(aten, f"logical_{_name}"))(lambda c, a, b, op=f"bitwise_{_name}": apply(c, op, a, b, dtype=torch.bool))
+
+
+@lowers(aten.isinf)
+def _isinf(c: Context, x: Node) -> Node:
+    return c.map("eq", c.map("abs", x), math.inf) if x.dtype.is_floating_point else c.constant(False, torch.bool)
+
+
+@lowers(aten.sign, aten.sgn, prims.sign)
+def _sign(c: Context, x: Node) -> Node:
+    if x.dtype == torch.bool:
+        return x
+    return c.map("sub", c.convert(c.map("gt", x, 0), x.dtype), c.convert(c.map("lt", x, 0), x.dtype))
+
+
+_GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+
+
+def _gelu_gate(c: Context, x: Node, approximate: str) -> Node:
+    if approximate == "none":
+        return c.map("add", c.map("mul", c.map("erf", c.map("mul", x, math.sqrt(0.5))), 0.5), 0.5)
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel where x is negative.
+    slope = c.map("add", c.map("mul", c.map("mul", x, x), _GELU_SCALE * _GELU_CUBIC), _GELU_SCALE)
+    return _sigmoid(c, c.map("mul", x, slope))
+
+
+@lowers(aten.gelu)
+def _gelu(c: Context, x: Node, approximate: str = "none") -> Node:
+    return c.map("mul", x, _gelu_gate(c, x, approximate))
+
+
+@lowers(aten.gelu_backward)
+def _gelu_backward(c: Context, gradient: Node, x: Node, approximate: str = "none") -> Node:
+    x = c.convert(x, c.dtype)
+    gate, square = _gelu_gate(c, x, approximate), c.map("mul", x, x)
+    if approximate == "none":
+        density = c.map("mul", _exp(c, c.map("mul", square, -0.5)), 1 / math.sqrt(2 * math.pi))
+    else:
+        slope = c.map("add", c.map("mul", square, 3 * _GELU_SCALE * _GELU_CUBIC), _GELU_SCALE)
+        density = c.map("mul", c.map("mul", gate, c.map("sub", 1, gate)), slope)
+    return apply(c, "mul", gradient, c.map("add", gate, c.map("mul", x, density)))
+
+
+# Casts and fills
+
+
+@lowers(aten._to_copy)
+def _to_copy(c: Context, x: Node, **_: Any) -> Node:
+    return x if x.dtype == c.dtype else c.cast(x, c.dtype)
+
+
+@lowers(prims.convert_element_type, aten.clone, prims.clone, aten.lift_fresh_copy)
+def _copy_of(c: Context, x: Node, *_: Any, **__: Any) -> Node:
+    return x
+
+
+@lowers(aten.copy.default)
+def _copy(c: Context, target: Node, source: Node, non_blocking: bool = False) -> Node:
+    return _to_copy(c, c.reshape(source, source.shape[max(len(source.shape) - len(c.shape), 0) :]))
+
+
+@lowers(torch.ops.tfuse.cut, elementwise=False)
+def _cut(c: Context, x: Node) -> Node:
+    return c.node("cut", [x], None, x.shape)
+
+
+_EMPTY = (aten.empty.memory_format, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty)
+lowers(*_EMPTY, aten.new_empty_strided, aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)(
+    lambda c, *_, **__: held(c, 0)
+)
+lowers(aten.ones, aten.ones_like, aten.new_ones)(lambda c, *_, **__: held(c, 1))
+lowers(aten.scalar_tensor)(lambda c, value, **_: held(c, value))
+lowers(aten.full, aten.full_like, aten.fill)(lambda c, _, value, **__: held(c, value))
+lowers(aten.new_full)(lambda c, _, __, value, **___: held(c, value))
+
+
+@lowers(aten.arange)
+def _arange(c: Context, *numbers: Scalar, **_: Any) -> Node:
+    start, step = (numbers[0] if len(numbers) > 1 else 0), (numbers[2] if len(numbers) > 2 else 1)
+    return _progression(c, None, start=start, step=step)
+
+
+@lowers(prims.iota)
+def _progression(c: Context, length: Any, *, start: Scalar, step: Scalar, **_: Any) -> Node:
+    exact = all(isinstance(n, int) or getattr(n, "is_integer", False) is True for n in (start, step))
+    value = c.convert(c.iota(c.shape), torch.int64 if exact or not c.dtype.is_floating_point else torch.float64)
+    value = value if step == 1 else c.map("mul", value, step)
+    return held(c, value if start == 0 else c.map("add", value, start))
+
+
+@lowers(torch.ops.tfuse.random_bits)
+def _random_bits(c: Context, seed: Node, size: Any) -> Node:
+    return c.map("random", seed, c.iota(c.shape))

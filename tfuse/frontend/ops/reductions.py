@@ -1,0 +1,152 @@
+"""Lowerings of reductions and scans."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tfuse.frontend.ops.lowering import Context, lowers, wrap_dim
+from tfuse.frontend.ops.pointwise import held
+from tfuse.graph.build import Scalar
+from tfuse.graph.extents import Extent, known_le, product
+from tfuse.graph.node import Node
+from tfuse.graph.pointwise import compute_dtype
+
+aten, prims = torch.ops.aten, torch.ops.prims
+Dims = int | Sequence[int] | None
+
+
+def _reduces(*ops: Any) -> Any:
+    return lowers(*ops, elementwise=False)
+
+
+def _dims(x: Node, dims: Dims) -> list[int]:
+    """No dimensions means all of them."""
+    given = [dims] if isinstance(dims, int) else dims
+    return sorted({wrap_dim(dim, x) for dim in given}) if given and x.shape else list(range(len(x.shape)))
+
+
+def _count(x: Node, dims: Dims) -> Extent:
+    return product(x.shape[dim] for dim in _dims(x, dims))
+
+
+def _fold(c: Context, op: str, x: Node, dims: Dims) -> Node:
+    """Narrow floats are joined in float32, and stay so until the op's end."""
+    return c.fold(op, [c.convert(x, compute_dtype(x.dtype))], _dims(x, dims))
+
+
+def _plain(op: str) -> Any:
+    def lowering(c: Context, x: Node, dim: Dims = None, keepdim: bool = False, **_: Any) -> Node:
+        return c.reshape(_fold(c, op, held(c, x), dim), c.shape)
+
+    return lowering
+
+
+_reduces(aten.sum.default, aten.sum.dim_IntList)(_plain("add"))
+_reduces(aten.prod.default, aten.prod.dim_int)(_plain("mul"))
+_reduces(aten.amax, aten.max.default)(_plain("maximum"))
+_reduces(aten.amin, aten.min.default)(_plain("minimum"))
+
+
+def _logical(op: str) -> Any:
+    def lowering(c: Context, x: Node, dim: Dims = None, keepdim: bool = False) -> Node:
+        truth = c.convert(x, torch.bool)
+        return truth if dim in ([], ()) else c.reshape(_fold(c, op, truth, dim), c.shape)
+
+    return lowering
+
+
+_reduces(aten.any.default, aten.any.dim, aten.any.dims)(_logical("maximum"))
+_reduces(aten.all.default, aten.all.dim, aten.all.dims)(_logical("minimum"))
+
+
+@_reduces(aten.mean.default, aten.mean.dim)
+def _mean(c: Context, x: Node, dim: Dims = None, keepdim: bool = False, **_: Any) -> Node:
+    return c.reshape(c.map("div", _fold(c, "add", held(c, x), dim), _count(x, dim)), c.shape)
+
+
+def _extreme(c: Context, monoid: str, x: Node, dim: int | None) -> list[Node]:
+    x = c.convert(x, torch.uint8) if x.dtype == torch.bool else x
+    # The position is the larger part of the work, so it is kept in 32 bits where it fits.
+    dtype = torch.int32 if known_le(_count(x, dim), 2**31 - 2) else torch.int64
+    position = c.iota(x.shape, dtype) if dim is None or not x.shape else c.iota_along(x.shape, wrap_dim(dim, x), dtype)
+    both = c.fold(monoid, [x, position], _dims(x, dim))
+    return [c.reshape(c.part(both, 0), c.shape), c.reshape(c.part(both, 1, dtype), c.shape)]
+
+
+_reduces(aten.max.dim)(lambda c, x, dim, keepdim=False: _extreme(c, "argmax", x, dim))
+_reduces(aten.min.dim)(lambda c, x, dim, keepdim=False: _extreme(c, "argmin", x, dim))
+_reduces(aten.argmax)(lambda c, x, dim=None, keepdim=False: _extreme(c, "argmax", x, dim)[1])
+_reduces(aten.argmin)(lambda c, x, dim=None, keepdim=False: _extreme(c, "argmin", x, dim)[1])
+
+
+@_reduces(aten.var_mean.correction)
+def _var_mean(c: Context, x: Node, dim: Dims = None, correction: Scalar | None = None, keepdim: bool = False) -> list[Node]:
+    moments = _fold(c, "moments", x, dim)
+    mean, squares = c.part(moments, 1), c.part(moments, 2)
+    count = c.constant(_count(x, dim), mean.dtype)
+    correction = 1 if correction is None else correction
+    freedom = count if correction == 0 else c.map("maximum", c.map("sub", count, correction), 0)
+    if not known_le(1, _count(x, dim)):
+        mean = c.map("where", c.map("eq", count, 0), math.nan, mean)
+    return [c.reshape(c.map("div", squares, freedom), c.shape), c.reshape(mean, c.shape)]
+
+
+@_reduces(aten.std_mean.correction)
+def _std_mean(c: Context, *args: Any, **kwargs: Any) -> list[Node]:
+    variance, mean = _var_mean(c, *args, **kwargs)
+    return [c.map("sqrt", variance), mean]
+
+
+_reduces(aten.var.correction)(lambda c, *args, **kwargs: _var_mean(c, *args, **kwargs)[0])
+_reduces(aten.std.correction)(lambda c, *args, **kwargs: _std_mean(c, *args, **kwargs)[0])
+
+
+@_reduces(torch.ops.tfuse.exponentials)
+def _exponentials(c: Context, x: Node, dim: Dims) -> list[Node]:
+    both = _fold(c, "exponentials", x, dim)
+    return [c.part(both, 0), c.part(both, 1)]
+
+
+@_reduces(aten.logsumexp.default)
+def _logsumexp(c: Context, x: Node, dim: Dims, keepdim: bool = False) -> Node:
+    shift, total = _exponentials(c, c.convert(x, c.dtype), dim)
+    finite = c.map("add", shift, c.map("log", total))
+    return c.reshape(c.map("where", c.map("eq", shift, math.inf), shift, finite), c.shape)
+
+
+@_reduces(aten._softmax_backward_data)
+def _softmax_backward(c: Context, gradient: Node, output: Node, dim: int, input_dtype: torch.dtype) -> Node:
+    gradient, output = (c.convert(x, compute_dtype(x.dtype)) for x in (gradient, output))
+    return c.map("mul", output, c.map("sub", gradient, _fold(c, "add", c.map("mul", gradient, output), dim)))
+
+
+@_reduces(aten._log_softmax_backward_data)
+def _log_softmax_backward(c: Context, gradient: Node, output: Node, dim: int, input_dtype: torch.dtype) -> Node:
+    gradient, output = (c.convert(x, compute_dtype(x.dtype)) for x in (gradient, output))
+    return c.map("sub", gradient, c.map("mul", c.map("fast_exp", output), _fold(c, "add", gradient, dim)))
+
+
+def _scan(c: Context, op: str, x: Node, dim: int) -> Node:
+    return c.scan(op, c.convert(x, compute_dtype(x.dtype)), wrap_dim(dim, x)) if x.shape else x
+
+
+_reduces(aten.cumsum.default)(lambda c, x, dim, **_: _scan(c, "add", held(c, x), dim))
+_reduces(aten.cumprod.default)(lambda c, x, dim, **_: _scan(c, "mul", held(c, x), dim))
+_reduces(aten.logcumsumexp.default)(lambda c, x, dim: _scan(c, "logaddexp", x, dim))
+
+
+def _running_extreme(c: Context, op: str, x: Node, dim: int) -> list[Node]:
+    if not x.shape:
+        return [x, c.constant(0, torch.int64)]
+    x = c.convert(x, torch.uint8) if x.dtype == torch.bool else c.cast(x, compute_dtype(x.dtype))
+    best = _scan(c, op, x, dim)
+    last = c.map("where", c.map("reaches", x, best), c.iota_along(x.shape, wrap_dim(dim, x)), 0)
+    return [best, _scan(c, "maximum", last, dim)]
+
+
+_reduces(aten.cummax.default)(lambda c, x, dim: _running_extreme(c, "maximum", x, dim))
+_reduces(aten.cummin.default)(lambda c, x, dim: _running_extreme(c, "minimum", x, dim))

@@ -1,0 +1,107 @@
+"""What forward saves for backward: a minimum cut of the joint graph, in the bytes that fused kernels move."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import networkx as nx
+import torch
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from tfuse.frontend import ops
+from tfuse.frontend.custom_ops import is_seed
+from tfuse.frontend.torch_private import SYMBOLIC, OpOverload, hint_of
+from tfuse.graph.extents import DEFAULT_HINT
+
+aten = torch.ops.aten
+# Each step further from backward makes a tensor this much dearer, so that of two equal cuts the later wins.
+DISTANCE_PENALTY = 0.01
+
+
+def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[Node]:
+    """Saving costs a read, and a write too unless forward stores the tensor anyway. Recomputing a map is free."""
+    era, calls = {}, 0  # how many unfused calls precede each node
+    for node in graph.nodes:
+        calls += node in forward and _is_call(node)
+        era[node] = calls
+    distance: dict[Node, int] = {}
+    for node in reversed(graph.nodes):
+        distance[node] = min((distance[user] + 1 for user in node.users), default=50) if node in forward else 0
+    overwritten = {node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+
+    network: nx.DiGraph[Any] = nx.DiGraph()
+    network.add_nodes_from(["source", "sink"])
+    for node in graph.nodes:
+        if node.op == "output":
+            continue
+        if node in backward:
+            network.add_edge((node, "in"), "sink")
+            continue
+        readers = _readers(node)
+        is_input = node.op == "placeholder"
+        in_memory = is_input or _is_call(node) or any(
+            user.op == "output" or (user in forward and (_is_call(user) or era[user] != era[node])) for user in readers
+        )  # fmt: skip
+        policy = node.meta.get("recompute")
+        checkpointed = policy in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+        if is_seed(node.target, node.args):
+            node.meta["recompute"], checkpointed = CheckpointPolicy.MUST_SAVE, False
+        if is_input or (node in forward and not checkpointed and not _may_recompute(node, readers, forward, era)):
+            network.add_edge("source", (node, "in"))
+        size = _bytes(node) * (1 if in_memory or ops.is_view(node.target) else 2)
+        size *= 1e6 if _base(node) in overwritten else 1 + DISTANCE_PENALTY * min(distance[node], 50)
+        if checkpointed or size == math.inf:
+            network.add_edge((node, "in"), (node, "out"))
+        else:
+            network.add_edge((node, "in"), (node, "out"), capacity=round(size * 100))
+        network.add_edges_from(((node, "out"), (user, "in")) for user in node.users)
+    _, (early, _) = nx.minimum_cut(network, "source", "sink")
+    return [node for node in graph.nodes if (node, "in") in early and (node, "out") not in early]
+
+
+def _may_recompute(node: Node, readers: list[Node], forward: set[Node], era: dict[Node, int]) -> bool:
+    if node.meta.get("recompute") in (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE):
+        return False
+    if node.op == "get_attr" or node.target is operator.getitem or isinstance(node.meta.get("val"), SYMBOLIC):
+        return not node.meta.get("unbacked_bindings")
+    if ops.is_view(node.target) or not any(isinstance(arg.meta.get("val"), torch.Tensor) for arg in node.all_input_nodes):
+        return not _is_call(node)
+    if not ops.is_elementwise(node.target):
+        return False
+    for user in readers:
+        if user in forward:
+            if era[user] != era[node] and not _is_call(user):  # Recomputing it would span whole layers.
+                return False
+        elif _is_call(user):  # It would have to be written again.
+            return False
+        elif user.target in (aten.eq.Tensor, aten.ne.Tensor) and node.meta["val"].is_floating_point():
+            return False  # The backward of a maximum looks for its very bits.
+    return True
+
+
+def _is_call(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return isinstance(node.args[0], Node) and _is_call(node.args[0])
+    if node.op != "call_function" or isinstance(node.meta.get("val"), SYMBOLIC) or is_seed(node.target, node.args):
+        return False
+    return not (isinstance(node.target, OpOverload) and ops.is_known(node.target))
+
+
+def _base(node: Node) -> Node:
+    return _base(node.all_input_nodes[0]) if ops.is_view(node.target) or node.target is operator.getitem else node
+
+
+def _readers(node: Node) -> list[Node]:
+    """Its users, seen through views."""
+    return [r for user in node.users for r in (_readers(user) if ops.is_view(user.target) else [user])]
+
+
+def _bytes(node: Node) -> float:
+    value = node.meta.get("val")
+    if isinstance(value, torch.Tensor):
+        sizes = (hint_of(n) for n, stride in zip(value.shape, value.stride(), strict=True) if hint_of(stride) != 0)
+        return math.prod(DEFAULT_HINT if n is None else n for n in sizes) * value.element_size() + 16  # type: ignore[no-any-return]
+    return math.inf if isinstance(value, tuple | list) or node.op == "get_attr" else 1

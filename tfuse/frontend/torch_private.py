@@ -1,0 +1,212 @@
+"""Adapts torch's private tracing machinery: AOTAutograd, fake tensors, symbolic shapes, decompositions."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, reduce
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+import torch._decomp
+import torch._dynamo
+import torch._functorch.config
+from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.source import ConstantSource
+from torch._functorch import partitioners
+from torch._guards import TracingContext, tracing
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.nn.utils.stateless import _reparametrize_module
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy import functions
+
+from tfuse.graph import extents
+from tfuse.graph.extents import Extent
+
+__all__ = ["FakeTensorMode", "RestartAnalysis", "TorchDispatchMode", "pytree", "python_dispatcher"]
+
+OpOverload = torch._ops.OpOverload
+DATA_DEPENDENT = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+Compiler = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[[list[Any]], Any]]
+
+
+def decompositions_of(*ops: Any) -> dict[Any, Callable[..., Any]]:
+    return dict(torch._decomp.get_decompositions(ops))
+
+
+@cache
+def core_decompositions() -> dict[Any, Callable[..., Any]]:
+    """Those down to Core ATen, and that of every pointwise op."""
+    pointwise = {
+        op: function
+        for op, function in torch._decomp.decomposition_table.items()
+        if isinstance(op, OpOverload) and torch.Tag.pointwise in op.tags
+    }
+    return {**pointwise, **torch._decomp._core_aten_decompositions_post_autograd()}
+
+
+def is_mutable(op: Any) -> bool:
+    return isinstance(op, OpOverload) and op._schema.is_mutable
+
+
+def is_traced(value: object) -> bool:
+    return isinstance(value, FakeTensor | FunctionalTensor)
+
+
+def current_fake_mode() -> FakeTensorMode:
+    mode: FakeTensorMode = TracingContext.get().fake_mode  # type: ignore[assignment]
+    return mode
+
+
+@contextmanager
+def reparametrized(modules: Sequence[tuple[torch.nn.Module, dict[str, torch.Tensor]]]) -> Iterator[None]:
+    """Put other tensors in the place of the modules' parameters and buffers, tied ones too."""
+    with ExitStack() as stack:
+        for module, state in modules:
+            stack.enter_context(_reparametrize_module(module, state, tie_weights=True))
+        yield
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def compile_with_autograd(
+    module: torch.nn.Module,
+    inputs: Sequence[Any],
+    compiler: Compiler,
+    decompositions: Mapping[Any, Callable[..., Any]],
+    choose_saved: Callable[[torch.fx.Graph, set[torch.fx.Node], set[torch.fx.Node]], list[torch.fx.Node]],
+) -> Callable[..., Any]:
+    """`choose_saved` gets the joint graph, the nodes that forward needs, and those that need a gradient."""
+
+    def choose(graph: torch.fx.Graph, info: Any, **_: Any) -> list[torch.fx.Node]:
+        return choose_saved(graph, set(info.required_fw_nodes), set(info.required_bw_nodes))
+
+    def partition(*args: Any, **kwargs: Any) -> Any:
+        with mock.patch.object(partitioners, "choose_saved_values_set", choose):
+            return partitioners.min_cut_rematerialization_partition(*args, **kwargs)
+
+    def boxed(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        run = compiler(graph, examples)
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    backend = aot_autograd(
+        fw_compiler=boxed,
+        partition_fn=partition,
+        decompositions=dict(decompositions),
+        keep_inference_input_mutations=True,
+    )
+    # Importing a graph can add shape guards, and they only count while forward is still being compiled.
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True, guess_tangent_strides_as_outputs=True):
+        compiled: Callable[..., Any] = backend(module, inputs)  # type: ignore[arg-type]
+    return compiled
+
+
+@contextmanager
+def dynamo_sandbox() -> Iterator[Callable[[], None]]:
+    """Leaves nothing in Dynamo's caches for the frames in which the yielded function was called."""
+    codes: list[Any] = []
+    limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
+    try:
+        with torch._dynamo.config.patch(limits):
+            yield lambda: codes.append(TracingContext.get().traced_code[0])
+    finally:
+        for code in codes:
+            torch._dynamo.reset_code(code)
+
+
+class Shapes:
+    """A fake mode whose sizes are symbols of our making. Equal sizes are not assumed to stay equal."""
+
+    def __init__(self) -> None:
+        self.env = ShapeEnv(duck_shape=False)
+        self.mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True)
+        self.names: dict[sympy.Symbol, str] = {}
+
+    def size(self, name: str, hint: int) -> torch.SymInt:
+        source = ConstantSource(f"size_{len(self.names)}")
+        symbol = self.env.create_symbol(hint, source, DimDynamic.DYNAMIC)
+        self.names[symbol] = name
+        size: Any = self.env.create_symintnode(symbol, hint=hint, source=source)
+        return size  # type: ignore[no-any-return]
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        with tracing(TracingContext(self.mode)):
+            yield
+
+    @property
+    def guards(self) -> list[sympy.Basic]:
+        """What tracing has assumed, in the order that it did."""
+        return [to_sympy(guard.expr, self.names) for guard in self.env.guards]
+
+
+def hint_of(value: Any) -> Any:
+    """A number's value in the traced call, or None if it depends on data."""
+    return value.node.hint if isinstance(value, SYMBOLIC) else value
+
+
+def hints_of(value: Any, names: Mapping[sympy.Symbol, str]) -> dict[sympy.Symbol, int]:
+    """The values in the traced call of the symbols in a number."""
+    if not isinstance(value, torch.SymInt):
+        return {}
+    known = value.node.shape_env.backed_var_to_val
+    return {to_sympy(s, names): int(known[s]) for s in value.node.expr.free_symbols if s in known and s.is_integer}
+
+
+def to_extent(value: Any, names: Mapping[sympy.Symbol, str]) -> Any:
+    """A traced number as an int, a float, a bool or a sympy expression over our symbols."""
+    if not isinstance(value, SYMBOLIC):
+        return value
+    converted = to_sympy(value.node.expr, names)
+    if isinstance(converted, sympy.logic.boolalg.BooleanAtom):
+        return bool(converted)
+    return float(converted) if isinstance(converted, sympy.Float) else converted
+
+
+def _modulo(a: Extent, b: Extent) -> Extent:
+    return extents.canonical(a - b * extents.floor_divide(a, b))
+
+
+_OWN_FORMS: list[tuple[Any, Callable[..., Extent]]] = [
+    (functions.FloorDiv, extents.floor_divide),
+    ((functions.Mod, functions.PythonMod, sympy.Mod), _modulo),
+    ((functions.Max, sympy.Max), lambda *args: reduce(extents.maximum, args)),
+    ((functions.Min, sympy.Min), lambda *args: reduce(extents.minimum, args)),
+    (functions.Identity, lambda arg: arg),
+    (sympy.Add, lambda *args: extents.canonical(reduce(operator.add, args))),
+    (sympy.Mul, lambda *args: extents.canonical(math.prod(args))),
+]
+
+
+def to_sympy(expr: sympy.Basic, names: Mapping[sympy.Symbol, str]) -> Any:
+    """Torch's symbols are positive and its functions private. Ours may be zero, and are sympy's own where it has them."""
+    if isinstance(expr, sympy.Symbol):
+        if not expr.is_integer:
+            return sympy.Symbol(expr.name, real=True)
+        name = names.get(expr, expr.name)
+        return extents.symbol(name) if expr.is_nonnegative else sympy.Symbol(name, integer=True)
+    if not expr.args:
+        return int(expr) if expr.is_Integer else expr
+    args = [to_sympy(arg, names) for arg in expr.args]
+    for kinds, form in _OWN_FORMS:
+        if isinstance(expr, kinds) and expr.is_integer:
+            return form(*args)
+    return expr.func(*map(sympy.sympify, args))

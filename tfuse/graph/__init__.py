@@ -1,0 +1,1 @@
+"""The dataflow graph of primitives, its extents and its index algebra."""

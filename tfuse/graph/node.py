@@ -1,0 +1,161 @@
+"""The immutable node, and the graph of them.
+
+| op         | args                      | attr                                                        |
+|------------|---------------------------|-------------------------------------------------------------|
+| `input`    |                           | position among the arguments                                |
+| `constant` |                           | a number or a sympy expression; 0-d                         |
+| `iota`     |                           | the row-major position of each element                      |
+| `map`      | operands, broadcast       | a row of `pointwise.OPS`; `random` is one, of seed and iota |
+| `reshape`  | source                    |                                                             |
+| `permute`  | source                    | dimensions                                                  |
+| `expand`   | source                    |                                                             |
+| `slice`    | source                    | (dim, start, step); a negative step flips                   |
+| `pad`      | source, background        | (dim, start, step) of the source within the background      |
+| `cat`      | pieces                    | dim                                                         |
+| `gather`   | source, indices           | `Indexing`                                                  |
+| `scatter`  | target, source, indices   | `Indexing`; updates the target's buffer in place            |
+| `fold`     | operands                  | (monoid, dims); folded dimensions keep extent 1             |
+| `part`     | a fold over tuples        | position in the tuple                                       |
+| `scan`     | source                    | (pointwise op, dim)                                         |
+| `cut`      | source                    | an identity that no segment crosses                         |
+| `write`    | input, value              | overwrites the input after all its readers                  |
+| `call`     | operands                  | `Call`: an opaque ATen call on the host                     |
+| `result`   | a call                    | `Result`                                                    |
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import networkx as nx
+import sympy
+import torch
+
+from tfuse.graph.extents import Extent, Shape, dense_strides, hint, symbols_in
+
+VIEWS = frozenset(["reshape", "permute", "expand", "slice"])
+
+
+class Origin(NamedTuple):
+    """The ATen op that a node was made from, and the user's line that called it."""
+
+    op: str = ""
+    line: str = ""
+
+
+class Indexing(NamedTuple):
+    """For each dimension of the indexed tensor: the dimension that it follows, or None for the next index."""
+
+    dims: tuple[int | None, ...]
+    wrap: bool  # whether a negative index counts from the end
+    combine: str | None = None  # of a scatter: the pointwise op that joins old and new
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    op: str
+    args: tuple[Node, ...]
+    attr: Any
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+    origin: Origin = field(default_factory=Origin)
+    strides: Shape | None = None  # what eager gives, where the node is the result of an ATen op
+    serial: int = field(default_factory=itertools.count().__next__)  # program order
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.attr} {self.shape} {self.dtype}>"
+
+    @cached_property
+    def layout(self) -> Shape:
+        """The strides of the node's buffer, should it get one."""
+        if self.strides is not None:
+            return self.strides
+        like = next((arg for arg in self.args if arg.strides and len(arg.shape) == len(self.shape)), None)
+        if like is None:
+            return dense_strides(self.shape)
+        return dense_strides(self.shape, sorted(range(len(self.shape)), key=lambda d: -hint(like.layout[d])))
+
+    @cached_property
+    def symbols(self) -> frozenset[sympy.Symbol]:
+        attr = self.attr.arguments if self.op == "call" else self.attr
+        return frozenset(symbols_in(self.shape, self.strides, attr))
+
+    @property
+    def storage(self) -> Node:
+        """The node that owns the memory of this node's buffer."""
+        if self.op == "result" and self.args[0].attr.aliases:
+            return self.args[0].args[0].storage
+        return self.args[0].storage if self.op in ("write", "scatter") else self
+
+
+class Operand(NamedTuple):
+    """A tensor that a call takes: its argument at `position`, or a strided view of that."""
+
+    position: int
+    view: tuple[Shape, Shape, Extent] | None = None  # shape, strides, offset from the buffer's start
+
+
+class Call(NamedTuple):
+    """`target(*args, **kwargs)`, run by PyTorch. The graph's tensors appear in it as `Operand`s."""
+
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    kind: Literal["library", "fallback", "no_op"]
+    reason: str
+    aliases: bool = False  # whether the results are views of the first operand
+    mutates: bool = False  # whether it overwrites the first operand
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return self.args, self.kwargs
+
+
+class Result(NamedTuple):
+    """Where a value is among what a call returns, and the data-dependent symbols that it gives."""
+
+    path: tuple[int, ...]
+    defines: tuple[tuple[sympy.Symbol, str], ...] = ()  # each with a Python template that reads it off the value
+    is_tensor: bool = True
+
+
+class Graph:
+    """A program: networkx edges run from each node's arguments to the node."""
+
+    def __init__(
+        self,
+        inputs: Iterable[Node | Extent | None],
+        outputs: Iterable[Any],
+        effects: Iterable[Node],
+        defined: Mapping[sympy.Symbol, Node],
+        hints: Mapping[sympy.Symbol, int],
+    ) -> None:
+        self.inputs = tuple(inputs)  # tensors, sizes, and None for arguments that nothing reads
+        self.outputs = tuple(outputs)  # nodes, sizes and Python constants
+        self.effects = tuple(effects)  # writes and calls that run though no output needs them
+        self.defined = dict(defined)  # symbols that only the result of a call gives
+        self.hints = dict(hints)
+        self.dag: nx.DiGraph[Node] = nx.DiGraph()
+        wanted = [self.defined[s] for s in symbols_in(self.outputs) if s in self.defined]
+        pending = [n for n in (*self.outputs, *self.effects, *wanted) if isinstance(n, Node)]
+        self.dag.add_nodes_from(pending)
+        while pending:
+            node = pending.pop()
+            for needed in (*node.args, *self.definitions(node)):
+                if needed not in self.dag:
+                    pending.append(needed)
+                self.dag.add_edge(needed, node)
+        self.nodes: list[Node] = list(nx.lexicographical_topological_sort(self.dag, key=lambda n: n.serial))
+        self.position = {node: position for position, node in enumerate(self.nodes)}
+
+    def definitions(self, node: Node) -> Iterator[Node]:
+        """The results of other calls that give the node's data-dependent symbols."""
+        for symbol in node.symbols if self.defined else ():
+            source = self.defined.get(symbol)
+            if source is not None and node is not source and node.args[:1] != source.args:
+                yield source

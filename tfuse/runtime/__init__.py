@@ -1,0 +1,1 @@
+"""Compiles, launches and interprets generated kernels."""

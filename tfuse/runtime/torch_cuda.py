@@ -1,0 +1,33 @@
+"""Adapts torch's private fast paths for the current stream and for allocation, and reads the GPU."""
+
+from functools import cache
+
+import torch
+
+from tfuse.sched.device import H100, Device
+
+# The share of the memory's peak rate that a copy reaches: 3.05 of 3.35 TB/s on an H100.
+COPY_EFFICIENCY = 0.91
+
+
+def raw_stream(index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def describe(device: torch.device) -> Device:
+    """The GPU that tensors on `device` are planned for. With none, that is an H100."""
+    return _read(device.index or 0) if device.type == "cuda" and torch.cuda.is_available() else H100
+
+
+@cache
+def _read(index: int) -> Device:
+    gpu = torch.cuda.get_device_properties(index)
+    peak = gpu.memory_clock_rate * 1e3 * 2 * gpu.memory_bus_width / 8
+    return Device(
+        processors=gpu.multi_processor_count,
+        bandwidth=float(f"{peak * COPY_EFFICIENCY:.3g}"),
+        l2_bytes=gpu.L2_cache_size,
+        registers=gpu.regs_per_multiprocessor,
+        threads=gpu.max_threads_per_multi_processor,
+        shared_bytes=gpu.shared_memory_per_block_optin,
+    )

@@ -1,0 +1,175 @@
+"""Adapts Triton's private interpreter: runs one kernel on CPU tensors, and leaves no patch behind.
+
+Beyond what Triton does, every address is checked against its own tensor, masked lanes read
+poison, narrow floats round as the hardware does, and libdevice works.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from tfuse.errors import IndexRangeError, InternalError
+
+# Interpreting patches `triton.language` for the whole process, so nothing may compile meanwhile.
+LOCK = threading.RLock()
+
+_BUILDER = interpreter.interpreter_builder
+_Handle = interpreter.TensorHandle
+_NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+_LIBDEVICE = {
+    **{name: getattr(torch, name) for name in """
+        exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc
+        erfinv lgamma atan2 hypot copysign floor ceil trunc pow fmod rsqrt""".split()},
+    "nearbyint": torch.round,
+    "div_rn": torch.div,
+}  # fmt: skip
+
+
+def interpret(function: Any, types: Sequence[str], programs: int, args: Sequence[Any]) -> None:
+    with LOCK, _patched() as scope, np.errstate(all="ignore"):
+        _check_addresses(scope, function.__name__)
+        _BUILDER.set_grid_dim(programs, 1, 1)
+        arguments = [_argument(*triple) for triple in zip(function.arg_names, types, args, strict=True)]
+        for program in range(programs):
+            _BUILDER.set_grid_idx(program, 0, 0)
+            function.fn(*arguments)
+
+
+def _argument(name: str, kind: str, value: Any) -> Any:
+    dtype = tl.str_to_ty(kind, None)
+    if not isinstance(value, torch.Tensor):
+        return tl.tensor(_Handle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
+    span = 1 + sum((n - 1) * stride for n, stride in zip(value.shape, value.stride(), strict=True))
+    owner = name, value.data_ptr(), value.element_size(), span if value.numel() else 0
+    return tl.tensor(_Handle(np.array([value.data_ptr()], np.uint64), dtype, {"owner": owner}), dtype)
+
+
+@contextmanager
+def _patched() -> Iterator[Any]:
+    scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    try:
+        scope.set_attr(JITFunction, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs))
+        scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        scope.set_attr(tl, "range", _range)
+        scope.set_attr(_BUILDER, "options", replace(_BUILDER.options, debug=True, sanitize_overflow=False))
+        scope.set_attr(_BUILDER, "create_assert", _assert)
+        scope.set_attr(_BUILDER, "binary_op", _binary)
+        scope.set_attr(_BUILDER, "cast_impl", _cast)
+        scope.set_attr(_BUILDER, "create_fp_to_fp", lambda source, dtype, rounding: _cast(source, dtype))
+        scope.set_attr(interpreter.ReduceOps, "generic_reduce", _reduce)
+        scope.set_attr(interpreter.ScanOps, "generic_scan", _scan)
+        for name, function in _LIBDEVICE.items():
+            scope.set_attr(libdevice, name, _elementwise(function))
+        yield scope
+    finally:
+        scope.restore()
+
+
+def _range(count: Any, num_stages: int = 1) -> Iterator[Any]:
+    """Loop variables are tensors, as in compiled code: they truncate on `//`, and have `.to`."""
+    return (tl.tensor(_Handle(np.array([n], np.int32), tl.int32), tl.int32) for n in range(count))
+
+
+def _assert(condition: Any, message: str) -> None:
+    if not condition:
+        raise IndexRangeError(f"{message}: an index tensor holds a value outside the dimension that it indexes")
+
+
+def _binary(a: Any, b: Any, function: Callable[..., np.ndarray]) -> Any:
+    """Triton gives a comparison its operands' dtype, which goes wrong once a scalar one is broadcast."""
+    data = function(a.data, b.data)
+    return _Handle(data, tl.int1) if data.dtype == np.bool_ else _Handle(data.astype(a.data.dtype, copy=False), a.dtype.scalar)
+
+
+def _cast(source: Any, dtype: Any) -> Any:
+    old, new, data = source.dtype.scalar.name, dtype.scalar.name, source.data
+    if old in _NARROW:
+        data = torch.from_numpy(data.copy()).view(_NARROW[old]).float().numpy()
+    if new not in _NARROW:
+        return _Handle(data.astype(interpreter._get_np_dtype(dtype)), dtype.scalar)
+    tensor, narrow = torch.from_numpy(data.astype(np.float32)), _NARROW[new]
+    if narrow.itemsize == 1:  # The hardware saturates.
+        tensor = tensor.clamp(torch.finfo(narrow).min, torch.finfo(narrow).max)
+    return _Handle(tensor.to(narrow).view(torch.uint8 if narrow.itemsize == 1 else torch.uint16).numpy(), dtype.scalar)
+
+
+def _elementwise(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        args = tl.broadcast(*args) if len(args) > 1 else args
+        result = function(*(torch.from_numpy(arg.handle.data.copy()) for arg in args))
+        return tl.tensor(_Handle(result.numpy(), args[0].dtype), args[0].type)
+
+    return call
+
+
+def _combine(self: Any, a: np.ndarray, b: np.ndarray, dtype: Any) -> np.ndarray:
+    result: np.ndarray = self.combine_fn.fn(self.to_tensor(a, dtype), self.to_tensor(b, dtype)).handle.data
+    return result
+
+
+def _reduce(self: Any, inputs: Sequence[Any]) -> list[Any]:
+    """As a tree of whole arrays. Triton calls the combining function once for each element."""
+    data, dtype = inputs[0].handle.data, inputs[0].dtype
+    while data.shape[self.axis] > 1:
+        low, high = np.split(data, 2, self.axis)
+        data = _combine(self, low, high, dtype)
+    return [self.to_tensor(data if self.keep_dims else data.squeeze(self.axis), dtype)]
+
+
+def _scan(self: Any, inputs: Sequence[Any]) -> list[Any]:
+    data, dtype = np.moveaxis(inputs[0].handle.data, self.axis, 0), inputs[0].dtype
+    distance = 1
+    while distance < len(data):
+        joined = _combine(self, np.roll(data, distance, 0), data, dtype)
+        data = np.concatenate([data[:distance], joined[distance:]])
+        distance *= 2
+    return [self.to_tensor(np.moveaxis(data, 0, self.axis), dtype)]
+
+
+def _check_addresses(scope: Any, kernel: str) -> None:
+    """Pointers remember which argument they came from, and each access is held to that tensor's span."""
+
+    def inherit(method: str, position: int) -> None:
+        original = getattr(_BUILDER, method)
+
+        def call(*args: Any) -> Any:
+            result = original(*args)
+            result.attr = {"owner": args[position].attr.get("owner")}
+            return result
+
+        scope.set_attr(_BUILDER, method, call)
+
+    def check(method: str, verb: str, pointer_at: int, mask_at: int) -> None:
+        original = getattr(_BUILDER, method)
+
+        def call(*args: Any) -> Any:
+            pointers, mask = args[pointer_at], np.broadcast_to(args[mask_at].data, args[pointer_at].data.shape)
+            name, start, size, span = pointers.attr["owner"]
+            offsets = (pointers.data[mask].astype(np.int64) - start) // size
+            if offsets.size and not 0 <= offsets.min() <= offsets.max() < span:
+                stray = offsets[(offsets < 0) | (offsets >= span)][0]
+                raise InternalError(f"{kernel} {verb} {name}[{stray}], which has {span} elements")
+            result = original(*args)
+            if verb == "loads" and not mask.all():
+                result.data.view(f"u{size}")[~mask] = (1 << 8 * size - 1) - 1  # a NaN, or a huge integer
+            return result
+
+        scope.set_attr(_BUILDER, method, call)
+
+    for method, position in (("create_addptr", 0), ("create_splat", 1), ("create_broadcast", 0), ("create_bitcast", 0)):
+        inherit(method, position)
+    check("create_masked_load", "loads", 0, 1)
+    check("create_masked_store", "stores", 0, 2)
+    check("create_atomic_rmw", "updates", 1, 3)

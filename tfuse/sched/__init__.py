@@ -1,0 +1,1 @@
+"""A segment's axes, the schedule primitives, candidate schedules and their cost."""

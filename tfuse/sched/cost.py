@@ -1,0 +1,277 @@
+"""The cost model: the time of a profile at given extents, on a device.
+
+A kernel takes as long as its busiest resource (DRAM, L2, L1, instruction issue), or as its
+programs take to run one after another in the slots that registers leave them. A smooth maximum
+joins these, because two resources that are both nearly saturated slow each other.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tfuse.graph.extents import hint
+from tfuse.sched.device import WARP, Device
+from tfuse.sched.nest import Nest
+from tfuse.sched.profile import VECTOR_BYTES, Access, Names, Profile, profile
+from tfuse.sched.values import Buffer
+
+SECTOR, LINE = 32, 128  # bytes
+MAX_THREAD_REGISTERS, MAX_RESIDENT_PROGRAMS = 255, 32
+
+
+@dataclass(frozen=True)
+class Constants:
+    """What the data sheet does not give."""
+
+    smoothness: float = 4.0  # the exponent of the smooth maximum
+    dram_latency: float = 0.7e-6
+    l2_latency: float = 0.25e-6
+    barrier_latency: float = 0.06e-6
+    program_latency: float = 0.4e-6  # to start a program and drain its stores
+    program_interval: float = 0.6e-9  # between the starts of two programs
+    processor_bandwidth: float = 60e9  # of one processor alone
+    l2_speedup: float = 1.7  # over DRAM
+    l2_usable: float = 0.45  # each half of the cache holds its own copy
+    short_run: float = 12.0  # bytes of DRAM time that each contiguous run wastes
+    issue_rate: float = 100.0  # thread instructions a cycle and processor
+    l1_rate: float = 1.0  # lines a cycle and processor
+    thread_cycles: float = 3.0  # between two instructions of one thread
+    access_instructions: float = 3.0
+    shuffle_instructions: float = 4.0
+    exchange_instructions: float = 12.0  # to pass one value between warps
+    relayout_instructions: float = 3.0
+    base_registers: float = 20.0
+    register_factor: float = 1.1
+    spill_instructions: float = 12.0
+    atomic_factor: float = 3.0
+    pipeline_instructions: float = 1.5
+
+
+CONSTANTS = Constants()
+
+
+class Shape(NamedTuple):
+    """The numbers that a profile leaves open."""
+
+    extents: Mapping[str, int]
+    warps: int
+    stages: int = 1
+    interior: float = 0.0  # the fraction of tiles that run without tail guards
+
+
+class Cost(NamedTuple):
+    seconds: float  # without the launch
+    busy_seconds: float  # of its busiest resource: what it adds to a launch that other work fills
+    bytes: float  # to and from DRAM
+    registers: float
+
+
+def cost_of(nest: Nest, device: Device) -> Cost:
+    leaves = nest.schedule._leaves
+    extents = {leaf.axis.name: hint(leaf.axis.extent) for leaf in leaves}
+    switch = nest.schedule._unswitched
+    shape = Shape(
+        extents,
+        nest.schedule._warps,
+        max((leaf.stages for leaf in leaves), default=1),
+        interior_fraction(extents[switch]) if switch else 0.0,
+    )
+    return price(profile(nest), shape, device)
+
+
+def interior_fraction(tiles: int) -> float:
+    return 1 - 1 / max(tiles, 1)
+
+
+class _Layout:
+    """How Triton deals a tile's elements to threads: vectors along the innermost lanes, then outwards."""
+
+    def __init__(self, work: Profile, shape: Shape) -> None:
+        self.threads = shape.warps * WARP
+        tile = math.prod(shape.extents[lane] for lane in work.lanes)
+        self.most = max(tile // self.threads, 1)
+        inner = work.lanes[-1:]
+        widths = (a.interior_vector if shape.interior else a.vector for a in work.accesses if a.strides[:1] == ((1, *inner),))
+        self.vector = min(max(widths, default=1), self.most)
+        self.own: dict[str, int] = {}
+        self.in_warp: dict[str, int] = {}
+        self.across_warps: dict[str, int] = {}
+        left, left_in_warp = self.threads, WARP
+        for lane in reversed(work.lanes):
+            extent = shape.extents[lane]
+            spread = min(left, max(extent // self.vector, 1) if lane in inner else extent)
+            self.own[lane], self.in_warp[lane] = extent // spread, min(spread, left_in_warp)
+            self.across_warps[lane] = spread // self.in_warp[lane]
+            left //= spread
+            left_in_warp //= self.in_warp[lane]
+
+    def held(self, lanes: Names) -> int:
+        """The elements that one thread has of a value with these lanes."""
+        return math.prod(map(self.own.__getitem__, lanes))
+
+
+def price(work: Profile, shape: Shape, device: Device, k: Constants = CONSTANTS) -> Cost:
+    extents = shape.extents
+    programs = math.prod(extents[axis] for axis in work.grid)
+    if programs == 0:
+        return Cost(0.0, 0.0, 0.0, 0.0)
+    layout = _Layout(work, shape)
+
+    def trips(loops: Names) -> int:
+        return math.prod(map(extents.__getitem__, loops))
+
+    instructions = sum(count * layout.held(lanes) * trips(loops) for lanes, loops, count in work.work)
+    barriers = 0.0
+    for over, kept, loops, is_scan in work.reductions:
+        rounds = math.log2(math.prod(layout.in_warp[lane] for lane in over))
+        crosses = any(layout.across_warps[lane] > 1 for lane in over)
+        exchanges = layout.held(kept) * (max(layout.held(over) // layout.vector, 1) if is_scan else 1)
+        steps = rounds * k.shuffle_instructions + crosses * k.exchange_instructions
+        instructions += (layout.held(over + kept) * (1 + is_scan) + exchanges * steps) * trips(loops)
+        barriers += (crosses + rounds / 10) * trips(loops)
+
+    lines = l2_bytes = staged = 0.0
+    waste: dict[tuple[Buffer, bool], float] = {}
+    for access in work.accesses:
+        moved = _traffic(access, work, shape, layout, k)
+        times = trips(access.loops)
+        instructions += moved.instructions * times
+        barriers += moved.barriers * times
+        lines += moved.lines * times
+        l2_bytes += moved.l2_bytes * times
+        staged += moved.staged
+        key = access.buffer, access.is_store
+        waste[key] = min(waste.get(key, math.inf), moved.waste)
+
+    live = max((sum(words * layout.held(lanes) for lanes, words in phase.live) for phase in work.phases), default=0)
+    registers = k.base_registers + k.register_factor * live
+    allowed = min(MAX_THREAD_REGISTERS, device.registers // layout.threads)
+    if registers > allowed:
+        spilled = (registers - allowed) * max((trips(phase.loops) for phase in work.phases), default=1)
+        instructions += spilled * k.spill_instructions
+        l2_bytes += spilled * 8 * layout.threads
+    shared = staged * (shape.stages - 1)
+    if shared > device.shared_bytes * 0.8:
+        return Cost(math.inf, math.inf, 0.0, registers)
+    slots = min(
+        MAX_RESIDENT_PROGRAMS,
+        device.threads // layout.threads,
+        device.registers // (layout.threads * math.ceil(min(registers, allowed) / 8) * 8),
+        device.shared_bytes // (shared + 1024),
+    )
+    resident = max(slots, 1) * device.processors
+
+    dram, wasted = _dram_bytes(work, shape, min(resident / programs, 1), device, k, waste)
+    waiting = k.program_latency + barriers * k.barrier_latency
+    for phase in work.phases:
+        latency = phase.waits * (k.dram_latency if phase.streams else k.l2_latency)
+        waiting += latency * trips(phase.loops) / (2 * shape.stages - 1 if phase.loops else 1)
+    issue = instructions * layout.threads / (k.issue_rate * device.clock)
+    computing = max(issue, instructions * k.thread_cycles / device.clock)
+    transfer = l2_bytes / k.processor_bandwidth
+    alone = waiting + (max(computing, transfer) if shape.stages > 1 else computing + transfer)
+    rounds_each = math.ceil(programs / device.processors)
+    limits = (
+        wasted / device.bandwidth,
+        l2_bytes * programs / (device.bandwidth * k.l2_speedup),
+        lines * rounds_each / (k.l1_rate * device.clock),
+        issue * rounds_each,
+        alone * math.ceil(programs / resident),
+        programs * k.program_interval,
+    )
+    seconds = sum(limit**k.smoothness for limit in limits) ** (1 / k.smoothness)
+    busy = max(*limits[:2], issue * programs / device.processors, alone * programs / resident)
+    return Cost(seconds, busy, dram, registers)
+
+
+class _Traffic(NamedTuple):
+    """Of one execution of an access by one program."""
+
+    instructions: float  # a thread
+    barriers: int
+    lines: float
+    l2_bytes: float
+    staged: float  # bytes of shared memory for each stage of a pipeline
+    waste: float  # DRAM time over that of a dense stream
+
+
+def _traffic(access: Access, work: Profile, shape: Shape, layout: _Layout, k: Constants) -> _Traffic:
+    size = access.buffer.dtype.itemsize
+    strides = [(step, shape.extents[lane], lane) for step, lane in access.strides if shape.extents[lane] > 1]
+    elements = math.prod(extent for _, extent, _ in strides)
+    distinct = math.prod(extent for step, extent, _ in strides if step)
+    run = dense = 1  # the longest stretch of memory with no gap of a sector, and the elements used in it
+    for step, extent, _ in strides:
+        if step and (step - run) * size < SECTOR:
+            run, dense = step * (extent - 1) + run, dense * extent
+    run_bytes = run * size
+    runs = distinct / dense
+    aligned = access.interior_vector * size >= VECTOR_BYTES or run == 1
+    sectors = runs * (math.ceil(run_bytes / SECTOR) + (0 if aligned else 0.5))
+
+    each = max(elements // layout.threads, 1)
+    unit = strides[0] if strides and strides[0][0] == 1 else None
+    limit = min(unit[1], each) if unit else 1
+    requests = sum(
+        fraction * each / min(vector, limit)
+        for fraction, vector in ((shape.interior, access.interior_vector), (1 - shape.interior, access.vector))
+    )
+    warps = min(shape.warps, max(elements // WARP, 1))
+    lines = max(requests * warps, runs * math.ceil(run_bytes / LINE))
+    instructions = requests * k.access_instructions
+    relayout = elements > layout.threads and (
+        (unit is not None and unit[2] != work.lanes[-1]) or (access.is_store and limit > 1 and requests == each < layout.vector * each)
+    )
+    if relayout:
+        instructions += each * k.relayout_instructions
+        lines += 2 * elements * size / LINE
+    pipelined = shape.stages > 1 and access.loops and not access.is_store and access.vector * size >= 4
+    if pipelined:
+        instructions += requests * k.pipeline_instructions
+    # Every program reads a small buffer whole, and finds it in L1 after the first.
+    cached = not access.is_store and hint(access.buffer.span) * size <= 32768 and not access.varies >= set(work.grid)
+    shared_by = min(access.copies, run / dense) if not access.is_store else 1
+    l2_bytes = 0 if cached else sectors * SECTOR * access.share / shared_by * (k.atomic_factor if access.is_atomic else 1)
+    return _Traffic(
+        instructions, 2 * relayout, lines, l2_bytes, elements * size if pipelined else 0, 1 + k.short_run / max(run_bytes, SECTOR)
+    )
+
+
+def _dram_bytes(
+    work: Profile, shape: Shape, running: float, device: Device, k: Constants, waste: dict[tuple[Buffer, bool], float]
+) -> tuple[float, float]:
+    """The bytes that DRAM moves, and how many a dense stream would move in that time."""
+    capacity = device.l2_bytes * k.l2_usable
+    in_flight = sum(work.footprints.values()) * running
+
+    def missed(between: float) -> float:
+        return min(max(between / capacity - 0.6, 0.0), 1.0)
+
+    passes: dict[Buffer, dict[int, float]] = defaultdict(dict)
+    partials = 0.0
+    for access in work.accesses:
+        nested = (*work.grid, *access.loops)
+        if (access.buffer, access.is_store) not in work.footprints:
+            lanes = (lane for _, lane in access.strides)
+            partials += math.prod(shape.extents[n] for n in (*nested, *lanes)) * access.buffer.dtype.itemsize
+        elif not access.is_store:
+            between, count = work.footprints[access.buffer, False], 1.0
+            for name in nested:
+                if name in access.varies:
+                    between /= max(shape.extents[name], 1)
+                else:
+                    count *= 1 + (shape.extents[name] - 1) * missed(between)
+            sweeps = passes[access.buffer]
+            sweeps[access.sweep] = max(sweeps.get(access.sweep, 0), count)
+    total = wasted = partials
+    for (buffer, is_store), distinct in work.footprints.items():
+        if (buffer, is_store) in waste:
+            first, *again = [1.0] if is_store else passes[buffer].values()
+            moved = distinct * (first + sum(again) * missed(in_flight))
+            total += moved
+            wasted += moved * waste[buffer, is_store] * (0.5 if isinstance(buffer.slot, str) else 1)
+    return total, wasted

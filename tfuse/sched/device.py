@@ -1,0 +1,24 @@
+"""The GPU, as data for the cost model."""
+
+from dataclasses import dataclass
+
+WARP = 32
+
+
+@dataclass(frozen=True)
+class Device:
+    """The defaults are an H100 80GB HBM3."""
+
+    processors: int = 132
+    bandwidth: float = 3.05e12  # bytes a second that a large copy reads plus writes
+    l2_bytes: int = 50 << 20
+    clock: float = 1.75e9
+    registers: int = 65536  # of one processor
+    threads: int = 2048  # resident on one processor
+    shared_bytes: int = 227 << 10
+    launch_seconds: float = 2.0e-6  # from the end of one kernel to the start of the next
+    # A 32768-wide softmax row still runs at 95% of copy speed from registers.
+    max_tile: int = 32768
+
+
+H100 = Device()

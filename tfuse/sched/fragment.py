@@ -1,0 +1,132 @@
+"""A fragment: the nodes that one kernel computes, between the buffers it loads and those it stores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import sympy
+
+from tfuse.graph import coordinates
+from tfuse.graph.coordinates import Divide, Point
+from tfuse.graph.extents import Extent, canonical, hint, symbols_in
+from tfuse.graph.index import Index
+from tfuse.graph.node import Node
+from tfuse.graph.variants import Variant
+from tfuse.sched.values import Buffer
+
+# Pieces of a cat are stored apart only if each then fills whole 32-byte sectors.
+SECTOR_BYTES = 32
+
+
+class Output(NamedTuple):
+    """Every element of `node` is stored in the buffer of `root`, at the point that `place` gives."""
+
+    root: Node
+    node: Node
+    place: Callable[[Point, Divide], Point]
+
+
+class Fragment:
+    def __init__(self, roots: Iterable[Node], is_stored: Callable[[Node], bool]) -> None:
+        """The roots and all that they need, back to other nodes for which `is_stored` holds."""
+        self.roots = tuple(roots)
+        body: dict[Node, None] = {}
+        loads: dict[Node, None] = {}
+        own = set(self.roots)
+        stack = [(root, False) for root in reversed(self.roots)]
+        while stack:
+            node, expanded = stack.pop()
+            if expanded:
+                body[node] = None
+            elif node not in own and is_stored(node):
+                loads[node] = None
+            elif node not in body:
+                stack.append((node, True))
+                stack.extend((arg, False) for arg in reversed(operands(node)))
+        self.body = tuple(body)  # each node after its operands
+        self.loads = tuple(loads)
+        # The nodes that name its buffers. A write or a scatter goes to the buffer of its target.
+        self.buffers = tuple(dict.fromkeys([*loads, *map(target, self.roots)]))
+
+    @cached_property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for fragments that the same kernel computes."""
+        number = {node: n for n, node in enumerate((*self.loads, *self.body))}
+        owners = [node.storage for node in self.buffers]
+        return (
+            tuple((n.shape, n.dtype, n.layout, owners.index(n.storage)) for n in self.buffers),
+            tuple((number[root], self.buffers.index(target(root))) for root in self.roots),
+            tuple(
+                (n.op, repr(n.attr) if isinstance(n.attr, float) else n.attr, n.shape, n.dtype)
+                + tuple(number[arg] for arg in operands(n))
+                for n in self.body
+            ),
+        )
+
+    @cached_property
+    def symbols(self) -> frozenset[sympy.Symbol]:
+        return self.size_symbols.union(*(node.symbols for node in self.body if node.op == "constant"))
+
+    @cached_property
+    def size_symbols(self) -> frozenset[sympy.Symbol]:
+        """The symbols that shape the kernel. Others are only operands of its arithmetic."""
+        inside = [(node.shape, node.attr) for node in self.body if node.op != "constant"]
+        return frozenset(symbols_in(inside, [(node.shape, node.layout) for node in self.buffers]))
+
+    def buffer(self, node: Node, variant: Variant) -> Buffer:
+        reach = sum((variant(n) - 1) * variant(stride) for n, stride in zip(node.shape, node.layout, strict=True))
+        return Buffer(self.buffers.index(node), node.dtype, canonical(reach + 1))
+
+    def outputs(self, variant: Variant) -> Iterator[Output]:
+        for root in self.roots:
+            whole = Output(root, root.args[1] if root.op in ("write", "scatter") else root, lambda point, _: point)
+            pieces = self._pieces(whole, variant) if root.op not in ("write", "scatter") else None
+            yield from (out for out in pieces or [whole] if 0 not in variant.shape(out.node.shape))
+
+    def _pieces(self, output: Output, variant: Variant) -> list[Output] | None:
+        """If the output is a cat behind copies and invertible views, one output for each piece."""
+        root, node, place = output
+        if node not in self.body or (node is not root and node in self.roots):
+            return None
+        shape = variant.shape(node.shape)
+
+        def through(source: Node, move: Callable[[Point, Divide], Point]) -> Output:
+            return Output(root, source, lambda point, divide: place(move(point, divide), divide))
+
+        if node.op == "map" and node.attr == "copy" and node.args[0].dtype == node.dtype:
+            return self._pieces(Output(root, node.args[0], place), variant)
+        if node.op == "permute":
+            return self._pieces(through(node.args[0], lambda p, _: tuple(p[dim] for dim in node.attr)), variant)
+        if node.op == "reshape":
+            inner = variant.shape(node.args[0].shape)
+            return self._pieces(through(node.args[0], lambda p, d: coordinates.reshape(p, inner, shape, d)), variant)
+        if node.op != "cat":
+            return None
+        dim, pieces = node.attr, []
+        start: Extent = 0
+        for piece in node.args:
+            out = through(piece, _shift(dim, start))
+            pieces.append(out)
+            start = canonical(start + variant(piece.shape[dim]))
+        second = tuple(coordinates.Coordinate(Index(constant=int(d == dim))) for d in range(len(shape)))
+        stride = hint(coordinates.offset(place(second, Index.divmod), variant.shape(root.layout)).constant)
+        longest = max(hint(variant(piece.shape[dim])) for piece in node.args)
+        if stride * longest * node.dtype.itemsize < SECTOR_BYTES:
+            return None
+        return [small for piece in pieces for small in self._pieces(piece, variant) or [piece]]
+
+
+def _shift(dim: int, start: Extent) -> Callable[[Point, Divide], Point]:
+    return lambda point, _: (*point[:dim], point[dim]._replace(index=point[dim].index + start), *point[dim + 1 :])
+
+
+def operands(node: Node) -> tuple[Node, ...]:
+    """The arguments whose values a node reads. The target of a write or a scatter is only a place."""
+    return node.args[1:] if node.op in ("write", "scatter") else node.args
+
+
+def target(node: Node) -> Node:
+    """The node that names the buffer which holds `node`."""
+    return node.args[0] if node.op in ("write", "scatter") else node

@@ -1,0 +1,211 @@
+"""The loop nest of a scheduled domain. One rule places everything.
+
+Each value goes in the outermost scope where the loops that it varies along are open. Folds that
+do not depend on each other share a sweep, and one that depends on another starts the next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tfuse.errors import ScheduleError
+from tfuse.graph.extents import known_le
+from tfuse.graph.index import ALWAYS, NEVER, Axis, Div, Guards, Index, conjunction, guard
+from tfuse.sched import values
+from tfuse.sched.domain import Domain
+from tfuse.sched.monoids import MONOIDS
+from tfuse.sched.schedule import Leaf, Schedule
+from tfuse.sched.tiles import tile
+from tfuse.sched.values import Value
+
+
+class Prefetch(NamedTuple):
+    """A load that is issued some iterations before it is used."""
+
+    first: tuple[Value, ...]  # for the first iterations, issued before the loop
+    ahead: Value  # issued in each iteration
+
+
+@dataclass
+class Block:
+    """The body of the kernel, or of the loop over `leaf`."""
+
+    leaf: Leaf | None
+    steps: list[Value | Block] = field(default_factory=list)
+    carried: list[Value] = field(default_factory=list)  # carries and scans that start just before this loop
+    prefetched: dict[Value, Prefetch] = field(default_factory=dict)
+    interior: Guards = ALWAYS  # where this holds, so do all of `implied`
+    implied: Guards = ALWAYS
+
+    def walk(self, loops: tuple[Axis, ...] = ()) -> Iterator[tuple[Value, tuple[Axis, ...]]]:
+        """Each value in the order of execution, with the loops around it."""
+        for step in self.steps:
+            if isinstance(step, Value):
+                yield step, loops
+            elif step.leaf is not None:
+                yield from step.walk((*loops, step.leaf.axis))
+
+    def blocks(self) -> Iterator[Block]:
+        yield self
+        for step in self.steps:
+            if isinstance(step, Block):
+                yield from step.blocks()
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    schedule: Schedule
+    grid: tuple[Axis, ...]
+    lanes: tuple[Axis, ...]
+    body: Block
+    rest: Domain | None
+
+
+def lower(schedule: Schedule, keep_units: bool = False) -> Nest:
+    """Raises `ScheduleError` if the schedule cannot compute its domain."""
+    leaves, stores, rest = tile(schedule, keep_units)
+    grid, lanes = (tuple(leaf.axis for leaf in leaves if leaf.role == role) for role in ("grid", "lane"))
+    switch = next((leaf for leaf in schedule._leaves if leaf.axis.name == schedule._unswitched), None)
+    if switch is not None and switch.role not in ("grid", "loop"):
+        raise ScheduleError(f"cannot unswitch {switch.axis.name!r}: it is {switch.role}, not a loop or a grid axis")
+    placer = _Placer([leaf for leaf in leaves if leaf.role == "loop"], grid, schedule)
+    body = placer.place(Block(None), list(stores), frozenset(), set())
+    if switch is not None and switch.role == "grid":
+        _unswitch(body, frozenset(grid))
+    _check_overwrites(body, grid, schedule._domain)
+    return Nest(schedule, grid, lanes, body, rest)
+
+
+def accumulator(carry: Value) -> tuple[Value, ...]:
+    """The running state of a carry, inside its loops."""
+    axes = carry.axes | carry.over
+    return tuple(Value("state", part.dtype, (carry, k), over=axes) for k, part in enumerate(carry.sources))
+
+
+def _update(carry: Value) -> Value:
+    old = accumulator(carry)
+    new = MONOIDS[carry.arg].combine(old, carry.sources)
+    kept = tuple(values.select(carry.guards, after, before) for after, before in zip(new, old, strict=True))
+    return Value("update", carry.dtype, carry, kept, over=old[0].axes)
+
+
+class _Placer:
+    def __init__(self, loops: list[Leaf], grid: tuple[Axis, ...], schedule: Schedule) -> None:
+        self.loops, self.grid, self.schedule = loops, frozenset(grid), schedule
+        self.looped = frozenset(leaf.axis for leaf in loops)
+        self.loaded = schedule._domain.loaded
+
+    def place(self, block: Block, goals: list[Value], opened: frozenset[Axis], known: set[Value]) -> Block:
+        """Fill the block with what its goals need and it can compute, and with loops for the rest."""
+        closed = self.looped - opened
+        known = set(known)
+        pending = values.in_order(goals, known)
+        # Streaming loads go first, so that their latencies overlap. Overwriting an input goes last.
+        streams = [v for v in pending if v.op == "load" and not v.needs and self.grid | opened <= v.axes]
+        pending = list(dict.fromkeys([*streams, *pending]))
+        last = [goal for goal in goals if goal.op == "store" and goal.buffer in self.loaded]
+        wanted = set(goals)
+        while pending:
+            blocked: dict[Value, None] = {}
+            sweeps: list[Value] = []
+            for value in pending:
+                if value in known or value in last:
+                    continue
+                if any(needed in blocked for needed in value.needs):
+                    blocked[value] = None
+                elif value.axes & closed:
+                    if value in wanted:
+                        sweeps.append(value)
+                elif value.op == "carry":
+                    if looping := value.over & opened:
+                        name = min(axis.name for axis in looping)
+                        raise ScheduleError(f"a fold along {name!r} is needed inside another loop along that axis")
+                    sweeps.append(value)
+                    blocked[value] = None
+                else:
+                    block.steps.append(value)
+                    known.add(value)
+            if not any(value.op == "carry" for value in sweeps) and last:
+                last = []
+                continue
+            if not sweeps:
+                break
+            self.sweep(block, sweeps, opened, known)
+        return block
+
+    def sweep(self, block: Block, ready: list[Value], opened: frozenset[Axis], known: set[Value]) -> None:
+        """Add one loop, for the first of the ready values and all that start with the same."""
+        goals = {value: _update(value) if value.op == "carry" else value for value in ready}
+        unopened = [leaf for leaf in self.loops if leaf.axis not in opened]
+        first = {value: next(leaf for leaf in unopened if leaf.axis in goal.axes) for value, goal in goals.items()}
+        leaf = first[next((value for value in ready if value.op == "carry"), ready[0])]
+        swept = [value for value in ready if first[value] is leaf]
+        inner = [goals[value] for value in swept]
+        scans = [v for v in values.in_order(inner, known) if v.op == "scan" and leaf.axis in v.over]
+        if any(scan.axes & self.looped - opened != {leaf.axis} for scan in scans):
+            raise ScheduleError(f"the scan's loop {leaf.axis.name!r} must be inside its other loops")
+        loop = Block(leaf, carried=[*(value for value in swept if value.op == "carry"), *scans])
+        self.place(loop, inner, opened | {leaf.axis}, known)
+        if leaf.explicit and leaf.stages > 1:
+            loads = [step for step in loop.steps if isinstance(step, Value) and step.op == "load"]
+            loop.prefetched = {load: _prefetch(load, leaf) for load in loads if known.issuperset(load.needs)}
+        if leaf.axis.name == self.schedule._unswitched:
+            _unswitch(loop, self.grid | opened | {leaf.axis})
+        block.steps.append(loop)
+        known.update(swept)
+
+
+def _prefetch(load: Value, leaf: Leaf) -> Prefetch:
+    def at(iteration: Index) -> Value:
+        exists = guard(iteration, "<", leaf.axis.extent)
+        return values.rebuild(load, lambda value: value, {leaf.axis: iteration}, guards=exists)
+
+    depth = leaf.stages - 1
+    return Prefetch(tuple(at(Index(constant=k)) for k in range(depth)), at(Index.of(leaf.axis) + depth))
+
+
+def _unswitch(block: Block, fixed: frozenset[Axis]) -> None:
+    """Find the condition on the `fixed` axes under which no tile in the block overhangs, prefetches included."""
+    inside = [value for value, _ in block.walk()]
+    for inner in block.blocks():
+        for prefetch in inner.prefetched.values():
+            inside += [prefetch.ahead, *(prefetch.first if inner is not block else ())]
+    conditions = {}
+    for tail in {g for value in inside for g in value.guards if g.tail}:
+        worst = _extreme(tail.index, fixed, greatest=tail.relation == "<")
+        if worst is not None and worst.terms and (condition := guard(worst, tail.relation, tail.bound)) != NEVER:
+            conditions[tail] = condition
+    block.interior, block.implied = conjunction(conditions.values()), frozenset(conditions)
+
+
+def _extreme(index: Index, fixed: frozenset[Axis], greatest: bool) -> Index | None:
+    """A bound of the index over all axes but the fixed. A mod is not monotonic, so it counts at its worst."""
+    parts = []
+    for atom, coefficient in index.terms.items():
+        term: Index | None = Index.of(atom)
+        assert term is not None
+        if not term.axes <= fixed:
+            upwards = greatest == known_le(0, coefficient)
+            if not (known_le(0, coefficient) or known_le(coefficient, 0)) or term.range is None:
+                return None
+            operand = _extreme(atom.operand, fixed, upwards) if isinstance(atom, Div) else None
+            if isinstance(atom, Div) and operand is not None and operand.at_least(0):
+                term = operand.divmod(atom.divisor)[0]
+            else:
+                term = Index(constant=term.range[upwards])
+        parts.append((term, coefficient))
+    return Index.sum(parts, index.constant)
+
+
+def _check_overwrites(body: Block, grid: tuple[Axis, ...], domain: Domain) -> None:
+    """Each element of an overwritten input must be read only by the program that stores it, and before that."""
+    written = set()
+    for value, _ in body.walk():
+        if value.op == "store" and value.buffer in domain.loaded:
+            if lacking := [axis.name for axis in grid if axis not in value.over and axis.extent != 1]:
+                raise ScheduleError(f"programs along {lacking[0]!r} would read an input that one of them overwrites")
+            written.add((value.buffer, value.index))
+        elif value.op == "load" and (value.buffer, value.index) in written:
+            raise ScheduleError("a later sweep would read an input after it is overwritten")

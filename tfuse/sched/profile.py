@@ -1,0 +1,227 @@
+"""What a loop nest will do, counted per element of its tiles: the input of the cost model.
+
+A profile names leaves but holds none of their extents, so that one profile prices many tilings.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from tfuse.graph.extents import divisibility, hint
+from tfuse.graph.index import Axis, Div, Guard, Index, Loaded, Mod
+from tfuse.graph.pointwise import OPS
+from tfuse.sched.domain import Domain
+from tfuse.sched.nest import Block, Nest
+from tfuse.sched.values import Buffer, Value
+
+Names = tuple[str, ...]
+SCATTERED = 1 << 30  # the stride of an address that depends on loaded values
+VECTOR_BYTES = 16
+
+
+class Access(NamedTuple):
+    buffer: Buffer
+    is_store: bool
+    is_atomic: bool
+    loops: Names  # around it
+    sweep: int  # tells apart the loops at the top of the kernel
+    varies: frozenset[str]  # the leaves in its address
+    strides: tuple[tuple[int, str], ...]  # of its lanes, in elements, from the smallest
+    vector: int  # elements that one instruction may move
+    interior_vector: int  # the same, where tail guards are dropped
+    share: float  # of the elements that its guards let through
+    copies: int  # accesses of the same buffer that differ by less than a stride: they share sectors
+
+
+class Reduction(NamedTuple):
+    over: Names
+    kept: Names
+    loops: Names
+    is_scan: bool
+
+
+class Phase(NamedTuple):
+    """A stretch of code between two points at which the warps wait: it issues its loads together."""
+
+    loops: Names
+    live: tuple[tuple[Names, float], ...]  # 32-bit words held for each element of a tile
+    waits: int  # round trips to memory
+    streams: bool  # whether they go to DRAM
+
+
+class Profile(NamedTuple):
+    grid: Names
+    lanes: Names
+    accesses: tuple[Access, ...]
+    work: tuple[tuple[Names, Names, float], ...]  # lanes, loops, instructions
+    reductions: tuple[Reduction, ...]
+    phases: tuple[Phase, ...]
+    footprints: dict[tuple[Buffer, bool], float]  # distinct bytes, by buffer and direction
+
+
+def footprints(domain: Domain) -> dict[tuple[Buffer, bool], float]:
+    """The bytes that the domain must move whatever its schedule, by buffer and by whether they are stored."""
+    touched: dict[tuple[Buffer, bool], float] = defaultdict(float)
+    for access in domain.accesses:
+        elements = math.prod(hint(axis.extent) for axis in access.index.axes) * _share(access)
+        touched[access.buffer, access.op == "store"] += elements
+    return {key: min(n, max(hint(key[0].span), 0)) * key[0].dtype.itemsize for key, n in touched.items()}
+
+
+def profile(nest: Nest) -> Profile:
+    steps = list(nest.body.walk())
+    sweep_of = [
+        number if isinstance(top, Block) else -1
+        for number, top in enumerate(nest.body.steps)
+        for _ in (top.walk() if isinstance(top, Block) else [top])
+    ]
+
+    def lanes(axes: frozenset[Axis]) -> Names:
+        return tuple(axis.name for axis in nest.lanes if axis in axes)
+
+    work: Counter[tuple[Names, Names]] = Counter()
+    accesses, reductions = [], []
+    seen: set[object] = set()
+    siblings = Counter((v.buffer, frozenset(v.index.terms.items()), loops) for v, loops in steps if _is_access(v))
+    for (value, around), sweep in zip(steps, sweep_of, strict=True):
+        loops = tuple(axis.name for axis in around)
+        work[lanes(value.axes), loops] += _instructions(value)
+        for part in (*value.guards, *(a for a in value.index.terms if isinstance(a, Div | Mod))):
+            if (part, loops) not in seen:
+                seen.add((part, loops))
+                index = part.index if isinstance(part, Guard) else part.operand
+                cost = 0.5 if isinstance(part, Guard) else 3 if isinstance(part.divisor, int) else 20
+                work[lanes(index.axes), loops] += cost  # type: ignore[assignment]
+        if _is_access(value):
+            copies = siblings[value.buffer, frozenset(value.index.terms.items()), around]
+            accesses.append(_access(value, nest.lanes, loops, sweep, copies))
+        elif value.op in ("reduce", "scan"):
+            over = lanes(value.over)
+            reductions.append(Reduction(over, lanes(value.axes - value.over), loops, value.op == "scan"))
+    return Profile(
+        grid=tuple(axis.name for axis in nest.grid),
+        lanes=tuple(axis.name for axis in nest.lanes),
+        accesses=tuple(accesses),
+        work=tuple((*key, count) for key, count in work.items() if count),
+        reductions=tuple(reductions),
+        phases=tuple(_phases(nest, steps)),
+        footprints=footprints(nest.schedule._domain),
+    )
+
+
+def _is_access(value: Value) -> bool:
+    return value.op in ("load", "store")
+
+
+def _instructions(value: Value) -> float:
+    if value.op == "map":
+        doubled = 3 if value.sources[-1].dtype.itemsize == 8 else 1
+        if value.arg == "div" and value.sources[1].axes < value.axes:  # The assembler hoists the reciprocal.
+            return 2 * doubled
+        return OPS[value.arg].cost * doubled
+    if _is_access(value):
+        return 0.75 * (value.buffer.dtype != value.sources[0].dtype if value.sources else value.buffer.dtype != value.dtype)
+    return {"convert": 2, "round": 2, "checked": 6, "index": 1}.get(value.op, 0)
+
+
+def _share(access: Value) -> float:
+    """The fraction of the points that pass the guards, were they spread evenly."""
+    windows: dict[Index, list[int]] = {}
+    for g in access.guards:
+        if not g.tail and g.relation != "==" and g.index.range is not None:
+            low, high = hint(g.index.range[0]), hint(g.index.range[1]) + 1
+            window = windows.setdefault(g.index, [low, high, max(high - low, 1)])
+            window[g.relation == "<"] = min(max(hint(g.bound), low), high)
+    return math.prod(max(high - low, 0) / total for low, high, total in windows.values())
+
+
+def stride(index: Index, axis: Axis) -> tuple[int, int]:
+    """How far the index moves for a step along `axis`, and the aligned run of steps over which Triton knows it."""
+    step, run = 0, VECTOR_BYTES
+    for atom, coefficient in index.terms.items():
+        if atom == axis:
+            step += hint(coefficient)
+        elif isinstance(atom, Loaded) and axis in atom.value.axes:
+            return SCATTERED, 1
+        elif isinstance(atom, Div | Mod) and axis in atom.operand.axes:
+            inner, inner_run = stride(atom.operand, axis)
+            aligned = math.gcd(inner_run, _alignment(atom.operand, axis), divisibility(atom.divisor))
+            run = min(run, aligned if inner == 1 else 1)
+            step += hint(coefficient) * (inner if isinstance(atom, Mod) else inner // max(hint(atom.divisor), 1))
+    return step, run
+
+
+def _alignment(index: Index, axis: Axis) -> int:
+    """A power of two that divides the index wherever `axis` is a multiple of it."""
+    others = (c for atom, c in index.terms.items() if c != 1 or axis not in Index.of(atom).axes)
+    return math.gcd(VECTOR_BYTES, divisibility(index.constant), *map(divisibility, others))
+
+
+def _access(value: Value, lanes: tuple[Axis, ...], loops: Names, sweep: int, copies: int) -> Access:
+    moves = {axis: stride(value.index, axis) for axis in lanes if axis in value.axes}
+    vector = interior = 1
+    unit = next((axis for axis, (step, _) in moves.items() if step == 1), None)
+    atomic = value.op == "store" and value.arg[1] is not None
+    if unit is not None:
+        widest = VECTOR_BYTES // value.buffer.dtype.itemsize
+        vector = interior = math.gcd(widest, moves[unit][1], _alignment(value.index, unit))
+        for g in value.guards:
+            if unit in g.index.axes:
+                step, run = stride(g.index, unit)
+                aligned = math.gcd(_alignment(g.index, unit), divisibility(g.bound)) if g.relation != "==" else 1
+                constant_run = run if step == 0 else min(run, aligned) if step == 1 else 1
+                vector = min(vector, constant_run)
+                interior = interior if g.tail else min(interior, constant_run)
+    strides = tuple(sorted((abs(step), axis.name) for axis, (step, _) in moves.items()))
+    varies = frozenset(axis.name for axis in value.axes)
+    is_store = value.op == "store"
+    return Access(value.buffer, is_store, atomic, loops, sweep, varies, strides, vector, interior, _share(value), copies)
+
+
+def _phases(nest: Nest, steps: list[tuple[Value, tuple[Axis, ...]]]) -> list[Phase]:
+    """Cut the code at each reduction and loop boundary, and see what is held across each cut."""
+    starts = [0]
+    for position in range(1, len(steps)):
+        (before, around), (_, loops) = steps[position - 1], steps[position]
+        if before.op in ("reduce", "scan") or around != loops or before.op == "update":
+            starts.append(position)
+    spans: list[list[int]] = []  # for each step, where its value is first and last held
+    defined: dict[Value, int] = {}
+    loop_end = [0] * len(steps)
+    for position in reversed(range(len(steps))):
+        inside = position + 1 < len(steps) and steps[position][1][:1] == steps[position + 1][1][:1] != ()
+        loop_end[position] = loop_end[position + 1] if inside else position
+    for position, (value, loops) in enumerate(steps):
+        spans.append([position, position])
+        for needed in value.needs:
+            if needed in defined:
+                deeper = len(loops) > len(steps[defined[needed]][1])
+                spans[defined[needed]][1] = max(spans[defined[needed]][1], loop_end[position] if deeper else position)
+        if value.op == "state":
+            spans[position] = [loop_end.index(loop_end[position]), loop_end[position]]
+        defined[value] = position
+
+    phases = []
+    for start, end in zip(starts, [*starts[1:], len(steps)], strict=True):
+        live: dict[Names, float] = defaultdict(float)
+        leaving: dict[Names, float] = defaultdict(float)
+        waits, streams = 0, False
+        for position, ((value, loops), (first, last)) in enumerate(zip(steps, spans, strict=True)):
+            if value.op in ("const", "test", "index") or first >= end or last < start:
+                continue
+            names = tuple(axis.name for axis in nest.lanes if axis in value.axes)
+            words = value.dtype.itemsize / 4
+            if value.op == "load" and start <= position:
+                live[names] += max(value.buffer.dtype.itemsize / 4, 0.5)
+                waits = max(waits, 1 + any(needed.op == "checked" for needed in value.needs))
+                streams |= value.axes.issuperset((*nest.grid, *loops))
+            elif first < start or value.op == "state":
+                live[names] += words
+            if last >= end:
+                leaving[names] += words
+        held = {names: max(live[names], leaving[names]) for names in {*live, *leaving}}
+        around = tuple(axis.name for axis in steps[start][1]) if steps else ()
+        phases.append(Phase(around, tuple(held.items()), waits, streams))
+    return phases

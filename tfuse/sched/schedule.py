@@ -1,0 +1,202 @@
+"""The schedule: immutable data that factors each axis into grid x loop x unroll x lane."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, get_args
+
+from tfuse.errors import ScheduleError
+from tfuse.graph.extents import Extent, bounds, canonical, ceil_divide, power_of_two
+from tfuse.graph.index import Axis, Index
+from tfuse.sched.domain import Domain
+
+Role = Literal["grid", "loop", "unroll", "lane"]
+
+MAX_LANES = 1 << 20  # Triton's limit on the elements of a tile
+MAX_UNROLL = 64
+MAX_STAGES = 16
+
+
+class Leaf(NamedTuple):
+    """An axis of the loop nest that a schedule has arrived at."""
+
+    axis: Axis
+    roots: frozenset[Axis]  # the domain's axes that it is made from
+    role: Role = "loop"
+    stages: int = 1
+    explicit: bool = False
+    limited: bool = True  # whether running past its extent breaks one of the schedule's limits
+
+
+class Limit(NamedTuple):
+    """Whatever varies along one of `roots` is masked unless `index < extent`."""
+
+    index: Index  # type: ignore[assignment]
+    extent: Extent
+    roots: frozenset[Axis]
+
+
+@dataclass(frozen=True, repr=False)
+class Schedule:
+    """How one kernel walks its axes. Each primitive returns a new schedule, or raises `ScheduleError`.
+
+    An axis that is given no role is a loop. Axes are listed from the outermost to the innermost.
+    """
+
+    _domain: Domain
+    _leaves: tuple[Leaf, ...]
+    _coordinates: tuple[Index, ...]  # each of the domain's axes, in terms of the leaves
+    _limits: tuple[Limit, ...]
+    _warps: int = 4
+    _unswitched: str | None = None
+    _steps: tuple[str, ...] = ()
+
+    @staticmethod
+    def _of(domain: Domain) -> Schedule:
+        leaves = tuple(Leaf(axis, frozenset([axis])) for axis in domain.axes)
+        limits = tuple(Limit(Index.of(leaf.axis), leaf.axis.extent, leaf.roots) for leaf in leaves)
+        return Schedule(domain, leaves, tuple(map(Index.of, domain.axes)), limits)
+
+    def __repr__(self) -> str:
+        return "schedule.reset()" + "".join(self._steps)
+
+    @property
+    def axes(self) -> dict[str, Extent]:
+        """The extent of each axis, by name."""
+        return {leaf.axis.name: leaf.axis.extent for leaf in self._leaves}
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        return {leaf.axis.name: leaf.role for leaf in self._leaves}
+
+    def reset(self) -> Schedule:
+        """The schedule that no primitive was applied to: one program, and a loop for each axis."""
+        return Schedule._of(self._domain)
+
+    def split(self, axis: str, factor: int, *, inner: bool = True) -> Schedule:
+        """Split `axis` in two. `factor` is the extent of the inner part, or else of the outer one.
+
+        i < n   ->   i.outer < ceil(n / factor),  i.inner < factor
+        """
+        leaf = self._plain_leaf(axis, "split")
+        if type(factor) is not int or factor < 1:
+            raise ScheduleError(f"cannot split {axis!r} by {factor!r}: the factor must be a positive int")
+        rest = ceil_divide(leaf.axis.extent, factor)
+        outer = Axis(f"{axis}.outer", rest if inner else factor)
+        within = Axis(f"{axis}.inner", factor if inner else rest)
+        parts = [Leaf(outer, leaf.roots), Leaf(within, leaf.roots, limited=False)]
+        index = Index.of(outer) * within.extent + Index.of(within)
+        step = f".split({axis!r}, {factor}{'' if inner else ', inner=False'})"
+        return self._limiting(leaf)._replacing({leaf: parts}, {leaf.axis: index}, step)
+
+    def merge(self, outer: str, inner: str, name: str | None = None) -> Schedule:
+        """Merge two axes into one, which takes the place of the inner. It is called `name`, or by both names.
+
+        i < m,  j < n   ->   i*j < m * n
+        """
+        a, b = self._plain_leaf(outer, "merge"), self._plain_leaf(inner, "merge")
+        if a is b:
+            raise ScheduleError(f"cannot merge {outer!r} with itself")
+        roots = a.roots | b.roots
+        binders = {self._domain.binders(root) for root in roots if root.extent != 1}
+        if len(binders) > 1:
+            raise ScheduleError(f"cannot merge {outer!r} and {inner!r}: a fold or a store runs over only one of them")
+        merged = Axis(name or f"{outer}*{inner}", canonical(a.axis.extent * b.axis.extent))
+        if merged.name in self.axes.keys() - {outer, inner}:
+            raise ScheduleError(f"cannot merge into {merged.name!r}: there is such an axis already")
+        quotient, remainder = Index.of(merged).divmod(b.axis.extent)
+        step = f".merge({outer!r}, {inner!r}{f', {name!r}' if name else ''})"
+        leaves = {a: [], b: [Leaf(merged, roots, limited=False)]}
+        return self._replacing(leaves, {a.axis: quotient, b.axis: remainder}, step)
+
+    def reorder(self, *axes: str) -> Schedule:
+        """Put the named axes in this order, in the places that they hold among the others.
+
+        i, j, k   ->   reorder("k", "i")   ->   k, j, i
+        """
+        if len(set(axes)) != len(axes):
+            raise ScheduleError(f"cannot reorder {axes}: an axis is named twice")
+        moved = iter([self._leaf(axis) for axis in axes])
+        leaves = tuple(next(moved) if leaf.axis.name in axes else leaf for leaf in self._leaves)
+        return replace(self, _leaves=leaves, _steps=(*self._steps, f".reorder({', '.join(map(repr, axes))})"))
+
+    def parallelize(self, axis: str, role: Role) -> Schedule:
+        """Give `axis` its role: programs of the `"grid"`, a `"loop"`, copies of the code (`"unroll"`), or `"lane"`s.
+
+        Lanes are padded to a power of two, and masked.
+        """
+        leaf = self._leaf(axis)
+        if role not in get_args(Role):
+            raise ScheduleError(f"{role!r} is not a role; the roles are {', '.join(get_args(Role))}")
+        if leaf.stages > 1 and role != "loop":
+            raise ScheduleError(f"cannot make {axis!r} {role}: it is pipelined")
+        step = f".parallelize({axis!r}, {role!r})"
+        extent = leaf.axis.extent
+        if role in ("lane", "unroll"):
+            most, limit = bounds(extent)[1], MAX_LANES if role == "lane" else MAX_UNROLL
+            if most > limit:
+                size = "has no known bound" if most == math.inf else f"may reach {most}"
+                raise ScheduleError(f"cannot make {axis!r} {role}: its extent {size}, over {limit}; split it first")
+            extent = power_of_two(int(most)) if role == "lane" else max(int(most), 1)
+        padded = Axis(axis, extent)
+        limited = self if extent == leaf.axis.extent else self._limiting(leaf)
+        return limited._replacing({leaf: [leaf._replace(axis=padded, role=role)]}, {leaf.axis: Index.of(padded)}, step)
+
+    def unswitch(self, axis: str) -> Schedule:
+        """For each value of `axis`, test once whether any tile inside it overhangs, and if none does, drop the masks.
+
+        for i.outer: body(masked)   ->   for i.outer: body(unmasked) if interior(i.outer) else body(masked)
+        """
+        self._leaf(axis)
+        return replace(self, _unswitched=axis, _steps=(*self._steps, f".unswitch({axis!r})"))
+
+    def pipeline(self, axis: str, stages: int = 2, *, explicit: bool = False) -> Schedule:
+        """Run the loads of loop `axis` `stages - 1` iterations ahead.
+
+        Triton does so through shared memory. With `explicit`, the kernel itself does, in registers.
+        """
+        leaf = self._leaf(axis)
+        if leaf.role != "loop":
+            raise ScheduleError(f"cannot pipeline {axis!r}: it is {leaf.role}, not a loop")
+        if type(stages) is not int or not 1 <= stages <= MAX_STAGES:
+            raise ScheduleError(f"cannot pipeline {axis!r} in {stages!r} stages: give an int from 1 to {MAX_STAGES}")
+        step = f".pipeline({axis!r}, {stages}{', explicit=True' if explicit else ''})"
+        return self._replacing({leaf: [leaf._replace(stages=stages, explicit=explicit)]}, {}, step)
+
+    def warps(self, count: int) -> Schedule:
+        """Run each program on `count` warps."""
+        if type(count) is not int or count not in (1, 2, 4, 8, 16, 32):
+            raise ScheduleError(f"cannot use {count!r} warps: give a power of two up to 32")
+        return replace(self, _warps=count, _steps=(*self._steps, f".warps({count})"))
+
+    def _leaf(self, name: str) -> Leaf:
+        for leaf in self._leaves:
+            if leaf.axis.name == name:
+                return leaf
+        raise ScheduleError(f"there is no axis {name!r}; the axes are {', '.join(self.axes) or 'none'}")
+
+    def _plain_leaf(self, name: str, verb: str) -> Leaf:
+        leaf = self._leaf(name)
+        if leaf.role != "loop" or leaf.stages > 1 or name == self._unswitched:
+            state = leaf.role if leaf.role != "loop" else "pipelined" if leaf.stages > 1 else "unswitched"
+            raise ScheduleError(f"cannot {verb} {name!r}: it is {state} already; start from schedule.reset()")
+        return leaf
+
+    def _limiting(self, leaf: Leaf) -> Schedule:
+        """Prepare for the leaf to run past its extent."""
+        limit = Limit(Index.of(leaf.axis), leaf.axis.extent, leaf.roots)
+        return self if leaf.limited else replace(self, _limits=(*self._limits, limit))
+
+    def _replacing(self, leaves: Mapping[Leaf, list[Leaf]], indices: Mapping[Axis, Index], step: str) -> Schedule:
+        def new(index: Index) -> Index:
+            return index.substitute(lambda leaf: indices.get(leaf) if isinstance(leaf, Axis) else None)
+
+        return replace(
+            self,
+            _leaves=tuple(part for leaf in self._leaves for part in leaves.get(leaf, [leaf])),
+            _coordinates=tuple(map(new, self._coordinates)),
+            _limits=tuple(limit._replace(index=new(limit.index)) for limit in self._limits),
+            _steps=(*self._steps, step),
+        )

@@ -1,0 +1,213 @@
+"""Applies a schedule to a domain: its values, rewritten over the schedule's leaves.
+
+A fold over lanes becomes a reduction of the tile, over a loop an accumulator, and over the grid
+partial results, which a further domain finishes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import reduce
+from typing import NamedTuple
+
+from tfuse.errors import ScheduleError
+from tfuse.graph.extents import Extent, bounds, dense_strides, maximum, product
+from tfuse.graph.index import ALWAYS, NEVER, ZERO, Axis, Guards, Index, Loaded, conjunction, guard
+from tfuse.sched import values
+from tfuse.sched.domain import Domain
+from tfuse.sched.monoids import MONOIDS, Reduce, State, identity
+from tfuse.sched.schedule import MAX_LANES, MAX_UNROLL, Leaf, Role, Schedule
+from tfuse.sched.values import Buffer, Value
+
+
+class Tiled(NamedTuple):
+    leaves: tuple[Leaf, ...]
+    stores: tuple[Value, ...]
+    rest: Domain | None  # what must wait for the partial results of this launch
+
+
+def tile(schedule: Schedule, keep_units: bool = False) -> Tiled:
+    """With `keep_units`, leaves of extent 1 stay, so that the result also stands for other extents."""
+    return _Tiler(_never_skipping(schedule), keep_units).run()
+
+
+def _never_skipping(schedule: Schedule) -> Schedule:
+    """Keep one program along a grid axis that may be empty, if there are stores that do not depend on it."""
+    for leaf in schedule._leaves:
+        may_be_empty = leaf.role == "grid" and bounds(leaf.axis.extent)[0] < 1
+        if may_be_empty and any(not leaf.roots & store.over for store in schedule._domain.stores):
+            padded = Axis(leaf.axis.name, maximum(leaf.axis.extent, 1))
+            new = {leaf: [leaf._replace(axis=padded)]}
+            schedule = schedule._limiting(leaf)._replacing(new, {leaf.axis: Index.of(padded)}, "")
+    return schedule
+
+
+class _Tiler:
+    def __init__(self, schedule: Schedule, keep_units: bool) -> None:
+        self.domain = schedule._domain
+        self.leaves = tuple(
+            leaf
+            for leaf in schedule._leaves
+            if leaf.axis.extent != 1 or keep_units or leaf.axis.name == schedule._unswitched
+        )
+        kept = {leaf.axis for leaf in self.leaves}
+
+        def without_units(leaf: Axis | Loaded) -> Index | None:
+            return None if leaf in kept else ZERO
+
+        coordinates = (index.substitute(without_units) for index in schedule._coordinates)
+        self.coordinates = dict(zip(self.domain.axes, coordinates, strict=True))
+        self.limits = [
+            (limit.roots, guard(limit.index.substitute(without_units), "<", limit.extent, tail=True))
+            for limit in schedule._limits
+        ]
+        self.new: dict[Value, Value] = {}
+        self.states: dict[Value, State] = {}
+        for role, limit in (("lane", MAX_LANES), ("unroll", MAX_UNROLL)):
+            size = product(leaf.axis.extent for leaf in self.leaves if leaf.role == role)
+            if size > limit and not (keep_units and role == "lane"):
+                raise ScheduleError(f"the {role} axes together have {size} elements, over {limit}")
+
+    def parts(self, roots: frozenset[Axis], *roles: Role) -> frozenset[Axis]:
+        return frozenset(leaf.axis for leaf in self.leaves if leaf.roots & roots and (not roles or leaf.role in roles))
+
+    def mask(self, roots: frozenset[Axis]) -> Guards:
+        return conjunction(guards for limited, guards in self.limits if guards and limited & roots)
+
+    def run(self) -> Tiled:
+        spread: list[Value] = []
+        waiting: set[Value] = set()
+        for value in self.domain.values:
+            if any(needed in waiting for needed in value.needs):
+                waiting.add(value)
+            elif value.op == "fold" and self.parts(value.over, "grid"):
+                spread.append(value)
+                waiting.add(value)
+        now = [store for store in self.domain.stores if store not in waiting]
+        for value in values.in_order([*now, *spread]):
+            self.lower(value)
+        stores = [self.new[store] for store in now]
+        rest = None
+        if spread:
+            rest = self.finishing(spread, [store for store in self.domain.stores if store in waiting], stores)
+            if rest.loaded & {store.buffer for store in now}:
+                raise ScheduleError("a fold over the grid would finish after an input that it needs is overwritten")
+        for leaf in self.leaves:
+            if leaf.role == "unroll":
+                stores = _unroll(stores, leaf.axis)
+        leaves = tuple(leaf for leaf in self.leaves if leaf.role != "unroll")
+        return Tiled(leaves, tuple(store for store in stores if store.guards != NEVER), rest)
+
+    def lower(self, value: Value) -> None:
+        new = self.new.__getitem__
+        match value.op:
+            case "fold":
+                self.states[value] = self.fold(value)
+            case "part":
+                self.new[value] = self.states[value.sources[0]][value.arg]
+            case "scan":
+                self.new[value] = self.scan(value)
+            case "store":
+                over = self.parts(value.over)
+                guards = self.mask(value.over) | self.first_program(over)
+                self.new[value] = values.rebuild(value, new, self.coordinates, guards=guards, over=over)
+            case _:
+                guards = self.mask(value.axes) if value.op in ("load", "checked") else ALWAYS
+                self.new[value] = values.rebuild(value, new, self.coordinates, guards=guards)
+
+    def first_program(self, over: frozenset[Axis]) -> Guards:
+        """A store that lacks a grid axis runs in the first program along it."""
+        lacking = (leaf.axis for leaf in self.leaves if leaf.role == "grid" and leaf.axis not in over)
+        return conjunction(guard(Index.of(axis), "==", 0) for axis in lacking)
+
+    def fold(self, fold: Value) -> State:
+        monoid, mask = MONOIDS[fold.arg], self.mask(fold.over)
+        state = tuple(self.new[source] for source in fold.sources)
+        loops, lanes = self.parts(fold.over, "loop"), self.parts(fold.over, "lane")
+        before = self.parts(fold.over, "unroll")
+        if not loops:
+            whole = not self.parts(fold.over, "grid")
+            count = product(axis.extent for axis in fold.over) if whole else None
+            return monoid.reduce(state, _reducer(before | lanes, mask, count))
+        # Joining tuples is dear, so a row's tile is reduced in each iteration and only the results are joined.
+        if len(state) > 1 and [leaf.axis for leaf in self.leaves if leaf.role == "lane"][-1:] in ([a] for a in lanes):
+            before |= lanes
+        if before:
+            state, mask = monoid.reduce(state, _reducer(before, mask)), ALWAYS
+        carry = Value("carry", fold.dtype, fold.arg, state, guards=mask, over=loops)
+        state = tuple(values.part(carry, position) for position in range(len(state)))
+        return monoid.reduce(state, _reducer(lanes - before, ALWAYS)) if lanes - before else state
+
+    def scan(self, scan: Value) -> Value:
+        (axis,) = scan.over
+        loops, lanes = self.parts(scan.over, "loop"), self.parts(scan.over, "lane")
+        width = product(lane.extent for lane in lanes)
+        in_order = Index.sum([*((Index.of(a), width) for a in loops), *((Index.of(a), 1) for a in lanes)])
+        if len(loops) > 1 or len(lanes) > 1 or self.coordinates[axis] != in_order:
+            raise ScheduleError(f"the scan along {axis.name!r} needs a loop, lanes, or a loop around lanes")
+        source = self.new[scan.sources[0]]
+        return Value("scan", scan.dtype, scan.arg, (source,), over=loops | lanes) if loops | lanes else source
+
+    def finishing(self, spread: list[Value], later: list[Value], stores: list[Value]) -> Domain:
+        """Append the stores of the folds' partial results, and return the domain that joins them."""
+        new: dict[Value, Value] = {}
+        shares: dict[tuple[Axis, ...], Axis] = {}
+        taken = {buffer.slot for buffer in self.domain.loaded}
+        names = (name for number in range(1 << 16) if (name := f"partial{number}") not in taken)
+        for fold in spread:
+            grid = tuple(leaf.axis for leaf in self.leaves if leaf.axis in self.parts(fold.over, "grid"))
+            name = f"share{len(self.domain.axes)}_{len(shares)}"
+            share = shares.setdefault(grid, Axis(name, product(axis.extent for axis in grid)))
+            free = [axis for axis in self.domain.axes if axis in fold.axes]
+            read = _position([Index.of(axis) for axis in (share, *free)], (share, *free))
+            written = _position([*map(Index.of, grid), *(self.coordinates[axis] for axis in free)], (*grid, *free))
+            over = self.parts(fold.axes) | frozenset(grid)
+            guards = self.mask(fold.axes) | self.first_program(over)
+            partials = []
+            for component in self.states[fold]:
+                buffer = Buffer(next(names), component.dtype, product(axis.extent for axis in (share, *free)))
+                stores.append(values.store(buffer, written, component, over, guards))
+                partials.append(values.load(buffer, read))
+            new[fold] = Value("fold", fold.dtype, fold.arg, tuple(partials), over=frozenset([share]))
+        for value in values.in_order(later, new):
+            new[value] = values.rebuild(value, new.__getitem__, {})
+        finished = tuple(new[store] for store in later)
+        used = values.NO_AXES.union(*(value.over for value in values.in_order(finished)))
+        return Domain(tuple(axis for axis in (*shares.values(), *self.domain.axes) if axis in used), finished)
+
+
+def _position(indices: Iterable[Index], axes: Iterable[Axis]) -> Index:
+    return Index.sum(zip(indices, dense_strides(tuple(axis.extent for axis in axes)), strict=True))
+
+
+def _reducer(axes: frozenset[Axis], mask: Guards, count: Extent | None = None) -> Reduce:
+    """Joins across `axes` where `mask` holds, which it does for `count` elements if that is known."""
+    if count is None and mask == ALWAYS:
+        count = product(axis.extent for axis in axes)
+
+    def join(op: str, value: Value) -> Value:
+        if op == "add" and count is not None and values.is_const(value, 1):
+            return values.const(count, value.dtype)
+        value = values.select(mask, value, identity(op, value.dtype))
+        return Value("reduce", value.dtype, op, (value,), over=axes) if axes else value
+
+    return join
+
+
+def _unroll(stores: list[Value], axis: Axis) -> list[Value]:
+    """Copy whatever varies along `axis`, once for each of its positions."""
+    copies: list[dict[Value, Value]] = [{} for _ in range(axis.extent)]
+    for value in values.in_order(stores):
+        over = value.over - {axis}
+        if value.op == "reduce" and axis in value.over:
+            joined = reduce(lambda a, b: values.apply(value.arg, a, b), (c[value.sources[0]] for c in copies))  # noqa: B023
+            shared = Value("reduce", value.dtype, value.arg, (joined,), over=over) if over else joined
+        elif axis not in value.axes:
+            shared = values.rebuild(value, copies[0].__getitem__, {})
+        else:
+            for position, copy in enumerate(copies):
+                copy[value] = values.rebuild(value, copy.__getitem__, {axis: Index(constant=position)}, over=over)
+            continue
+        for copy in copies:
+            copy[value] = shared
+    return [copy[store] for store in stores for copy in (copies if axis in store.over else copies[:1])]

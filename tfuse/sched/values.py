@@ -1,0 +1,222 @@
+"""Scalar expressions over axes: what one element of a segment's output is.
+
+Values are interned, so equal expressions are one object and common subexpressions need no pass.
+
+| op        | meaning                                                                        |
+|-----------|--------------------------------------------------------------------------------|
+| `const`   | `arg`, a number or a sympy expression                                          |
+| `index`   | the value of `index`                                                           |
+| `test`    | whether `guards` hold                                                          |
+| `load`    | buffer `arg` at `index` where `guards` hold, and anything elsewhere            |
+| `map`     | pointwise op `arg`                                                             |
+| `convert` | the source as `dtype`                                                          |
+| `round`   | the source rounded to the narrow float `arg`                                   |
+| `checked` | the source as a coordinate below `arg[0]`; asserted where `guards` hold        |
+| `fold`    | the states in `sources`, joined `over` some axes by monoid `arg`               |
+| `part`    | component `arg` of a fold or a carry                                           |
+| `scan`    | the running join by pointwise op `arg`, `over` one axis or its leaves          |
+| `store`   | writes buffer `arg[0]` once for each point `over`, through atomic op `arg[1]`  |
+
+Applying a schedule replaces each `fold` with these:
+
+| `reduce`  | the join by pointwise op `arg` `over` lanes of a tile                          |
+| `carry`   | a fold `over` loops, of the states in `sources` where `guards` hold            |
+| `state`   | component `arg[1]` of the accumulator of carry `arg[0]`, inside its loops      |
+| `update`  | sets the accumulator of carry `arg` to `sources`                               |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import sympy
+import torch
+
+from tfuse.graph.extents import Extent
+from tfuse.graph.index import ALWAYS, NEVER, ZERO, Axis, Guards, Index, Loaded, substitute_guards
+from tfuse.graph.pointwise import NARROW_FLOATS, OPS, compute_dtype
+
+NO_AXES: frozenset[Axis] = frozenset()
+
+
+class Buffer(NamedTuple):
+    """Memory that a kernel addresses: a fragment's operand by its slot, or a fold's partial results."""
+
+    slot: int | str
+    dtype: torch.dtype
+    span: Extent  # elements from the first to the last
+
+
+class Value:
+    __slots__ = ("__weakref__", "arg", "axes", "dtype", "guards", "index", "needs", "op", "over", "sources")
+    op: str
+    arg: Any
+    sources: tuple[Value, ...]
+    dtype: torch.dtype
+    index: Index
+    guards: Guards
+    over: frozenset[Axis]
+    axes: frozenset[Axis]  # those it varies along
+    needs: tuple[Value, ...]  # the sources, and the values inside its index and guards
+
+    _interned: WeakValueDictionary[tuple[Any, ...], Value] = WeakValueDictionary()
+
+    def __new__(
+        cls,
+        op: str,
+        dtype: torch.dtype,
+        arg: Any = None,
+        sources: tuple[Value, ...] = (),
+        index: Index = ZERO,
+        guards: Guards = ALWAYS,
+        over: frozenset[Axis] = NO_AXES,
+    ) -> Value:
+        key = (op, dtype, repr(arg) if isinstance(arg, float) else arg, sources, index, guards, over)
+        self = cls._interned.get(key)
+        if self is not None:
+            return self
+        self = object.__new__(cls)
+        self.op, self.dtype, self.arg, self.sources = op, dtype, arg, sources
+        self.index, self.guards, self.over, self.needs = index, guards, over, sources
+        axes = NO_AXES.union(*(source.axes for source in sources))
+        if index.terms or guards:
+            indices = [index, *(g.index for g in (sorted(guards, key=str) if len(guards) > 1 else guards))]
+            self.needs += tuple(leaf.value for i in indices for leaf in i.leaves if isinstance(leaf, Loaded))
+            axes = axes.union(*(i.axes for i in indices))
+        self.axes = axes - over if op in ("fold", "reduce", "carry") else axes | over if over else axes
+        return cls._interned.setdefault(key, self)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.arg if self.op not in ('state', 'update') else ''}>"
+
+    @property
+    def buffer(self) -> Buffer:
+        buffer: Buffer = self.arg[0] if self.op == "store" else self.arg
+        return buffer
+
+
+def const(value: Any, dtype: torch.dtype) -> Value:
+    """A number as a tensor of `dtype` holds it, except that narrow floats keep float32's digits."""
+    dtype = compute_dtype(dtype)
+    if isinstance(value, sympy.Basic):
+        return Value("const", dtype, value)
+    if dtype == torch.bool:
+        value = bool(value)
+    elif dtype.is_floating_point:
+        value = _rounded(value, dtype)
+    else:
+        limits = torch.iinfo(dtype)
+        value = (int(value) - limits.min) % (1 << limits.bits) + limits.min
+    return Value("const", dtype, value)
+
+
+def _rounded(value: float, dtype: torch.dtype) -> float:
+    return float(torch.tensor(float(value), dtype=torch.float64, device="cpu").to(dtype))
+
+
+def is_const(value: Value, number: float) -> bool:
+    return value.op == "const" and not isinstance(value.arg, sympy.Basic) and value.arg == number
+
+
+def _is_number(value: Value) -> bool:
+    return value.op == "const" and not isinstance(value.arg, sympy.Basic)
+
+
+def apply(op: str, *sources: Value) -> Value:
+    if op == "where" and _is_number(sources[0]):
+        return sources[1] if sources[0].arg else sources[2]
+    if op == "mul" and (is_const(sources[0], 1) or is_const(sources[1], 1)):
+        return sources[is_const(sources[0], 1)]
+    return Value("map", torch.bool if OPS[op].predicate else sources[-1].dtype, op, sources)
+
+
+def convert(value: Value, dtype: torch.dtype) -> Value:
+    dtype = compute_dtype(dtype)
+    if value.dtype == dtype:
+        return value
+    if _is_number(value) and (dtype.is_floating_point or not value.dtype.is_floating_point):
+        return const(value.arg, dtype)
+    return Value("convert", dtype, None, (value,))
+
+
+def rounded(value: Value, dtype: torch.dtype) -> Value:
+    """What a tensor of `dtype` would hold of a value that was computed for it."""
+    held = value.arg if value.op == "round" else value.buffer.dtype if value.op == "load" else None
+    if dtype not in NARROW_FLOATS or held == dtype:
+        return value
+    if _is_number(value):
+        return const(_rounded(value.arg, dtype), dtype)
+    return Value("round", value.dtype, dtype, (value,))
+
+
+def test(guards: Guards) -> Value:
+    if guards in (ALWAYS, NEVER):
+        return const(guards == ALWAYS, torch.bool)
+    return Value("test", torch.bool, guards=guards)
+
+
+def select(guards: Guards, then: Value, otherwise: Value) -> Value:
+    return apply("where", test(guards), then, otherwise)
+
+
+def load(buffer: Buffer, index: Index, guards: Guards = ALWAYS) -> Value:
+    if guards == NEVER:
+        return const(0, buffer.dtype)
+    return Value("load", compute_dtype(buffer.dtype), buffer, (), index, guards)
+
+
+def store(
+    buffer: Buffer, index: Index, value: Value, over: Iterable[Axis], guards: Guards = ALWAYS, atomic: str | None = None
+) -> Value:
+    if value.op == "round" and value.arg == buffer.dtype:
+        value = value.sources[0]
+    return Value("store", buffer.dtype, (buffer, atomic), (value,), index, guards, frozenset(over))
+
+
+def part(whole: Value, position: int) -> Value:
+    return Value("part", whole.sources[position].dtype, position, (whole,))
+
+
+def rebuild(
+    value: Value,
+    new: Callable[[Value], Value],
+    axes: Mapping[Axis, Index],
+    *,
+    guards: Guards = ALWAYS,
+    over: frozenset[Axis] | None = None,
+) -> Value:
+    """The value with `new` of what it needs, `axes` substituted, and `guards` added."""
+
+    def replace(leaf: Axis | Loaded) -> Index | None:
+        if isinstance(leaf, Axis):
+            return axes.get(leaf)
+        return Index.of(Loaded(new(leaf.value), leaf.extent))
+
+    sources = tuple(map(new, value.sources))
+    if value.op == "map":
+        return apply(value.arg, *sources)
+    if value.op in ("convert", "round"):
+        return convert(sources[0], value.dtype) if value.op == "convert" else rounded(sources[0], value.arg)
+    index, guards = value.index.substitute(replace), guards | substitute_guards(value.guards, replace)
+    guards = NEVER if guards >= NEVER else guards
+    if value.op == "test":
+        return test(guards)
+    if value.op == "load":
+        return load(value.arg, index, guards)
+    return Value(value.op, value.dtype, value.arg, sources, index, guards, value.over if over is None else over)
+
+
+def in_order(roots: Iterable[Value], known: Container[Value] = ()) -> list[Value]:
+    """The roots and all that they need, each after what it needs. The walk stops at `known` values."""
+    order: dict[Value, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        value, expanded = stack.pop()
+        if expanded:
+            order[value] = None
+        elif value not in order and value not in known:
+            stack.append((value, True))
+            stack.extend((needed, False) for needed in reversed(value.needs))
+    return list(order)

@@ -1,0 +1,121 @@
+"""A partition of the graph into groups, and the order that they must run in."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import networkx as nx
+
+from tfuse.graph.node import Graph, Node
+from tfuse.sched.fragment import target
+from tfuse.segment.pricing import Part
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """A kernel (`part`), or a call."""
+
+    roots: tuple[Node, ...]  # the buffers that it makes
+    needs: tuple[Node, ...]  # the buffers that must be there first
+    part: Part | None = None
+    call: Node | None = None
+    seconds: float = 0.0
+
+    @property
+    def overwrites(self) -> list[Node]:
+        if self.call is not None:
+            return [arg.storage for arg in self.call.args[:1] if self.call.attr.mutates and arg.op == "input"]
+        return [root.storage for root in self.roots if root.op == "write"]
+
+
+def needs_of(graph: Graph, part: Part) -> tuple[Node, ...]:
+    fragment = part.fragment
+    sizes = (source for node in (*fragment.body, *fragment.loads) for source in graph.definitions(node))
+    places = (target(root) for root in fragment.roots if root.op == "scatter")
+    return tuple(dict.fromkeys([*fragment.loads, *places, *sizes]))
+
+
+class Partition:
+    """A group follows the makers of what it needs, and the other readers of what it overwrites.
+
+    Calls that do work also keep their order. That keeps PyTorch's random numbers and collectives
+    in sequence, and lets a search for cycles stop at the first call that it meets.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.groups: dict[Group, None] = {}
+        self.maker: dict[Node, Group] = {}
+        self.readers: dict[Node, dict[Group, None]] = defaultdict(dict)
+        self._storage_readers: dict[Node, dict[Group, None]] = defaultdict(dict)
+        self._writer: dict[Node, Group] = {}
+
+    def add(self, group: Group) -> None:
+        self.groups[group] = None
+        self.maker.update(dict.fromkeys(group.roots, group))
+        self._writer.update(dict.fromkeys(group.overwrites, group))
+        for node in group.needs:
+            self.readers[node][group] = self._storage_readers[node.storage][group] = None
+
+    def remove(self, group: Group) -> None:
+        del self.groups[group]
+        for root in group.roots:
+            del self.maker[root]
+        for storage in group.overwrites:
+            del self._writer[storage]
+        for node in group.needs:
+            del self.readers[node][group]
+            self._storage_readers[node.storage].pop(group, None)
+
+    def exchange(self, old: Iterable[Group], new: Iterable[Group]) -> None:
+        for group in old:
+            self.remove(group)
+        for group in new:
+            self.add(group)
+
+    def before(self, group: Group) -> Iterator[Group]:
+        yield from (self.maker[node] for node in group.needs if node in self.maker)
+        yield from (g for storage in group.overwrites for g in self._storage_readers[storage] if g is not group)
+
+    def after(self, group: Group) -> Iterator[Group]:
+        yield from (reader for root in group.roots for reader in self.readers[root])
+        writers = (self._writer.get(node.storage) for node in group.needs)
+        yield from (writer for writer in writers if writer is not None and writer is not group)
+
+    def on_a_cycle(self, group: Group) -> bool:
+        later = self._reach(group, self.after)
+        if group in later:
+            return True
+        first_after = min((self.rank(g) for g in later if _is_ordered(g)), default=math.inf)
+        return first_after < math.inf and any(
+            _is_ordered(g) and self.rank(g) >= first_after for g in self._reach(group, self.before)
+        )
+
+    def _reach(self, group: Group, step: Callable[[Group], Iterator[Group]]) -> set[Group]:
+        found: set[Group] = set()
+        pending = [group]
+        while pending:
+            for neighbour in step(pending.pop()):
+                if neighbour not in found:
+                    found.add(neighbour)
+                    if not _is_ordered(neighbour):
+                        pending.append(neighbour)
+        return found
+
+    def rank(self, group: Group) -> int:
+        """Where the group stands in the user's program."""
+        return max(self.graph.position[node] for node in ([group.call] if group.call else group.roots))
+
+    def dag(self) -> nx.DiGraph[Group]:
+        dag: nx.DiGraph[Group] = nx.DiGraph()
+        dag.add_nodes_from(self.groups)
+        dag.add_edges_from((earlier, group) for group in self.groups for earlier in self.before(group))
+        nx.add_path(dag, sorted(filter(_is_ordered, self.groups), key=self.rank))
+        return dag
+
+
+def _is_ordered(group: Group) -> bool:
+    return group.call is not None and group.call.attr.kind != "no_op"

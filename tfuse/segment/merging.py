@@ -1,0 +1,212 @@
+"""The search for cuts: moves compete in one queue, ranked by the time that they are predicted to save.
+
+A move merges a producer into its consumer, merges siblings that read the same data, or recomputes
+a value in each of its readers. It enters the queue with an optimistic saving, and is priced only
+when it reaches the front, so most moves are never priced.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import logging
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import networkx as nx
+
+from tfuse.errors import ScheduleError
+from tfuse.graph.extents import hint, product
+from tfuse.graph.node import Graph, Node
+from tfuse.sched.fragment import Fragment, operands, target
+from tfuse.segment.groups import Group, Partition, needs_of
+from tfuse.segment.pricing import Part, Pricer, bytes_moved, predicted_seconds
+from tfuse.segment.seeds import initially_stored, is_free
+
+log = logging.getLogger(__name__)
+
+# Of a buffer's many readers, only this many neighbours in the program are tried as siblings.
+NEAREST_SIBLINGS = 4
+MAX_RECOMPUTATIONS = 16
+# A priced move is taken while it is within this share of the best hope left in the queue.
+PATIENCE = 0.7
+
+
+@dataclass
+class Move:
+    old: tuple[Group, ...]
+    recomputed: Node | None = None  # or else the old groups become one
+    new: tuple[Group, ...] = ()  # once priced
+    dropped: frozenset[Node] = frozenset()  # the nodes that lose their buffers
+
+
+class Search:
+    def __init__(self, graph: Graph, nodes: list[Node], pinned: set[Node], given: set[Node], price: Pricer) -> None:
+        """Cuts `nodes`. Those `given` have buffers already, and the `pinned` must get them."""
+        self.graph, self.pinned, self.price = graph, pinned, price
+        self.partition = Partition(graph)
+        self.refusals: dict[Node, str] = {}  # why a buffer was not fused away
+        self._queue: list[tuple[float, int, Move]] = []
+        self._serial = itertools.count()
+        self.stored = given | initially_stored(graph.dag.subgraph(nodes) if given else graph.dag, nodes, pinned)
+        seeds: dict[Node, list[Node]] = {}
+        for node in nodes:
+            if node.op == "call":
+                seeds[node] = []
+            elif node in self.stored and node.op != "input":
+                seeds.setdefault(node.args[0] if node.op in ("result", "part") else node, []).append(node)
+        for node, roots in seeds.items():
+            if node.op == "call":
+                needs = tuple(dict.fromkeys([*node.args, *graph.definitions(node)]))
+                self.partition.add(Group(tuple(roots), needs, call=node))
+            else:
+                self._seed(roots)
+
+    def _seed(self, roots: list[Node]) -> None:
+        fragment = Fragment(roots, self.stored.__contains__)
+        try:
+            self.partition.add(self._group(self.price(fragment)))
+        except ScheduleError:
+            inside = [node for node in fragment.body if node not in self.stored and not is_free(node)]
+            # Only a write can be refused on its own, when it reads its own target through views.
+            inside = inside or [arg for root in roots for arg in operands(root) if arg not in self.stored]
+            if not inside:
+                raise
+            self.stored.update(inside)
+            for alone in (*([node] for node in inside), roots):
+                self._seed(alone)
+
+    def _group(self, part: Part) -> Group:
+        seconds = predicted_seconds([part], self.price.device)
+        return Group(part.fragment.roots, needs_of(self.graph, part), part, seconds=seconds)
+
+    def run(self) -> None:
+        for group in list(self.partition.groups):
+            self._propose_around(group, only_earlier=True)
+        self._drain()
+        # Half a norm can price worse than none of it, so each connected region is also tried whole.
+        for region in self._regions():
+            self._propose(Move(region))
+        self._drain()
+
+    def _drain(self) -> None:
+        while self._queue:
+            _, _, move = heapq.heappop(self._queue)
+            if any(group not in self.partition.groups for group in move.old):
+                continue
+            try:
+                if not move.new or not self._still_holds(move):
+                    saving = self._evaluate(move)
+                    if self._queue and saving < -self._queue[0][0] * PATIENCE:
+                        heapq.heappush(self._queue, (-saving, next(self._serial), move))
+                        continue
+                self._make(move)
+            except ScheduleError as refusal:
+                log.debug("refused: %s", refusal)
+                crossing = {node for group in move.old for node in group.needs}
+                roots = (root for group in move.old for root in group.roots if root in crossing)
+                self.refusals.update(dict.fromkeys(roots, str(refusal)))
+
+    def _still_holds(self, move: Move) -> bool:
+        """Whether other moves have left the buffers around a priced one as they were."""
+        return move.dropped == self._dropped(move) and all(n in self.stored for g in move.new for n in g.needs)
+
+    def _dropped(self, move: Move) -> frozenset[Node]:
+        roots = [move.recomputed] if move.recomputed else [root for group in move.old for root in group.roots]
+        readers = self.partition.readers
+        return frozenset(r for r in roots if r not in self.pinned and all(g in move.old for g in readers[r]))
+
+    def _evaluate(self, move: Move) -> float:
+        """Price the move's new groups, and return the seconds that it saves."""
+        move.dropped = dropped = self._dropped(move)
+        if move.recomputed and not dropped:
+            raise ScheduleError("its readers changed")
+        each = [[root for root in group.roots if root not in dropped] for group in move.old]
+        each = each if move.recomputed else [sorted(itertools.chain(*each), key=self.graph.position.__getitem__)]
+        fragments = [Fragment(roots, lambda n: n in self.stored and n not in dropped) for roots in each if roots]
+        for fragment in fragments:
+            _check_barriers(fragment)
+        # Looking for a cycle is cheaper than pricing.
+        unpriced = [Group(f.roots, needs_of(self.graph, Part(f, ())), Part(f, ())) for f in fragments]
+        self._exchange(move.old, unpriced)
+        self.partition.exchange(unpriced, move.old)
+        move.new = tuple(self._group(self.price(fragment)) for fragment in fragments)
+        saving = sum(group.seconds for group in move.old) - sum(group.seconds for group in move.new)
+        if not saving >= 0:
+            raise ScheduleError(f"fusing it is predicted to cost {-saving * 1e6:.1f} us more")
+        return saving
+
+    def _exchange(self, old: Iterable[Group], new: Iterable[Group]) -> None:
+        self.partition.exchange(old, new)
+        if any(map(self.partition.on_a_cycle, new)):
+            self.partition.exchange(new, old)
+            raise ScheduleError("other work must run between its producer and its reader")
+
+    def _make(self, move: Move) -> None:
+        self._exchange(move.old, move.new)
+        self.stored -= move.dropped
+        for group in move.new:
+            self._propose_around(group)
+
+    def _propose_around(self, group: Group, only_earlier: bool = False) -> None:
+        if group.part is None:
+            return
+        partition = self.partition
+        rank = partition.rank(group)
+        others = dict.fromkeys(partition.maker[node] for node in group.needs if node in partition.maker)
+        others.update(dict.fromkeys(reader for root in group.roots for reader in partition.readers[root]))
+        moved = bytes_moved([group.part])
+        for node in (*group.part.fragment.loads, *group.overwrites):
+            if self._bytes(node) * 16 >= moved or moved < self.price.device.bandwidth * self.price.device.launch_seconds:
+                siblings = (g for g in partition.readers[node] if g is not group and g.part)
+                nearest = heapq.nsmallest(NEAREST_SIBLINGS, siblings, key=lambda g: abs(partition.rank(g) - rank))
+                others.update(dict.fromkeys(nearest))
+        for other in others:
+            if other.part and not (only_earlier and partition.rank(other) > rank):
+                self._propose(Move((other, group)))
+        for node in group.roots if only_earlier else (*group.roots, *group.needs):
+            maker, readers = partition.maker.get(node), partition.readers[node]
+            if maker and maker.part and node not in self.pinned and len(readers) <= MAX_RECOMPUTATIONS:
+                if len(readers) > 1 or len(maker.roots) > 1:
+                    self._propose(Move((maker, *readers), node))
+
+    def _propose(self, move: Move) -> None:
+        parts = [group.part for group in move.old if group.part]
+        if len(parts) < len(move.old) or len({root.device for group in move.old for root in group.roots}) > 1:
+            return
+        dropped = self._dropped(move)
+        if move.recomputed:
+            inputs = sum(map(self._bytes, move.old[0].needs)) if len(move.old[0].roots) == 1 else 0
+            spared = self._bytes(move.recomputed) * len(move.old) - inputs * (len(move.old) - 2)
+        else:
+            made = {root for group in move.old for root in group.roots}
+            needed = [node for group in move.old for node in group.needs]
+            spared = sum(map(self._bytes, [*needed, *dropped])) - sum(map(self._bytes, set(needed) - made))
+        device = self.price.device
+        hope = max(spared, 0) / device.bandwidth + device.launch_seconds * (1 if move.recomputed else 2)
+        heapq.heappush(self._queue, (-hope, next(self._serial), move))
+
+    def _bytes(self, node: Node) -> float:
+        return hint(self.price.variant(product(node.shape))) * node.dtype.itemsize
+
+    def _regions(self) -> list[tuple[Group, ...]]:
+        """The sets of three or more kernels that pass data to each other with no call in between."""
+        dag = self.partition.dag()
+        last_call: dict[Group, float] = {}
+        for group in nx.topological_sort(dag):
+            own = self.partition.rank(group) if group.call else -math.inf
+            last_call[group] = max([own, *(last_call[earlier] for earlier in dag.predecessors(group))])
+        joined: nx.Graph[Group] = nx.Graph()
+        joined.add_edges_from((a, b) for a, b in dag.edges if a.part and b.part and last_call[a] == last_call[b])
+        regions = (sorted(region, key=self.partition.rank) for region in nx.connected_components(joined))
+        return [tuple(region) for region in regions if len(region) > 2]
+
+
+def _check_barriers(fragment: Fragment) -> None:
+    for node in fragment.body:
+        for operand in operands(node):
+            if operand.op in ("cut", "scatter") and operand in fragment.roots:
+                raise ScheduleError("tfuse.cut forces it" if operand.op == "cut" else "a scatter must finish first")
+        if node.op == "scatter" and target(node) in fragment.roots:
+            raise ScheduleError("a scatter's target must be filled first")

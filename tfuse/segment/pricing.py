@@ -1,0 +1,97 @@
+"""What a fragment costs: its domains, each under the best schedule that `sched` finds."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import sympy
+
+from tfuse.errors import ScheduleError
+from tfuse.graph.variants import Variant
+from tfuse.sched.device import Device
+from tfuse.sched.domain import domains
+from tfuse.sched.fragment import Fragment
+from tfuse.sched.search import Stage, best_stages
+
+Classes = Mapping[sympy.Symbol, tuple[int, int, int]]
+Chains = tuple[tuple[Stage, ...], ...]
+
+# Triton's compile time grows faster than a kernel's length.
+MAX_NODES = 600
+MEMO_SIZE = 4096
+
+
+class Part(NamedTuple):
+    """A scheduled fragment: for each of its domains, the stages that compute it."""
+
+    fragment: Fragment
+    chains: Chains
+
+
+class Slice(NamedTuple):
+    """One stage of one domain: a range of a launch's programs."""
+
+    part: int
+    chain: int
+    stage: Stage
+
+
+def launches(parts: Iterable[Part]) -> list[list[Slice]]:
+    """Stages that are equally far along, and agree on warps, share a launch."""
+    shared: dict[tuple[int, int], list[Slice]] = defaultdict(list)
+    for part_number, part in enumerate(parts):
+        for chain_number, chain in enumerate(part.chains):
+            for depth, stage in enumerate(chain):
+                shared[depth, stage.nest.schedule._warps].append(Slice(part_number, chain_number, stage))
+    return [shared[key] for key in sorted(shared)]
+
+
+def predicted_seconds(parts: Iterable[Part], device: Device) -> float:
+    total = 0.0
+    for launch in launches(parts):
+        costs = [piece.stage.cost for piece in launch]
+        # The domains of one launch run side by side, so all but the longest only add their traffic.
+        longest = max(costs, key=lambda cost: cost.seconds)
+        total += device.launch_seconds + longest.seconds + sum(c.busy_seconds for c in costs) - longest.busy_seconds
+    return total
+
+
+def bytes_moved(parts: Iterable[Part]) -> float:
+    return sum(stage.cost.bytes for part in parts for chain in part.chains for stage in chain)
+
+
+@lru_cache(maxsize=256)
+def _variant(classes: frozenset[tuple[sympy.Symbol, tuple[int, int, int]]]) -> Variant:
+    return Variant(dict(classes))
+
+
+class Pricer:
+    """Schedules fragments for one device and one class of sizes. Equal fragments are scheduled once."""
+
+    _memo: OrderedDict[tuple[Any, ...], Chains | str] = OrderedDict()  # noqa: RUF012 - shared on purpose
+
+    def __init__(self, device: Device, classes: Classes) -> None:
+        self.device, self.classes = device, classes
+        self.variant = _variant(frozenset(classes.items()))
+
+    def __call__(self, fragment: Fragment) -> Part:
+        """Raises `ScheduleError` if no kernel can compute the fragment."""
+        if len(fragment.body) > MAX_NODES and sum(node.op == "map" for node in fragment.body) > MAX_NODES:
+            raise ScheduleError(f"a kernel holds at most {MAX_NODES} operations")
+        classes = frozenset((s, self.classes[s]) for s in fragment.size_symbols if s in self.classes)
+        key = fragment.key, classes, self.device
+        found = self._memo.get(key)
+        if found is None:
+            try:
+                found = tuple(best_stages(domain, self.device) for domain in domains(fragment, _variant(classes)))
+            except ScheduleError as refusal:
+                found = str(refusal)
+            self._memo[key] = found
+            if len(self._memo) > MEMO_SIZE:
+                self._memo.popitem(last=False)
+        if isinstance(found, str):
+            raise ScheduleError(found)
+        return Part(fragment, found)

@@ -1,0 +1,115 @@
+"""From a graph to the steps of its plan: cut it, order the groups, and pack independent kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import networkx as nx
+
+from tfuse.errors import ScheduleError
+from tfuse.graph.node import Graph, Node
+from tfuse.graph.rewrite import pinned_nodes
+from tfuse.segment.groups import Group
+from tfuse.segment.merging import Search
+from tfuse.segment.pricing import Part, Pricer, launches
+
+# A launch takes 4 KB of parameters, and Triton's compile time grows with each branch.
+MAX_PACKED_BUFFERS, MAX_PACKED_DOMAINS = 256, 64
+# A kernel has the registers of its hungriest domain. Up to here that still leaves half the threads resident.
+HARMLESS_REGISTERS = 64
+
+# Gives the user a chance to replace a part's schedules. It is also told why the part is one.
+Reschedule = Callable[[Part, str], Part]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Independent parts that share their launches, or a call."""
+
+    parts: tuple[Part, ...]
+    call: Node | None
+    roots: tuple[Node, ...]
+    needs: tuple[Node, ...]
+    reason: str
+
+
+def segment(graph: Graph, price: Pricer, reschedule: Reschedule) -> list[Step]:
+    return _steps(Search(graph, graph.nodes, pinned_nodes(graph), set(), price), reschedule)
+
+
+def variant_steps(graph: Graph, step: Step, price: Pricer, reschedule: Reschedule) -> list[Step]:
+    """The step for another class of sizes. Should no one kernel serve there, it is cut again."""
+    try:
+        parts = [price(part.fragment) for part in step.parts]
+    except ScheduleError:
+        nodes = sorted({node for part in step.parts for node in part.fragment.body}, key=graph.position.__getitem__)
+        return _steps(Search(graph, nodes, set(step.roots), set(step.needs), price), reschedule)
+    return [Step(tuple(reschedule(part, step.reason) for part in parts), None, step.roots, step.needs, step.reason)]
+
+
+def _steps(search: Search, reschedule: Reschedule) -> list[Step]:
+    """Packing comes after the queue: it only saves a launch, and an early pack would block better moves."""
+    search.run()
+    dag = search.partition.dag()
+    steps: list[Step] = []
+    position: dict[Group, int] = {}
+    after_call = 0  # Nothing moves up across a call, which would lengthen the lives of buffers.
+    for group in nx.lexicographical_topological_sort(dag, key=search.partition.rank):
+        if group.part is None:
+            assert group.call is not None
+            step = Step((), group.call, group.roots, group.needs, group.call.attr.reason)
+            after_call = after_call if group.call.attr.kind == "no_op" else len(steps) + 1
+            host = None
+        else:
+            reason = _reason(search, group, group.part)
+            step = Step((reschedule(group.part, reason),), None, group.roots, group.needs, reason)
+            earliest = max([after_call, *(position[earlier] + 1 for earlier in dag.predecessors(group))])
+            host = next((n for n in range(earliest, len(steps)) if _packs_well(steps[n], step)), None)
+        if host is None:
+            position[group] = len(steps)
+            steps.append(step)
+        else:
+            position[group] = host
+            steps[host] = _packed(steps[host], step)
+    return steps
+
+
+def _packs_well(host: Step, guest: Step) -> bool:
+    parts = (*host.parts, *guest.parts)
+    if not host.parts or host.roots[0].device != guest.roots[0].device:
+        return False
+    if sum(len(part.fragment.buffers) for part in parts) > MAX_PACKED_BUFFERS:
+        return False
+    together = launches(parts)
+    for launch in together:
+        costs = [piece.stage.cost for piece in launch]
+        affordable = max(HARMLESS_REGISTERS, max(costs, key=lambda cost: cost.seconds).registers)
+        if len(launch) > MAX_PACKED_DOMAINS or any(cost.registers > affordable for cost in costs):
+            return False
+    return len(together) < len(launches(host.parts)) + len(launches(guest.parts))
+
+
+def _packed(host: Step, guest: Step) -> Step:
+    note = "independent kernels share a launch: "
+    reasons = dict.fromkeys([*host.reason.removeprefix(note).split(" | "), guest.reason])
+    needs = tuple(dict.fromkeys([*host.needs, *guest.needs]))
+    return Step((*host.parts, *guest.parts), None, (*host.roots, *guest.roots), needs, note + " | ".join(reasons))
+
+
+def _reason(search: Search, group: Group, part: Part) -> str:
+    """Why the group is a kernel, and why it ends where it does."""
+    if not part.chains:
+        return "its results have no elements"
+
+    def why_stored(root: Node) -> str:
+        readers = search.partition.readers[root]
+        if root.op in ("cut", "write", "scatter"):
+            return {"cut": "tfuse.cut forces it", "write": "it updates an input", "scatter": "it scatters"}[root.op]
+        if call := next((reader.call for reader in readers if reader.call), None):
+            return f"{call.origin.op} needs it in memory"
+        if root in search.pinned and not any(user.op == "scatter" for user in search.graph.dag.successors(root)):
+            return "it is an output"
+        return search.refusals.get(root, "several kernels read it")
+
+    return "; ".join(dict.fromkeys(f"stores {root.origin.op} because {why_stored(root)}" for root in group.roots))

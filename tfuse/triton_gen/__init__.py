@@ -1,0 +1,1 @@
+"""Loop nests as Triton source, and plans as Python host programs."""

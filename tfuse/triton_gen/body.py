@@ -1,0 +1,308 @@
+"""Prints a loop nest as Triton statements. Every tile has one dimension for each lane axis of its nest."""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import sympy
+import torch
+
+from tfuse.graph.extents import hint, product
+from tfuse.graph.index import ALWAYS, NEVER, Atom, Axis, Div, Guards, Index, Loaded
+from tfuse.graph.pointwise import OPS
+from tfuse.sched.monoids import MONOIDS, identity
+from tfuse.sched.nest import Block, Nest, accumulator
+from tfuse.sched.values import Buffer, Value
+from tfuse.triton_gen.prelude import combiner
+from tfuse.triton_gen.writer import Writer
+
+_RENAMED = {torch.bool: "int1", torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
+# Ops whose expression takes a Python number in the place of a float32 tensor.
+_TAKE_LITERALS = frozenset(["add", "sub", "mul", "div", "where", "maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge"])
+
+Lanes = frozenset[Axis] | None  # the dimensions of a tile that are not 1, or None for a scalar
+
+
+class Term(NamedTuple):
+    text: str
+    lanes: Lanes = None
+
+
+def _type(dtype: torch.dtype) -> str:
+    return f"tl.{_RENAMED.get(dtype, str(dtype).removeprefix('torch.'))}"
+
+
+def _joined(terms: Iterable[Term]) -> Lanes:
+    tiles = [term.lanes for term in terms if term.lanes is not None]
+    return frozenset().union(*tiles) if tiles else None
+
+
+def _literal(number: float) -> str:
+    return repr(int(number) if isinstance(number, bool) else number) if math.isfinite(number) else f'float("{number}")'
+
+
+def _narrowed(text: str, dtype: torch.dtype) -> str:
+    return f"to_{str(dtype).removeprefix('torch.')}({text})" if dtype.itemsize == 1 else f"{text}.to({_type(dtype)})"
+
+
+class Printer:
+    def __init__(self, writer: Writer, nest: Nest, tensor: Callable[[Buffer], Hashable]) -> None:
+        self.writer, self.nest, self.tensor = writer, nest, tensor
+        self.terms: ChainMap[Hashable, Term] = ChainMap()  # of values, axes and text that is already in a variable
+        self.proven: Guards = ALWAYS
+        self.stored = {value.buffer for value, _ in nest.body.walk() if value.op == "store"}
+        self.widen = ".to(tl.int64)" * writer.wide
+
+    def print(self, program: str) -> None:
+        grid = self.nest.grid
+        for position, axis in enumerate(grid):
+            inner = product(other.extent for other in grid[position + 1 :])
+            text = program if inner == 1 else f"{program} // {self.writer.size(inner)}"
+            self.terms[axis] = self.let(axis.name, f"{text} % {self.writer.size(axis.extent)}" if position else text)
+        for axis in self.nest.lanes:
+            spread = ", ".join(":" if other == axis else "None" for other in self.nest.lanes)
+            text = f"tl.arange(0, {axis.extent}){self.widen}{f'[{spread}]' * (len(self.nest.lanes) > 1)}"
+            self.terms[axis] = self.let(axis.name, text, frozenset([axis]))
+        self.block(self.nest.body)
+
+    # Scopes and loops
+
+    @contextmanager
+    def scope(self, header: str, proven: Guards = ALWAYS) -> Iterator[None]:
+        outer = self.terms, self.proven
+        self.terms, self.proven = self.terms.new_child(), self.proven | proven
+        with self.writer.indented(header):
+            yield
+        self.terms, self.proven = outer
+
+    def block(self, block: Block) -> None:
+        if block.interior == ALWAYS:
+            self.proven |= block.implied
+            self.steps(block)
+            return
+        with self.scope(f"if {self.condition(block.interior).text}:", block.implied):
+            self.steps(block)
+        with self.scope("else:"):
+            self.steps(block)
+
+    def steps(self, block: Block) -> None:
+        for step in block.steps:
+            if isinstance(step, Block):
+                self.loop(step)
+            elif step in block.prefetched:
+                ring = [self.terms[step, k] for k in range(len(block.prefetched[step].first))]
+                ahead = self.expanded(self.value(block.prefetched[step].ahead), ring[0].lanes)
+                self.terms[step] = self.variable("x", ring[0])
+                for slot, following in zip(ring, [*ring[1:], ahead], strict=True):
+                    self.writer.line(f"{slot.text} = {following.text}")
+            elif step.op in ("store", "update"):
+                self.store(step) if step.op == "store" else self.update(step)
+            else:
+                self.terms[step] = self.value(step)
+
+    def loop(self, loop: Block) -> None:
+        assert loop.leaf is not None
+        axis = loop.leaf.axis
+        for value in loop.carried:
+            if value.op == "scan":
+                self.terms[value, 0] = self.filled("carry", identity(value.arg, value.dtype), value.axes - value.over)
+                continue
+            # The first component needs only its own lanes: a count is the same for every column.
+            first = value.sources[0].axes.union(*(g.index.axes for g in value.guards))
+            for k, start in enumerate(MONOIDS[value.arg].identity(value.sources)):
+                self.terms[value, k] = self.filled(value.arg, start, value.axes if k else first)
+        for load, prefetch in loop.prefetched.items():
+            for k, early in enumerate(prefetch.first):
+                self.terms[load, k] = self.variable("ahead", self.expanded(self.value(early), self.lanes(load.axes)))
+        name = self.writer.name(axis.name)
+        stages = f", num_stages={loop.leaf.stages}" * (loop.leaf.stages > 1 and not loop.leaf.explicit)
+        with self.scope(f"for {name} in tl.range({self.writer.size(axis.extent)}{stages}):"):
+            self.terms[axis] = self.let(axis.name, name + self.widen)
+            self.block(loop)
+
+    def update(self, update: Value) -> None:
+        for state, new in zip(accumulator(update.arg), update.sources, strict=True):
+            self.writer.line(f"{self.terms[state.arg].text} = {self.terms[new].text}")
+
+    # Variables and shapes
+
+    def variable(self, stem: str, term: Term) -> Term:
+        name = self.writer.name(stem)
+        self.writer.line(f"{name} = {term.text}")
+        return Term(name, term.lanes)
+
+    def let(self, stem: str, text: str, lanes: Lanes = None) -> Term:
+        """A variable that holds `text`; an existing one if the text is in scope."""
+        if text.isidentifier():
+            return Term(text, lanes)
+        if text not in self.terms:
+            self.terms[text] = self.variable(stem, Term(text, lanes))
+        return self.terms[text]
+
+    def lanes(self, axes: frozenset[Axis]) -> Lanes:
+        return axes.intersection(self.nest.lanes) if self.nest.lanes else None
+
+    def shape(self, lanes: Lanes) -> list[int]:
+        return [] if lanes is None else [axis.extent if axis in lanes else 1 for axis in self.nest.lanes]
+
+    def filled(self, stem: str, number: Value, axes: frozenset[Axis]) -> Term:
+        lanes = self.lanes(axes)
+        return self.variable(stem, Term(f"tl.full({self.shape(lanes)}, {_literal(number.arg)}, {_type(number.dtype)})", lanes))
+
+    def expanded(self, term: Term, lanes: Lanes) -> Term:
+        lanes = _joined([term, Term("", lanes)])
+        return term if term.lanes == lanes else Term(f"tl.broadcast_to({term.text}, {self.shape(lanes)})", lanes)
+
+    # Indices
+
+    def atom(self, atom: Atom) -> Term:
+        if isinstance(atom, Axis | Loaded):
+            return self.terms[atom if isinstance(atom, Axis) else atom.value]
+        operand = self.index(atom.operand)
+        stem, symbol = ("quotient", "//") if isinstance(atom, Div) else ("remainder", "%")
+        return self.let(stem, f"({operand.text}) {symbol} {self.writer.size(atom.divisor)}", operand.lanes)
+
+    def index(self, index: Index) -> Term:
+        """Scalars come first, so that they are added before anything is broadcast."""
+        ordered = sorted(index.terms.items(), key=lambda item: (-abs(hint(item[1])), self.sort_key(item[0])))
+        terms = [(self.atom(atom), self.writer.size(coefficient)) for atom, coefficient in ordered]
+        terms.sort(key=lambda item: item[0].lanes is not None)
+        texts = [term.text if scale == "1" else f"{term.text} * {scale}" for term, scale in terms]
+        if index.constant != 0 or not texts:
+            texts.insert(sum(term.lanes is None for term, _ in terms), self.writer.size(index.constant))
+        return Term(" + ".join(texts).replace("+ -", "- "), _joined(term for term, _ in terms))
+
+    def sort_key(self, atom: Atom) -> str:
+        return self.terms[atom.value].text if isinstance(atom, Loaded) else str(atom)
+
+    def condition(self, guards: Guards) -> Term:
+        """The guards that are not proven, as one mask. The text is empty if there are none."""
+        tests = []
+        for index, relation, bound, _ in sorted(guards - self.proven, key=str):
+            term = self.index(index)
+            tests.append(Term(f"{term.text} {relation} {self.writer.size(bound)}", term.lanes))
+        text = " & ".join(f"({test.text})" if len(tests) > 1 else test.text for test in tests)
+        return self.let("mask", text, _joined(tests)) if tests else Term("")
+
+    def address(self, access: Value, *others: Term) -> Term:
+        buffer, offset = access.buffer, self.index(access.index)
+        stem = "partial" if isinstance(buffer.slot, str) else "out" if buffer in self.stored else "in"
+        pointer = self.writer.pointer(self.tensor(buffer), buffer.dtype, stem)
+        text = pointer if offset.text == "0" else f"{pointer} + ({offset.text})"
+        return self.expanded(Term(text, offset.lanes), _joined(others))
+
+    # Values
+
+    def store(self, store: Value) -> None:
+        mask, value = self.condition(store.guards), self.terms[store.sources[0]]
+        address = self.address(store, mask, value, Term("", self.lanes(store.over) or None))
+        text = value.text if store.sources[0].dtype == store.dtype else _narrowed(value.text, store.dtype)
+        arguments = ", ".join(filter(None, [address.text, text, mask.text]))
+        if store.buffer in self.nest.schedule._domain.loaded:
+            # Several warps may hold one element, and all must have read it.
+            self.writer.line("tl.debug_barrier()")
+        self.writer.line(f'tl.atomic_add({arguments}, sem="relaxed")' if store.arg[1] else f"tl.store({arguments})")
+
+    def value(self, value: Value) -> Term:
+        if value.op in ("part", "state"):
+            return self.terms[(value.sources[0], value.arg) if value.op == "part" else value.arg]
+        source = self.terms[value.sources[0]] if value.sources else Term("")
+        stem, lanes = value.op, source.lanes
+        match value.op:
+            case "const":
+                return self.constant(value)
+            case "test":
+                test = self.condition(value.guards)
+                return test if test.text else Term("tl.full([], 1, tl.int1)")
+            case "index":
+                term = self.index(value.index)
+                text, lanes = f"({term.text}).to({_type(value.dtype)})", term.lanes
+                if not value.index.terms and isinstance(value.index.constant, int):
+                    text = f"tl.full([], {term.text}, {_type(value.dtype)})"
+            case "load":
+                mask = self.condition(value.guards)
+                address = self.address(value, mask)
+                text = f"tl.load({', '.join(filter(None, [address.text, mask.text]))})"
+                text += f".to({_type(value.dtype)})" * (value.dtype != value.buffer.dtype)
+                stem, lanes = "x", address.lanes
+            case "map":
+                stem, (text, lanes) = value.arg, self.map(value)
+            case "convert":
+                # A float that is out of range for a narrow integer wraps in eager, and saturates in one instruction.
+                wraps = value.sources[0].dtype.is_floating_point and value.dtype in (torch.uint8, torch.int8, torch.int16)
+                text = f"{source.text}{'.to(tl.int32)' * wraps}.to({_type(value.dtype)})"
+            case "round":
+                text = f"{_narrowed(source.text, value.arg)}.to(tl.float32)"
+            case "checked":
+                return self.checked(value, source)
+            case "reduce":
+                stem, (text, lanes) = value.arg, self.reduce(value, source, value.over)
+            case _:
+                return self.scan(value, source)
+        return self.variable(stem, Term(text, lanes))
+
+    def constant(self, value: Value) -> Term:
+        number, dtype = value.arg, _type(value.dtype)
+        if isinstance(number, sympy.Basic):
+            return Term(f"{self.writer.scalar(number, 'i64' if number.is_integer else 'fp64')}.to({dtype})")
+        if isinstance(number, float) and number == 0 and math.copysign(1, number) < 0:
+            return Term(f"(tl.full([], 0, {dtype}) * -1.0)")
+        return Term(f"tl.full([], {_literal(number)}, {dtype})")
+
+    def map(self, value: Value) -> Term:
+        terms = [self.terms[source] for source in value.sources]
+        texts = [term.text for term in terms]
+        if value.arg in _TAKE_LITERALS and any(source.op != "const" for source in value.sources[-2:]):
+            for position, source in enumerate(value.sources):
+                if source.op == "const" and source.dtype == torch.float32 and isinstance(source.arg, float):
+                    if repr(source.arg) == "0.0" or abs(source.arg) >= torch.finfo(torch.float32).tiny:
+                        texts[position] = _literal(source.arg)
+        return Term(OPS[value.arg].expression(value.sources[-1].dtype).format(*texts), _joined(terms))
+
+    def checked(self, value: Value, index: Term) -> Term:
+        extent, wrap = value.arg
+        size = self.writer.size(extent)
+        if value.sources[0].dtype.itemsize < 4:
+            index = self.let("index", f"{index.text}.to(tl.int32)", index.lanes)
+        if wrap:
+            index = self.let("index", f"tl.where({index.text} < 0, {index.text} + {size}, {index.text})", index.lanes)
+        valid = self.let("valid", f"({index.text} >= 0) & ({index.text} < {size})", index.lanes)
+        if value.guards != NEVER:
+            mask = self.condition(value.guards).text
+            self.writer.line(f'tl.device_assert({valid.text}{f" | ({mask} == 0)" * bool(mask)}, "index out of range")')
+        text = f"tl.where({valid.text}, {index.text}, 0).to({'tl.int64' if self.writer.wide else 'tl.int32'})"
+        return self.let("index", text, index.lanes)
+
+    def reduce(self, value: Value, source: Term, over: frozenset[Axis]) -> Term:
+        text, lanes = self.expanded(source, over)
+        assert lanes is not None
+        present = [axis for axis in self.nest.lanes if axis in lanes]
+        folded = [axis for axis in present if axis in over]
+        if len(folded) > 1 and present[present.index(folded[0]) :][: len(folded)] == folded:
+            # Neighbouring dimensions become one, so that the warps exchange their results only once.
+            shape = self.shape(lanes - over)
+            shape[self.nest.lanes.index(folded[-1])] = math.prod(axis.extent for axis in folded)
+            text, folded = f"tl.reshape({text}, {shape})", folded[-1:]
+        for dim in reversed([self.nest.lanes.index(axis) for axis in folded]):
+            if value.arg == "add" and value.dtype.is_floating_point:
+                text = f"tl.sum({text}, {dim}, keep_dims=True)"
+            else:
+                text = f"tl.reduce({text}, {dim}, {combiner(value.arg, value.dtype)}, keep_dims=True)"
+        return Term(text, lanes - over)
+
+    def scan(self, value: Value, source: Term) -> Term:
+        running = total = source
+        if over := self.lanes(value.over):
+            tile, dim = self.expanded(source, over), self.nest.lanes.index(next(iter(over)))
+            text = f"tl.associative_scan({tile.text}, {dim}, {combiner(value.arg, value.dtype)})"
+            running, total = self.variable("scan", Term(text, tile.lanes)), self.reduce(value, source, over)
+        if value.over == over:
+            return running
+        carry, join = self.terms[value, 0], OPS[value.arg].expression(value.dtype)
+        result = self.variable("scan", Term(join.format(carry.text, running.text), _joined([carry, running])))
+        self.writer.line(f"{carry.text} = {join.format(carry.text, total.text)}")
+        return result

@@ -1,0 +1,155 @@
+"""The host program: straight-line Python that reads extents, runs each step, and frees what is done with."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from tfuse.graph.extents import Extent, canonical, exact_quotient, symbols_in
+from tfuse.graph.node import Graph, Node, Operand
+from tfuse.sched.fragment import target
+from tfuse.segment.steps import Step
+from tfuse.triton_gen import launcher
+from tfuse.triton_gen.launcher import as_tuple
+from tfuse.triton_gen.torch_sympy import python
+
+MAX_QUOTED_LINES = 4
+
+
+def is_reserved(name: str) -> bool:
+    """Whether host programs use the name themselves, so that a symbol cannot have it."""
+    own = "args|result|call|constants|variants|tensors|math|torch|triton|tl|max|min|int|conform|empty|strided"
+    return re.fullmatch(rf"{own}|(inner|outer)_class|(run|tfuse|_)_?\w*_.*|\w*_\d+", name) is not None
+
+
+def source_lines(step: Step) -> list[str]:
+    """The user's lines that a step came from."""
+    nodes = [step.call] if step.call else [node for part in step.parts for node in part.fragment.body]
+    return list(dict.fromkeys(n.origin.line for n in sorted(nodes, key=lambda n: n.serial) if n.origin.line))
+
+
+class Host:
+    """`source` defines `call(args)`, which empties the list that it is given. It also uses `constants`."""
+
+    def __init__(self, graph: Graph, steps: Sequence[Step], function: Callable[[Step], str]) -> None:
+        """`function` gives the expression for a fused step's launcher."""
+        self.constants: list[Any] = []
+        self.texts: list[str] = []  # of each step
+        self._names: dict[Node, str] = {}
+        lines = self._unpack(graph)
+        kept = {_home(output) for output in graph.outputs if isinstance(output, Node)}
+        last_use = {_home(node): n for n, step in enumerate(steps) for node in (*step.roots, *_used(step))}
+        finished: list[list[Node]] = [[] for _ in steps]
+        for node, number in last_use.items():
+            finished[number] += [node] * (node not in kept)
+        for step, done in zip(steps, finished, strict=True):
+            quoted = ["".join(filter(str.isprintable, line)) for line in source_lines(step)[:MAX_QUOTED_LINES]]
+            own = [f"# {line}" for line in quoted]
+            own += self._call(step, step.call) if step.call else self._launch(step, function(step))
+            self.texts.append("\n".join(own) + "\n")
+            freed = [self._names[node] for node in done if node in self._names]
+            lines += [*own, *[f"del {', '.join(freed)}"] * bool(freed)]
+        lines.append(f"return [{', '.join(self._argument(output, None) for output in graph.outputs)}]")
+        self.source = "\n    ".join(["def call(args):", *lines]) + "\n"
+
+    def _name(self, node: Node) -> str:
+        return self._names.setdefault(_home(node), f"buffer_{len(self._names)}")
+
+    def _unpack(self, graph: Graph) -> list[str]:
+        names = [f"arg_{n}" for n in range(len(graph.inputs))]
+        lines = [f"{as_tuple(names)} = args", "args.clear()"]
+        known: list[tuple[Extent, str]] = []
+        for name, given in zip(names, graph.inputs, strict=True):
+            if isinstance(given, Node):
+                self._names[given] = name
+                known += [(n, f"{name}.size({dim})") for dim, n in enumerate(given.shape)]
+                known += [(n, f"{name}.stride({dim})") for dim, n in enumerate(given.layout)]
+            elif given is not None:
+                known.insert(0, (given, name))
+        needed = symbols_in(graph.outputs).union(*(node.symbols for node in graph.nodes)) - graph.defined.keys()
+        return lines + bind_symbols(known, needed)
+
+    def _launch(self, step: Step, function: str) -> list[str]:
+        arguments = [*map(self._name, launcher.parameters(step)), *map(python, launcher.symbols(step))]
+        names = [self._name(node) for node in launcher.results(step)]
+        return [f"{as_tuple(names) + ' = ' if names else ''}{function}({', '.join(arguments)})"]
+
+    def _call(self, step: Step, node: Node) -> list[str]:
+        call = node.attr
+        arguments = [self._argument(arg, node) for arg in call.args]
+        arguments += [f"{name}={self._argument(arg, node)}" for name, arg in call.kwargs]
+        is_op = isinstance(call.target, torch._ops.OpOverload) and all(map(str.isidentifier, str(call.target).split(".")))
+        text = f"{f'torch.ops.{call.target}' if is_op else self._constant(call.target)}({', '.join(arguments)})"
+        if not step.roots:
+            return [text]
+        simple = len(step.roots) == 1 and not step.roots[0].attr.defines
+        lines = [] if simple else [f"result = {text}"]
+        values = {root: (text if simple else "result") + "".join(f"[{n}]" for n in root.attr.path) for root in step.roots}
+        lines += [f"{s.name} = {how.format(value)}" for root, value in values.items() for s, how in root.attr.defines]
+        for root, value in values.items():
+            if root.attr.is_tensor:
+                # PyTorch's kernels do not always give the strides that were traced.
+                strides = as_tuple(map(python, root.layout))
+                checked = value if call.kind == "no_op" or not root.shape else f"conform({value}, {strides})"
+                lines.append(f"{self._name(root)} = {checked}")
+        return lines + ["del result"] * (not simple)
+
+    def _argument(self, value: Any, call: Node | None) -> str:
+        if isinstance(value, Operand):
+            assert call is not None
+            name = self._name(call.args[value.position])
+            if value.view is None:
+                return name
+            shape, strides, offset = value.view
+            return f"strided({name}, {as_tuple(map(python, shape))}, {as_tuple(map(python, strides))}, {python(offset)})"
+        if isinstance(value, Node):
+            return self._name(value)
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(self._argument(item, call) for item in value)}]"
+        if isinstance(value, sympy.Basic):
+            return python(value)
+        if isinstance(value, torch.device):
+            return f"torch.device({str(value)!r})"
+        plain = value is None or type(value) in (bool, int, str, torch.dtype, torch.layout, torch.memory_format)
+        return repr(value) if plain or (type(value) is float and math.isfinite(value)) else self._constant(value)
+
+    def _constant(self, value: Any) -> str:
+        self.constants.append(value)
+        return f"constants[{len(self.constants) - 1}]"
+
+
+def _home(node: Node) -> Node:
+    return _home(target(node)) if target(node) is not node else node
+
+
+def _used(step: Step) -> list[Node]:
+    return list(step.call.args) if step.call else launcher.parameters(step)
+
+
+def bind_symbols(known: Sequence[tuple[Extent, str]], needed: set[sympy.Symbol]) -> list[str]:
+    """Statements that compute the needed symbols, given the Python text for some expressions of them."""
+    found: dict[sympy.Symbol, tuple[str, set[sympy.Symbol]]] = {}
+    expressions = [(e, text) for e, text in known if isinstance(e, sympy.Expr)]
+    for expression, text in expressions:
+        if expression.is_Symbol:
+            found.setdefault(expression, (text, set()))
+    while not needed <= found.keys():
+        before = len(found)
+        for expression, text in expressions:
+            unknown = expression.free_symbols - found.keys()
+            if len(unknown) == 1:
+                (symbol,) = unknown
+                rest = canonical(expression.xreplace({symbol: sympy.S.Zero}))
+                scale = exact_quotient(canonical(expression - rest), symbol)
+                if scale is not None and symbol not in symbols_in(scale):
+                    found[symbol] = f"({text} - ({python(rest)})) // ({python(scale)})", symbols_in(rest, scale)
+        assert len(found) > before, f"the inputs do not give {needed - found.keys()}"
+    wanted = set(needed)
+    for symbol in reversed(found):
+        wanted |= found[symbol][1] if symbol in wanted else set()
+    return [f"{symbol.name} = {text}" for symbol, (text, _) in found.items() if symbol in wanted]

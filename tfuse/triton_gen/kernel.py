@@ -1,0 +1,71 @@
+"""One launch as a Triton kernel: its parameters, and a range of programs for each of its loop nests."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import sympy
+import torch
+
+from tfuse.graph.extents import Extent, bounds, canonical, product
+from tfuse.graph.index import Div, Index, Mod
+from tfuse.sched.nest import Nest
+from tfuse.sched.values import Buffer
+from tfuse.triton_gen.body import Printer
+from tfuse.triton_gen.writer import Writer
+
+
+class Kernel(NamedTuple):
+    name: str
+    source: str
+    programs: Extent
+    tensors: tuple[Hashable, ...]  # what each pointer parameter stands for
+    scalars: tuple[Extent, ...]
+
+
+def kernel(nests: Sequence[Nest], label: str, tensor: Callable[[int, Buffer], Hashable]) -> Kernel:
+    """`tensor(n, buffer)` identifies a buffer of nest `n`. The name ends in a hash of the source."""
+    counts = [product(axis.extent for axis in nest.grid) for nest in nests]
+    total = canonical(sum(counts))
+    writer = Writer(any(map(_needs_64_bits, nests)))
+    writer.line(f"program = tl.program_id(0){'.to(tl.int64)' * writer.wide}")
+    start: Extent = 0
+    for number, (nest, count) in enumerate(zip(nests, counts, strict=True)):
+        end = canonical(start + count)
+        printer = Printer(writer, nest, partial(tensor, number))
+        if len(nests) == 1:
+            printer.print("program")
+            continue
+        with writer.indented(f"if (program >= {writer.size(start)}) & (program < {writer.size(end)}):"):
+            printer.print(f"(program - {writer.size(start)})")
+        start = end
+    parameters = [*writer.pointers.values(), *((name, kind) for (_, kind), name in writer.scalars.items())]
+    checks = ", asserts=True" * any("tl.device_assert" in line for line in writer.lines)
+    decorator = f'@launchable("{" ".join(kind for _, kind in parameters)}", warps={nests[0].schedule._warps}{checks})'
+    text = f"({', '.join(name for name, _ in parameters)}):\n" + "\n".join(writer.lines) + "\n"
+    name = f"tfuse_{label}_{hashlib.sha256((decorator + text).encode()).hexdigest()[:10]}"
+    source = f"{decorator}\n@triton.jit\ndef {name}{text}"
+    return Kernel(name, source, total, tuple(writer.pointers), tuple(value for value, _ in writer.scalars))
+
+
+def _needs_64_bits(nest: Nest) -> bool:
+    def reach(index: Index) -> float:
+        total = max(map(abs, bounds(index.constant)))
+        for atom, coefficient in index.terms.items():
+            ends = Index.of(atom).range
+            total += max(map(abs, bounds(coefficient))) * (max(bounds(ends[1])[1], 1) if ends else float("inf"))
+            if isinstance(atom, Div | Mod):
+                total = max(total, reach(atom.operand), bounds(atom.divisor)[1])
+        return total
+
+    values = [value for value, _ in nest.body.walk()]
+    values += [prefetch.ahead for block in nest.body.blocks() for prefetch in block.prefetched.values()]
+    indices = {index for value in values for index in (value.index, *(g.index for g in value.guards))}
+    limits = {g.bound for value in values for g in value.guards} | {leaf.axis.extent for leaf in nest.schedule._leaves}
+    return any(reach(index) >= 2**31 for index in indices) or any(max(map(abs, bounds(n))) >= 2**31 for n in limits)

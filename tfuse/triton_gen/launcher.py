@@ -1,0 +1,123 @@
+"""The host function of a fused step: it allocates the step's results and launches its kernels."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+
+from tfuse.graph.extents import Extent
+from tfuse.graph.node import VIEWS, Node
+from tfuse.graph.variants import Variant
+from tfuse.sched.fragment import target
+from tfuse.sched.values import Buffer
+from tfuse.segment.pricing import launches
+from tfuse.segment.steps import Step
+from tfuse.triton_gen import prelude
+from tfuse.triton_gen.kernel import Kernel, kernel
+from tfuse.triton_gen.torch_sympy import python
+
+HEADER = """\
+import math
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from tfuse.graph.variants import inner_class, outer_class
+from tfuse.runtime.support import conform, empty, launchable, strided
+"""
+
+
+class Launcher(NamedTuple):
+    """`name(*parameters(step), *symbols(step))` returns the tuple of `results(step)`."""
+
+    name: str
+    source: str
+    kernels: tuple[Kernel, ...]  # one for each launch
+
+
+def results(step: Step) -> list[Node]:
+    """The step's new buffers."""
+    return [root for root in step.roots if target(root) is root]
+
+
+def parameters(step: Step) -> list[Node]:
+    return list(dict.fromkeys(n for part in step.parts for n in part.fragment.buffers if n not in step.roots))
+
+
+def symbols(step: Step) -> list[sympy.Symbol]:
+    return sorted(set().union(*(part.fragment.symbols for part in step.parts)), key=str)
+
+
+def key_symbols(step: Step) -> list[sympy.Symbol]:
+    """The symbols whose classes pick the step's variant."""
+    return sorted(set().union(*(part.fragment.size_symbols for part in step.parts)), key=str)
+
+
+def structure(step: Step) -> Hashable:
+    """Equal for steps that one function serves."""
+    order = {node: n for n, node in enumerate((*parameters(step), *step.roots))}
+    parts = tuple((part.fragment.key, tuple(order[node] for node in part.fragment.buffers)) for part in step.parts)
+    schedules = tuple(chain[0].nest.schedule._steps for part in step.parts for chain in part.chains)
+    return parts, schedules, step.roots[0].device
+
+
+def label(step: Step) -> str:
+    """Names a step after the ATen ops that do most of its work."""
+    nodes = [node for part in step.parts for node in part.fragment.body]
+    work = Counter(node.origin.op for node in nodes if node.op not in VIEWS and node.op != "constant")
+    chosen = {op for op, _ in work.most_common(3)}
+    words = dict.fromkeys(node.origin.op.strip("_") for node in nodes if node.origin.op in chosen or not chosen)
+    return re.sub(r"\W", "_", "_".join(words), flags=re.ASCII).replace("native_", "")[:48].strip("_") or "copy"
+
+
+def as_tuple(items: Iterable[Any]) -> str:
+    texts = list(map(str, items))
+    return f"({texts[0]},)" if len(texts) == 1 else f"({', '.join(texts)})"
+
+
+def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant) -> Launcher:
+    """The function for `whole`, which `steps` compute under the variant."""
+    names: dict[Hashable, str] = {node: f"in_{n}" for n, node in enumerate(parameters(whole))}
+    lines = [f"def {name}({', '.join([*names.values(), *map(python, symbols(whole))])}):"]
+    lines += [f"{q.name} = {symbol.name} // {divisor}" for q, (symbol, divisor) in variant.quotients.items() if divisor > 1]
+    device, kernels = str(whole.roots[0].device), []
+
+    def allocate(key: Hashable, stem: str, shape: Iterable[Extent], strides: Iterable[Extent], dtype: object) -> None:
+        names[key] = f"{stem}_{len(names)}"
+        sizes = as_tuple(map(python, shape)), as_tuple(map(python, strides))
+        lines.append(f"{names[key]} = empty({', '.join(sizes)}, {dtype}, {device!r})")
+
+    for number, step in enumerate(steps):
+        for node in results(step):
+            allocate(node, "out", variant.shape(node.shape), variant.shape(node.layout), node.dtype)
+        for launch in launches(step.parts):
+
+            def tensor(n: int, buffer: Buffer) -> Hashable:
+                part, chain, _ = launch[n]  # noqa: B023 - called within the iteration
+                if isinstance(buffer.slot, int):
+                    return step.parts[part].fragment.buffers[buffer.slot]  # noqa: B023
+                key = number, part, chain, buffer  # noqa: B023
+                if key not in names:
+                    allocate(key, "partial", [buffer.span], [1], buffer.dtype)
+                return key
+
+            made = kernel([piece.stage.nest for piece in launch], label(step), tensor)
+            arguments = [python(made.programs), *(names[key] for key in made.tensors), *map(python, made.scalars)]
+            lines.append(f"{made.name}({', '.join(arguments)})")
+            kernels.append(made)
+    lines.append(f"return {as_tuple(names[node] for node in results(whole))}")
+    return Launcher(name, "\n    ".join(lines) + "\n", tuple(kernels))
+
+
+def module(launchers: Iterable[Launcher], *rest: str) -> str:
+    """A whole Python file: imports, kernels, the functions that launch them, and the rest."""
+    launchers = list(launchers)
+    kernels = list(dict.fromkeys(made.source for function in launchers for made in function.kernels))
+    helpers = prelude.definitions("\n".join(kernels))
+    return "\n\n".join([HEADER, *helpers, *kernels, *(function.source for function in launchers), *rest])
