@@ -41,7 +41,9 @@ def compile_module(
 
     def compiler(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
         try:
-            plan = Plan(import_graph(graph, options, names), options.schedule)
+            imported = import_graph(graph, options, names)
+            with torch_private.real_tensors():
+                plan = Plan(imported, options.schedule)
         except (Error, torch_private.RestartAnalysis) as error:
             failures.append(error)
             raise

@@ -27,6 +27,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
+from torch._subclasses.fake_tensor import unset_fake_temporarily as real_tensors
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.nn.utils.stateless import _reparametrize_module
@@ -37,7 +38,7 @@ from torch.utils._sympy import functions
 from tfuse.graph import extents
 from tfuse.graph.extents import Extent
 
-__all__ = ["FakeTensorMode", "RestartAnalysis", "TorchDispatchMode", "pytree", "python_dispatcher"]
+__all__ = ["FakeTensorMode", "RestartAnalysis", "TorchDispatchMode", "pytree", "python_dispatcher", "real_tensors"]
 
 OpOverload = torch._ops.OpOverload
 DATA_DEPENDENT = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)

@@ -27,6 +27,7 @@ from tfuse.sched.schedule import Schedule
 Mode = Literal["grid", "resident", "tiled", "unroll", "loop", "shared"]
 
 MAX_STRUCTURES = 24
+MAX_FOLD_KINDS = 5
 DESCENTS = 3  # how many of the most promising structures are tuned
 GOOD_ENOUGH = 1.07  # times the floor; no further structure is tried then
 MAX_UNROLLED = 8
@@ -62,6 +63,8 @@ def stages_of(schedule: Schedule, device: Device) -> tuple[Stage, ...]:
 @lru_cache(maxsize=4096)
 def best_stages(domain: Domain, device: Device) -> tuple[Stage, ...]:
     """Raises `ScheduleError` if no structure computes the domain."""
+    if len({fold.over for fold in domain.folds}) > MAX_FOLD_KINDS:
+        raise ScheduleError(f"one kernel folds along at most {MAX_FOLD_KINDS} different sets of axes")
     floor = sum(footprints(domain).values()) / device.bandwidth + device.launch_seconds
     tuned: list[tuple[float, Structure, Tiling]] = []
     seeded: list[tuple[float, Structure, Tiling]] = []
@@ -111,8 +114,10 @@ def structures(domain: Domain, device: Device) -> Iterator[Structure]:
                 options[folds] = _fold_modes(members, scanned, device)
             else:
                 options[leaf.axis] = _parallel_modes(domain, leaf.axis, leaf.roots, switched)
-        choices = sorted(itertools.product(*(enumerate(modes) for modes in options.values())), key=_unlikeliness)
-        for choice in choices[:MAX_STRUCTURES]:
+        choices: list[tuple[tuple[int, Mode], ...]] = [()]
+        for modes in options.values():
+            choices = sorted(((*c, m) for c in choices for m in enumerate(modes)), key=_unlikeliness)[:MAX_STRUCTURES]
+        for choice in choices:
             mode = dict(zip(options, (mode for _, mode in choice), strict=True))
             yield Structure(arranged, tuple(mode[kind] for kind in kinds), device)
 

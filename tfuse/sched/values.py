@@ -28,6 +28,7 @@ Applying a schedule replaces each `fold` with these:
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -113,7 +114,13 @@ def const(value: Any, dtype: torch.dtype) -> Value:
 
 
 def _rounded(value: float, dtype: torch.dtype) -> float:
-    return float(torch.tensor(float(value), dtype=torch.float64, device="cpu").to(dtype))
+    return _rounded_text(repr(float(value)), dtype)
+
+
+@lru_cache(maxsize=4096)
+def _rounded_text(text: str, dtype: torch.dtype) -> float:
+    """Keyed by text, because -0.0 equals 0.0."""
+    return float(torch.tensor(float(text), dtype=torch.float64, device="cpu").to(dtype))
 
 
 def is_const(value: Value, number: float) -> bool:

@@ -12,6 +12,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import networkx as nx
@@ -20,6 +21,7 @@ from tfuse.errors import ScheduleError
 from tfuse.graph.extents import hint, product
 from tfuse.graph.node import Graph, Node
 from tfuse.sched.fragment import Fragment, operands, target
+from tfuse.sched.profile import footprints
 from tfuse.segment.groups import Group, Partition, needs_of
 from tfuse.segment.pricing import Part, Pricer, bytes_moved, predicted_seconds
 from tfuse.segment.seeds import initially_stored, is_free
@@ -31,6 +33,9 @@ NEAREST_SIBLINGS = 4
 MAX_RECOMPUTATIONS = 16
 # A priced move is taken while it is within this share of the best hope left in the queue.
 PATIENCE = 0.7
+AT_THE_FLOOR = 1.2
+# A merge across a wider fan saves one launch of many, which packing saves too, and each would price all the others.
+MAX_FAN = 8
 
 
 @dataclass
@@ -82,13 +87,27 @@ class Search:
         return Group(part.fragment.roots, needs_of(self.graph, part), part, seconds=seconds)
 
     def run(self) -> None:
+        """Half a norm can price worse than none of it, so connected regions are also tried whole."""
+        for region in self._regions():
+            self._take_if_at_the_floor(Move(region))
+        self._queue.clear()
         for group in list(self.partition.groups):
             self._propose_around(group, only_earlier=True)
         self._drain()
-        # Half a norm can price worse than none of it, so each connected region is also tried whole.
         for region in self._regions():
             self._propose(Move(region))
         self._drain()
+
+    def _take_if_at_the_floor(self, move: Move) -> None:
+        """No other cuts of a region can beat one kernel that moves each byte once, so none need be priced."""
+        device = self.price.device
+        with suppress(ScheduleError):
+            self._evaluate(move)
+            (whole,) = move.new
+            assert whole.part is not None
+            least = sum(sum(footprints(chain[0].nest.schedule._domain).values()) for chain in whole.part.chains)
+            if whole.seconds <= least / device.bandwidth * AT_THE_FLOOR + 3 * device.launch_seconds:
+                self._make(move)
 
     def _drain(self) -> None:
         while self._queue:
@@ -158,7 +177,7 @@ class Search:
         others.update(dict.fromkeys(reader for root in group.roots for reader in partition.readers[root]))
         moved = bytes_moved([group.part])
         for node in (*group.part.fragment.loads, *group.overwrites):
-            if self._bytes(node) * 16 >= moved or moved < self.price.device.bandwidth * self.price.device.launch_seconds:
+            if self._bytes(node) * 16 >= moved:
                 siblings = (g for g in partition.readers[node] if g is not group and g.part)
                 nearest = heapq.nsmallest(NEAREST_SIBLINGS, siblings, key=lambda g: abs(partition.rank(g) - rank))
                 others.update(dict.fromkeys(nearest))
@@ -184,6 +203,10 @@ class Search:
             needed = [node for group in move.old for node in group.needs]
             spared = sum(map(self._bytes, [*needed, *dropped])) - sum(map(self._bytes, set(needed) - made))
         device = self.price.device
+        if not move.recomputed and len(move.old) == 2 and spared < device.bandwidth * device.launch_seconds:
+            neighbours = (set(step(group)) for group in move.old for step in (self.partition.before, self.partition.after))
+            if any(sum(other.part is not None for other in found) > MAX_FAN for found in neighbours):
+                return
         hope = max(spared, 0) / device.bandwidth + device.launch_seconds * (1 if move.recomputed else 2)
         heapq.heappush(self._queue, (-hope, next(self._serial), move))
 
@@ -200,7 +223,7 @@ class Search:
         joined: nx.Graph[Group] = nx.Graph()
         joined.add_edges_from((a, b) for a, b in dag.edges if a.part and b.part and last_call[a] == last_call[b])
         regions = (sorted(region, key=self.partition.rank) for region in nx.connected_components(joined))
-        return [tuple(region) for region in regions if len(region) > 2]
+        return [tuple(region) for region in regions if len(region) > 2 and len({g.roots[0].device for g in region}) == 1]
 
 
 def _check_barriers(fragment: Fragment) -> None:

@@ -17,6 +17,8 @@ MAX_SEED_NODES = 150
 
 def is_free(node: Node) -> bool:
     """Whether computing the node again costs no more than loading it would."""
+    if node.op == "map" and all(arg.op == "constant" for arg in node.args):
+        return True
     if node.op == "map":
         return node.attr in CONVERSIONS and node.dtype.itemsize >= node.args[0].dtype.itemsize
     return node.op in VIEWS or node.op in ("constant", "iota") or _is_tuple(node)

@@ -1,0 +1,33 @@
+import dataclasses
+import warnings
+
+import pytest
+import torch
+
+from tfuse.runtime import torch_cuda
+from tfuse.sched.device import H100
+
+# Small inputs take the looped and the split paths on a device with tiny tiles and free launches.
+TINY = dataclasses.replace(H100, processors=4, bandwidth=1e8, clock=1e5, launch_seconds=1e-8, max_tile=32)
+
+
+def pytest_configure():
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "tfuse found no GPU")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def tiny_device(monkeypatch):
+    monkeypatch.setattr(torch_cuda, "describe", lambda device: TINY)
+
+
+@pytest.fixture(params=["h100", "tiny"])
+def any_device(request):
+    if request.param == "tiny":
+        request.getfixturevalue("tiny_device")

@@ -1,0 +1,116 @@
+"""Runs a function in eager, in float64 and under tfuse, on the GPU if there is one, and compares the three."""
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import tfuse
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ULPS = 8
+
+
+def rand(*shape, dtype=torch.float32, grad=False):
+    if dtype == torch.bool:
+        return torch.rand(shape, device=DEVICE) < 0.5
+    if not dtype.is_floating_point:
+        return torch.randint(0 if dtype == torch.uint8 else -50, 50, shape, dtype=dtype, device=DEVICE)
+    return torch.randn(shape, device=DEVICE).to(dtype).requires_grad_(grad)
+
+
+def param(*shape, dtype=torch.float32):
+    return rand(*shape, dtype=dtype, grad=True)
+
+
+def ids(high, *shape, low=0):
+    return torch.randint(low, high, shape, device=DEVICE)
+
+
+def duplicate(tensor, dtype=None):
+    """A copy with the same strides and storage offset."""
+    whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
+    copy = whole.to(dtype or tensor.dtype, copy=True).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return copy.detach().requires_grad_(tensor.requires_grad)
+
+
+def observe(fn, args, wide=False):
+    """The outputs, the inputs afterwards, and the gradients."""
+    args = tree_map_only(torch.Tensor, lambda t: duplicate(t, torch.float64 if wide and t.is_floating_point() else None), args)
+    inputs = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+    outputs = tree_leaves(fn(*args))
+    roots = [output for output in outputs if isinstance(output, torch.Tensor) and output.requires_grad]
+    gradients = []
+    if roots:
+        generator = torch.Generator().manual_seed(1)
+        seeds = [(torch.randint(-8, 9, root.shape, generator=generator) / 4).to(root) for root in roots]
+        gradients = torch.autograd.grad(roots, [t for t in inputs if t.requires_grad], seeds, materialize_grads=True)
+    groups = {"output": outputs, "input": inputs, "gradient": gradients}
+    return {f"{role} {n}": value for role, values in groups.items() for n, value in enumerate(values)}
+
+
+def assert_matches(actual, eager, exact, name="result"):
+    """Against float64, the error is at most twice eager's, plus a few units in the last place of the largest value."""
+    if not isinstance(eager, torch.Tensor):
+        assert actual == eager, name
+        return
+    assert (actual.shape, actual.dtype, actual.device) == (eager.shape, eager.dtype, eager.device), name
+    if not eager.is_floating_point():
+        assert torch.equal(actual, eager), f"{name}: {actual} against {eager}"
+        return
+    ulp = torch.finfo(eager.dtype).eps * (ULPS if eager.dtype.itemsize > 2 else 1)
+    actual, eager, exact = (tensor.detach().double() for tensor in (actual, eager, exact))
+    finite = eager.isfinite() & exact.isfinite()
+    torch.testing.assert_close(actual[~finite], eager[~finite], equal_nan=True, msg=lambda text: f"{name}: {text}")
+    if finite.any():
+        error, allowed = (actual - exact)[finite].abs().max(), (eager - exact)[finite].abs().max()
+        assert error <= 2 * allowed + ulp * exact[finite].abs().max(), f"{name}: off by {error}, eager by {allowed}"
+
+
+def significant_strides(tensor):
+    return [stride for stride, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1 and tensor.numel()]
+
+
+def compare(compiled, fn, *args):
+    eager, exact, actual = observe(fn, args), observe(fn, args, wide=True), observe(compiled, args)
+    assert actual.keys() == eager.keys()
+    for name, value in eager.items():
+        assert_matches(actual[name], value, exact[name], name)
+        if name.startswith("output") and isinstance(value, torch.Tensor):
+            assert significant_strides(actual[name]) == significant_strides(value), f"strides of {name}"
+
+
+def compile_for_the_gpu(plans):
+    """The interpreter accepts kernels that the compiler rejects."""
+    if DEVICE == "cpu":
+        for plan in plans:
+            for segment in plan.segments:
+                segment.compile("sm_90")
+
+
+def check(fn, *args, dynamic=False, fallbacks=(), **options):
+    """Check `fn(*args)` under `torch.compile`, and return the plans that ran."""
+    compiled = torch.compile(fn, backend="tfuse", fullgraph=True, dynamic=dynamic, options=options)
+    with tfuse.record() as plans:
+        compare(compiled, fn, *args)
+    assert plans
+    assert {op for plan in plans for op in plan.fallbacks} == set(fallbacks)
+    compile_for_the_gpu(plans)
+    return plans
+
+
+def check_fused(fn, *calls, **options):
+    """Check `tfuse.fuse(fn)` on each tuple of arguments, and return the plans that ran."""
+    fused = tfuse.fuse(fn, **options)
+    with tfuse.record() as plans:
+        for args in calls:
+            compare(fused, fn, *args)
+    assert not [op for plan in plans for op in plan.fallbacks]
+    compile_for_the_gpu(plans)
+    return plans
+
+
+def kernels(plan):
+    return [segment for segment in plan.segments if segment.launches]
+
+
+def meta(*shape, dtype=torch.bfloat16, grad=False):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=grad)
