@@ -92,7 +92,8 @@ def check(fn, *args, dynamic=False, fallbacks=(), **options):
     with tfuse.record() as plans:
         compare(compiled, fn, *args)
     assert plans
-    assert {op for plan in plans for op in plan.fallbacks} == set(fallbacks)
+    left = {op for plan in plans for op in plan.fallbacks}
+    assert left == set(fallbacks), [s.reason for plan in plans for s in plan.segments if s.kind == "fallback"]
     compile_for_the_gpu(plans)
     return plans
 

@@ -21,9 +21,9 @@ from tfuse.frontend.options import Options
 from tfuse.graph.pointwise import DTYPES, compute_dtype
 
 aten = torch.ops.aten
-_TABLE: dict[Any, Callable[..., Any]] = torch_private.decompositions_of(
-    aten.native_layer_norm,
-    aten._fused_rms_norm,
+# `empty_like` is among them because it needs only a shape, and must not keep its operand alive.
+_TABLE = torch_private.decompositions_of(aten.native_layer_norm, aten._fused_rms_norm, aten.empty_like.default)
+_BATCH_NORMS = torch_private.decompositions_of(
     aten.native_batch_norm,
     aten.cudnn_batch_norm,
     aten._native_batch_norm_legit,
@@ -86,6 +86,17 @@ def _without_overlap(op: Any) -> Callable[..., Any]:
 
 for _op in (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.copy):
     _TABLE[_op.default] = _without_overlap(_op.default)
+
+
+def _in_eagers_layout(batch_norm: Callable[..., Any]) -> Callable[..., Any]:
+    def decomposition(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result, *rest = batch_norm(x, *args, **kwargs)
+        return result.contiguous(memory_format=torch_private.suggest_memory_format(x)) if x.is_cpu else result, *rest
+
+    return decomposition
+
+
+_TABLE |= {op: _in_eagers_layout(function) for op, function in _BATCH_NORMS.items()}
 
 
 # Softmax and losses

@@ -163,7 +163,7 @@ class _Importer:
 
     def fused(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
         """Raises `Unsupported` if the op, or any piece of it, has no lowering."""
-        if op not in LOWERINGS and op not in ops.decompositions():
+        if not ops.is_fusible(op):
             raise Unsupported(f"tfuse has no lowering for {op}")
         leaves, tree = pytree.tree_flatten(fake)
         results = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
@@ -303,7 +303,7 @@ class _Decomposer(TorchDispatchMode):
         kwargs = kwargs or {}
         if op.namespace == "prim" or op.__name__.startswith(("sym_", "is_")):
             return op(*args, **kwargs)
-        if not ops.is_known(op) or torch_private.is_mutable(op):
+        if not ops.is_fusible(op):
             with self:
                 result = op.decompose(*args, **kwargs)
             if result is NotImplemented:

@@ -21,6 +21,7 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.source import ConstantSource
 from torch._functorch import partitioners
 from torch._guards import TracingContext, tracing
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -38,7 +39,7 @@ from torch.utils._sympy import functions
 from tfuse.graph import extents
 from tfuse.graph.extents import Extent
 
-__all__ = ["FakeTensorMode", "RestartAnalysis", "TorchDispatchMode", "pytree", "python_dispatcher", "real_tensors"]
+__all__ = ["FakeTensorMode", "RestartAnalysis", "TorchDispatchMode", "pytree", "python_dispatcher", "real_tensors", "suggest_memory_format"]
 
 OpOverload = torch._ops.OpOverload
 DATA_DEPENDENT = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)

@@ -66,6 +66,7 @@ def _patched() -> Iterator[Any]:
         scope.set_attr(_BUILDER, "options", replace(_BUILDER.options, debug=True, sanitize_overflow=False))
         scope.set_attr(_BUILDER, "create_assert", _assert)
         scope.set_attr(_BUILDER, "binary_op", _binary)
+        scope.set_attr(_BUILDER, "get_all_ones_value", lambda t: _Handle(~_BUILDER.get_null_value(t).data, t.scalar))
         scope.set_attr(_BUILDER, "cast_impl", _cast)
         scope.set_attr(_BUILDER, "create_fp_to_fp", lambda source, dtype, rounding: _cast(source, dtype))
         scope.set_attr(interpreter.ReduceOps, "generic_reduce", _reduce)
@@ -161,7 +162,8 @@ def _check_addresses(scope: Any, kernel: str) -> None:
             if offsets.size and not 0 <= offsets.min() <= offsets.max() < span:
                 stray = offsets[(offsets < 0) | (offsets >= span)][0]
                 raise InternalError(f"{kernel} {verb} {name}[{stray}], which has {span} elements")
-            result = original(*args)
+            # Triton's native code reads the arrays' memory as if they were dense.
+            result = original(*(_Handle(np.ascontiguousarray(a.data), a.dtype) if isinstance(a, _Handle) else a for a in args))
             if verb == "loads" and not mask.all():
                 result.data.view(f"u{size}")[~mask] = (1 << 8 * size - 1) - 1  # a NaN, or a huge integer
             return result

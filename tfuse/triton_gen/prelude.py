@@ -24,9 +24,11 @@ def integer_power(base, exponent):
     base, exponent = tl.broadcast(base, exponent)
     result = tl.full(base.shape, 1, base.dtype)
     square = base
-    for bit in tl.static_range(base.dtype.primitive_bitwidth):
-        result = tl.where((exponent >> bit) & 1 != 0, result * square, result)
+    rest = exponent
+    for _ in tl.range(base.dtype.primitive_bitwidth):
+        result = tl.where(rest & 1 != 0, result * square, result)
         square *= square
+        rest >>= 1
     return tl.where((exponent < 0) & (base * base != 1), tl.zeros_like(result), result)
 
 def shift_left(x, count):

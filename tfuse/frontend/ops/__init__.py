@@ -37,6 +37,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.cudnn_batch_norm_backward,
         aten.batch_norm_backward,
         aten._fused_rms_norm_backward,
+        aten.leaky_relu,
+        aten.hardtanh,
         aten.nll_loss_forward,
         aten.nll_loss2d_forward,
         aten.linalg_vector_norm,
@@ -47,7 +49,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.replication_pad2d,
     )
     table = {**torch_private.core_decompositions(), **more}
-    return {op: f for op, f in table.items() if not is_library(op) and not (op.is_view or _is_random(op))}
+    return {op: f for op, f in table.items() if not (is_library(op) or op.is_view or _is_random(op) or torch_private.is_mutable(op))}
 
 
 def _is_random(op: Any) -> bool:
@@ -58,9 +60,13 @@ def is_view(op: Any) -> bool:
     return isinstance(op, OpOverload) and (op.is_view or op is aten._unsafe_view.default)
 
 
+def is_fusible(op: Any) -> bool:
+    return op in LOWERINGS or op in decompositions()
+
+
 def is_known(op: Any) -> bool:
     """Whether the op is likely to be fused, or to need no kernel."""
-    return op in LOWERINGS or op in decompositions() or is_view(op) or op is aten.copy_.default
+    return is_fusible(op) or is_view(op) or op is aten.copy_.default
 
 
 def is_elementwise(op: Any) -> bool:

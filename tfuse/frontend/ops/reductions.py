@@ -83,14 +83,25 @@ _reduces(aten.argmax)(lambda c, x, dim=None, keepdim=False: _extreme(c, "argmax"
 _reduces(aten.argmin)(lambda c, x, dim=None, keepdim=False: _extreme(c, "argmin", x, dim)[1])
 
 
+def _from_its_first(c: Context, x: Node, dims: Dims) -> Node:
+    """Each slice less its first element. A running mean of that loses no digits to an offset that all share."""
+    first = x
+    for dim in _dims(x, dims):
+        first = c.slice(first, dim, 0, 1)
+    return c.map("sub", x, first)
+
+
 @_reduces(aten.var_mean.correction)
 def _var_mean(c: Context, x: Node, dim: Dims = None, correction: Scalar | None = None, keepdim: bool = False) -> list[Node]:
-    moments = _fold(c, "moments", x, dim)
-    mean, squares = c.part(moments, 1), c.part(moments, 2)
+    # A norm adds epsilon and rounds its result. A variance that the user asked for is owed all its digits.
+    centred = c.origin.op.startswith(("var", "std")) and not c.coarse and _count(x, dim) != 0
+    moments = _fold(c, "moments", _from_its_first(c, x, dim) if centred else x, dim)
+    mean = c.map("div", _fold(c, "add", x, dim), _count(x, dim)) if centred else c.part(moments, 1)
+    squares = c.part(moments, 2)
     count = c.constant(_count(x, dim), mean.dtype)
     correction = 1 if correction is None else correction
     freedom = count if correction == 0 else c.map("maximum", c.map("sub", count, correction), 0)
-    if not known_le(1, _count(x, dim)):
+    if not centred and not known_le(1, _count(x, dim)):
         mean = c.map("where", c.map("eq", count, 0), math.nan, mean)
     return [c.reshape(c.map("div", squares, freedom), c.shape), c.reshape(mean, c.shape)]
 
