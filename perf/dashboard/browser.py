@@ -1,0 +1,42 @@
+"""Opens a page in headless Chromium, for screenshots and tests."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+from selenium.webdriver import Chrome, ChromeOptions, ChromeService
+
+from perf.errors import UsageError
+
+WIDTH, HEIGHT = 1360, 900
+
+
+def chromium() -> Chrome:
+    """A context manager. It takes the installed browser, where Selenium left to itself would download one."""
+    browser, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (browser and driver):
+        raise UsageError("chromium and chromedriver must be on PATH; on Debian, install chromium and chromium-driver")
+    options = ChromeOptions()
+    options.binary_location = browser
+    # Chromium's sandbox cannot start as root, as in a container, and the only page opened is our own file.
+    for flag in ("--headless=new", "--no-sandbox", "--disable-dev-shm-usage", "--disable-gpu", "--hide-scrollbars"):
+        options.add_argument(flag)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    opened = Chrome(options, ChromeService(driver))
+    size = {"width": WIDTH, "height": HEIGHT, "deviceScaleFactor": 1, "mobile": False}
+    opened.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+    return opened
+
+
+def visit(browser: Chrome, page: Path, view: str = "") -> None:
+    """Returns once the charts are drawn. `view` is the part of the address after `#`."""
+    browser.get(f"{page.resolve().as_uri()}#{view}")
+    browser.execute_async_script("render().then(arguments[0])")
+
+
+def screenshot(page: Path, picture: Path) -> None:
+    picture.parent.mkdir(parents=True, exist_ok=True)
+    with chromium() as browser:
+        visit(browser, page)
+        picture.write_bytes(browser.get_screenshot_as_png())

@@ -1,0 +1,54 @@
+// The page's use of Plotly.
+"use strict";
+
+const pendingCharts = [];
+
+/** Plotly reads tags in its labels. */
+const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+
+const axis = (title, more = {}) => ({
+  title: { text: title, standoff: 8 },
+  gridcolor: "#edf0f4",
+  zeroline: false,
+  automargin: true,
+  ...more,
+});
+
+const RATIO_TICKS = [0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 20, 50, 100];
+const ratioAxis = (title, more = {}) =>
+  axis(title, { type: "log", tickvals: RATIO_TICKS, ticktext: RATIO_TICKS.map((tick) => `${tick}×`), ...more });
+
+/** An axis of names, which may repeat or look like numbers. Traces give positions on it. */
+const namesAxis = (names, more = {}) =>
+  axis("", { tickvals: names.map((_, n) => n), ticktext: names.map(plain), range: [-0.6, names.length - 0.4], ...more });
+
+const DASHED = { color: "#5d6879", width: 1, dash: "dash" };
+const levelLine = (y) => ({ type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: DASHED });
+const uprightLine = (x) => ({ type: "line", yref: "paper", y0: 0, y1: 1, x0: x, x1: x, line: DASHED });
+
+function backendTrace(backend, more) {
+  const { title, color, symbol } = BACKENDS[backend];
+  const ours = backend === "tfuse";
+  const marker = { color, symbol, size: ours ? 9 : 7 };
+  return { name: title, marker, line: { color, width: ours ? 2.5 : 1.3 }, zorder: ours ? 1 : 0, hoverinfo: "text", ...more };
+}
+
+/** The chart is drawn by `drawCharts`, once it is on the page. A point's `customdata` names the workload it opens. */
+function chart(traces, layout, height = 340) {
+  const element = h("div", { class: "chart", style: `height: ${height}px` });
+  const common = {
+    margin: { l: 10, r: 14, t: 30, b: 10 },
+    font: { family: "system-ui, sans-serif", size: 12, color: "#1b2330" },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    hovermode: "closest",
+  };
+  pendingCharts.push(async () => {
+    await Plotly.newPlot(element, traces, { ...common, ...layout }, { responsive: true, displayModeBar: false });
+    element.on?.("plotly_click", ({ points: [point] }) => {
+      if (point.customdata) location.hash = address({ view: "workload", workload: point.customdata });
+    });
+  });
+  return element;
+}
+
+const drawCharts = () => Promise.all(pendingCharts.splice(0).map((draw) => draw()));

@@ -1,0 +1,83 @@
+// The history, and the questions that the views ask of it.
+"use strict";
+
+const DATA = JSON.parse(document.getElementById("data").textContent);
+
+const BACKENDS = {
+  tfuse: { title: "tfuse", color: "#1d5fd1", symbol: "circle" },
+  inductor: { title: "Inductor", color: "#e08a1e", symbol: "diamond" },
+  "inductor-tuned": { title: "Inductor max-autotune", color: "#a8438f", symbol: "square" },
+  eager: { title: "Eager", color: "#8a94a3", symbol: "triangle-up" },
+  copy: { title: "Copy", color: "#1b2330", symbol: "x" },
+};
+const PEERS = ["inductor", "inductor-tuned", "eager"];
+const VERDICTS = ["broke", "slower", "faster", "fixed", "still broken", "new", "not measured", "same"];
+
+for (const run of DATA.runs) {
+  // A name alone can repeat on another device or torch.
+  run.id = `${run.name} on ${run.environment}`;
+  run.workloads = new Map();
+  for (const result of run.results) {
+    if (!run.workloads.has(result.workload)) {
+      const { workload: name, family, suite, sweep } = result;
+      run.workloads.set(name, { name, family, suite, sweep, results: new Map() });
+    }
+    result.run = run;
+    run.workloads.get(result.workload).results.set(result.backend, result);
+  }
+}
+
+const runById = (id) => DATA.runs.find((run) => run.id === id);
+const seriesOf = (run) => DATA.runs.filter((other) => other.environment === run.environment);
+const comparableTo = (run) => DATA.runs.filter((other) => other.device === run.device);
+const earlier = (run) => seriesOf(run).slice(0, seriesOf(run).indexOf(run)).reverse();
+const own = (run, name, backend = "tfuse") => run.workloads.get(name)?.results.get(backend);
+const shiftsOf = (run) => DATA.shifts.filter((shift) => DATA.runs[shift.first].environment === run.environment);
+
+/** The workloads that have a copy beside them and count towards the headline: no models and no sweep. */
+const judged = (run) => [...run.workloads.values()].filter((each) => !each.sweep && each.family !== "model");
+
+/** Peers do not change with tfuse's commits, so a run that skipped one borrows it from the nearest run of its series. */
+function lookUp(run, name, backend) {
+  const found = own(run, name, backend);
+  if (found || backend === "tfuse") return found;
+  const suite = run.workloads.get(name)?.suite;
+  const nearest = [...earlier(run), ...seriesOf(run)];
+  return nearest.map((other) => own(other, name, backend)).find((result) => result && result.suite === suite);
+}
+
+/** tfuse's result in the latest earlier run that has one. */
+const previous = (run, name) => earlier(run).map((other) => own(other, name)).find(Boolean);
+
+/** NaN unless both have a time. */
+const ratio = (over, under) => over?.median / under?.median;
+
+function geometricMean(ratios) {
+  const known = ratios.filter(Number.isFinite);
+  return Math.exp(known.reduce((sum, value) => sum + Math.log(value), 0) / known.length);
+}
+
+/** The rule of `perf.analysis.verdict`, on the bands that came with the data. */
+function verdict(before, after) {
+  if (!after) return "not measured";
+  if (after.status !== "ok") return before && before.status !== "ok" ? "still broken" : "broke";
+  if (!before) return "new";
+  if (before.status !== "ok") return "fixed";
+  return after.low > before.high ? "slower" : after.high < before.low ? "faster" : "same";
+}
+
+function difference(name, before, after) {
+  return { name, before, after, verdict: verdict(before, after), ratio: ratio(after, before) };
+}
+
+const isRegression = (each) => each.verdict === "broke" || each.verdict === "slower";
+const worstFirst = (a, b) => VERDICTS.indexOf(a.verdict) - VERDICTS.indexOf(b.verdict) || b.ratio - a.ratio || 0;
+
+function fastestPeer(run, name) {
+  const timed = PEERS.map((peer) => lookUp(run, name, peer)).filter((result) => result?.median);
+  return timed.sort((a, b) => a.median - b.median)[0];
+}
+
+const sourceOf = (segment) => DATA.sources[segment.source];
+const sameKernels = (a, b) => String(a.segments.map((each) => each.source)) === String(b.segments.map((each) => each.source));
+const runOptions = (runs) => runs.map((run) => [run.id, `${run.name} ${run.subject}`.trim()]).reverse();

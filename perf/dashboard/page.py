@@ -1,0 +1,80 @@
+"""Turns the history into the page's data, and writes the page."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from perf import analysis, noise
+from perf.history import History, Run
+from perf.records import Result
+
+HERE = Path(__file__).parent
+SCRIPTS = ("dom.js", "data.js", "charts.js", "summary.js", "trends.js", "workload.js", "main.js")
+
+
+def write(history: History, path: Path) -> None:
+    template = jinja2.Template((HERE / "page.html").read_text("utf-8"), undefined=jinja2.StrictUndefined)
+    scripts = [get_plotlyjs(), *((HERE / name).read_text("utf-8") for name in SCRIPTS)]
+    page = template.render(data=data(history), style=(HERE / "page.css").read_text("utf-8"), scripts=scripts)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(page, encoding="utf-8")
+
+
+def data(history: History) -> dict[str, Any]:
+    """Noise bands and change points are worked out here. Kernels that many runs share are stored once."""
+    sources: dict[str, int] = {}
+    numbers = {id(run.header): number for number, run in enumerate(history.runs)}
+    runs = [_run(run, sources) for run in history.runs]
+    shifts = [
+        {
+            "workload": shift.workload,
+            "last": numbers[id(shift.last)],
+            "first": numbers[id(shift.first)],
+            "before": shift.before_us,
+            "after": shift.after_us,
+            "commits": shift.commits,
+        }
+        for series in history.series().values()
+        for shift in analysis.shifts(series)
+    ]
+    return {"runs": runs, "shifts": shifts, "sources": list(sources), "problems": history.problems}
+
+
+def _run(run: Run, sources: dict[str, int]) -> dict[str, Any]:
+    header = run.header
+    return {
+        "name": header.name,
+        "commit": header.commit,
+        "subject": header.subject,
+        "date": (header.committed or header.started)[:10],
+        "device": header.device,
+        "environment": header.environment,
+        "results": [_result(result, sources) for result in run.results.values()],
+    }
+
+
+def _result(result: Result, sources: dict[str, int]) -> dict[str, Any]:
+    fields = asdict(result)
+    del fields["gpu_us"]
+    for segment in fields["segments"]:
+        segment["source"] = sources.setdefault(segment["source"], len(sources))
+    if result.gpu_us:
+        fields |= {name: round(value, 3) for name, value in asdict(noise.band(result.gpu_us)).items()}
+        fields["launches"] = result.launches if result.kernels else None
+    if result.segments:
+        fields["predicted"] = result.predicted_us
+    if result.backend == "tfuse":
+        fields["command"] = reproduction(result)
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def reproduction(result: Result) -> str:
+    suite = [] if result.suite == "workloads" else ["--suite", result.suite]
+    return shlex.join(["python", "-m", "perf", "run", f"^{re.escape(result.workload)}$", *suite, "--out", "build/results"])

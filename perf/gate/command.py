@@ -1,0 +1,102 @@
+"""Checks or updates the baseline, and holds it against a run on a real GPU."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from importlib.metadata import version
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import track
+
+from perf import suites
+from perf.errors import UsageError
+from perf.gate import baseline
+from perf.gate.baseline import Baseline, Figures
+from perf.history import Run
+from perf.report import print_table
+
+
+def _plan(entries: Sequence[suites.Entry], jobs: int, console: Console) -> dict[str, Figures | str]:
+    # tfuse plans for the GPU that it finds, and for an H100 if it finds none.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    from perf.gate.planning import figures
+
+    with ExitStack() as stack:
+        if min(jobs, len(entries)) > 1:
+            pool = ProcessPoolExecutor(min(jobs, len(entries)), multiprocessing.get_context("spawn"))
+            found = stack.enter_context(pool).map(figures, entries)
+        else:
+            found = map(figures, entries)
+        shown = track(found, "planning", len(entries), console=console, transient=True, disable=not console.is_terminal)
+        return {entry.name: each for entry, each in zip(entries, shown, strict=True)}
+
+
+def check(sources: list[str], pattern: str, path: Path, jobs: int, console: Console) -> bool:
+    """Whether every workload can be planned, is in the baseline, and is no worse than it says."""
+    expected = baseline.read(path)
+    found = _plan(suites.select(sources, pattern), jobs, console)
+    rows = []
+    for name, figures in found.items():
+        if isinstance(figures, str):
+            rows.append([name, "", "", "", "broke"])
+            console.print(f"{name} cannot be planned: {figures}", style="red")
+        elif name not in expected.workloads:
+            rows.append([name, "", "", "", "not in the baseline"])
+        else:
+            rows += [
+                [name, change.figure, f"{change.before:,}", f"{change.after:,}", "worse" if change.worse else "better"]
+                for change in baseline.changes(expected.workloads[name], figures)
+            ]
+    failed = {row[0] for row in rows if row[-1] != "better"}
+    if rows:
+        print_table(["Workload", "Figure", ">Baseline", ">Now", "Verdict"], rows, console)
+    if rows and (expected.torch, expected.triton) != _versions():
+        console.print(f"The baseline is from other versions: torch {expected.torch} and Triton {expected.triton}.")
+    console.print(
+        f"Gate {'failed' if failed else 'passed'}: {len(found) - len(failed)} of {len(found)} workloads hold."
+    )
+    if rows:
+        console.print("If these changes are meant, run the same command with --update and commit the baseline.")
+    return not failed
+
+
+def update(sources: list[str], pattern: str, path: Path, jobs: int, console: Console) -> bool:
+    """With a pattern, the other workloads keep their figures. Nothing is written unless all can be planned."""
+    kept = baseline.read(path).workloads if pattern and path.exists() else {}
+    if path == baseline.DEFAULT and sources != ["workloads"]:
+        raise UsageError("the default baseline is for the suite 'workloads'; give another suite its own --baseline")
+    found = _plan(suites.select(sources, pattern), jobs, console)
+    planned = {name: figures for name, figures in found.items() if isinstance(figures, Figures)}
+    for name in found.keys() - planned.keys():
+        console.print(f"{name} cannot be planned, so the baseline stays as it is: {found[name]}", style="red")
+    if len(planned) == len(found):
+        baseline.write(path, Baseline(baseline.FORMAT, *_versions(), kept | planned))
+        console.print(f"Wrote {len(planned)} workloads to {path}.")
+    return len(planned) == len(found)
+
+
+def _versions() -> tuple[str, str]:
+    return version("torch").partition("+")[0], version("triton")
+
+
+def verify(run: Run, path: Path, console: Console) -> bool:
+    """Whether the profiler counted, for every workload, the launches that the baseline plans."""
+    expected, measured = baseline.read(path).workloads, run.of("tfuse")
+    rows = []
+    for name, figures in expected.items():
+        result = measured.get(name)
+        if result is None or result.status != "ok":
+            rows.append([name, str(figures.launches), "", "", result.status if result else "not measured"])
+        else:
+            ours = result.generated_launches
+            verdict = "equal" if ours == figures.launches else "differs"
+            rows.append([name, str(figures.launches), str(ours), str(result.launches - ours), verdict])
+    print_table(["Workload", ">Gate", ">Generated, on the GPU", ">PyTorch's own", "Verdict"], rows, console)
+    equal = sum(row[-1] == "equal" for row in rows)
+    console.print(f"{equal} of {len(rows)} launch counts equal those of {run.header.name} on {run.header.environment}.")
+    return equal == len(rows)

@@ -1,0 +1,79 @@
+"""Plans a workload as an H100 would, on meta tensors, and compiles its kernels for sm_90."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+import tfuse
+from perf.errors import summary
+from perf.gate.baseline import Figures
+from perf.suites import Entry
+from perf.workload import Workload
+
+TARGET = "sm_90"
+# A segment that moves less than this share of a workload's bytes may load as narrowly as it likes.
+HEAVY_SHARE = 0.1
+
+
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    if training and 0 < p < 1 and not inplace:
+        return torch.native_dropout(input, p, True)[0]
+    return F.dropout(input, p, training, inplace)
+
+
+def _group_norm(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return F.group_norm(input.contiguous(), *args, **kwargs)
+
+
+class _AsOnCuda(TorchFunctionMode):
+    """Makes the choices that PyTorch makes only for CUDA tensors, which cannot be traced without a GPU.
+
+    There dropout is one op with a boolean mask, and group norm works on a contiguous copy of its input.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.dropout:
+            func = _dropout
+        elif func is F.group_norm:
+            func = _group_norm
+        return func(*args, **(kwargs or {}))
+
+
+def plans(workload: Workload) -> list[tfuse.Plan]:
+    mode, fn = _AsOnCuda(), workload.fn
+
+    def as_on_cuda(*args: Any) -> Any:
+        with mode:
+            return fn(*args)
+
+    traced = tfuse.fuse(as_on_cuda) if workload.dynamic else as_on_cuda
+    found = tfuse.explain(traced, *workload.arguments("meta")).plans
+    return found if workload.train else found[:1]
+
+
+def figures(entry: Entry) -> Figures | str:
+    """The figures, or why there are none."""
+    try:
+        return _figures(plans(entry.load()))
+    except Exception as error:
+        return summary(error)
+
+
+def _figures(found: list[tfuse.Plan]) -> Figures:
+    segments = [segment for plan in found for segment in plan.segments]
+    moved = sum(segment.bytes for segment in segments)
+    compiled = [(segment, segment.compile(TARGET)) for segment in segments if segment.launches]
+    heavy = [report for segment, report in compiled if segment.bytes >= HEAVY_SHARE * moved]
+    return Figures(
+        launches=sum(plan.launches for plan in found),
+        fallbacks=sum(segment.kind == "fallback" for segment in segments),
+        bytes=moved,
+        predicted_us=round(sum(segment.predicted_seconds for segment in segments) * 1e6, 1),
+        spills=max((report.spills for _, report in compiled), default=0),
+        load_width=min((max(report.load_widths) for report in heavy if report.load_widths), default=0),
+    )

@@ -1,0 +1,56 @@
+"""Compiles a workload with one backend, as if for the first time. It adapts Dynamo's and Inductor's private caches."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._inductor.config
+from torch._inductor.utils import clear_caches
+
+from perf.workload import Function, Workload
+
+COMPILERS: dict[str, dict[str, Any]] = {
+    "tfuse": {"backend": "tfuse"},
+    "inductor": {},
+    "inductor-tuned": {"mode": "max-autotune-no-cudagraphs"},
+}
+# These choose among kernels by timing them, which goes wrong while other processes use the GPU.
+SELF_TUNING = ("inductor", "inductor-tuned")
+
+_serial = itertools.count()
+
+
+def use_caches(binaries: Path, graphs: Path) -> None:
+    """Point the compilers at folders: one for Triton's binaries, and one for graphs and tuning results."""
+    graphs.mkdir(parents=True, exist_ok=True)
+    os.environ["TRITON_CACHE_DIR"] = str(binaries)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TFUSE_CACHE_DIR"] = str(graphs)
+    clear_caches()
+
+
+def compile_with_threads(count: int) -> None:
+    torch._inductor.config.compile_threads = count
+
+
+def forget_compiled_functions() -> None:
+    torch._dynamo.reset()
+
+
+def compiled(workload: Workload, backend: str) -> Function:
+    """A function that compiles on its first call, whatever this process has compiled before."""
+    fn = workload.fn
+    if backend not in COMPILERS:
+        return fn
+
+    def call(*args: Any) -> Any:
+        return fn(*args)
+
+    # Dynamo caches by code object. A new one starts afresh and leaves other compiled functions alive.
+    call.__code__ = call.__code__.replace(co_name=f"call_{next(_serial)}")
+    result: Function = torch.compile(call, fullgraph=not workload.model, dynamic=workload.dynamic, **COMPILERS[backend])
+    return result

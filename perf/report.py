@@ -1,0 +1,164 @@
+"""Prints runs and comparisons, as tables for a terminal or as Markdown."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from statistics import geometric_mean
+from typing import get_args
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from perf import analysis
+from perf.analysis import REGRESSIONS, Difference
+from perf.history import History, Run
+from perf.records import BACKENDS, COPY, Result
+
+_STYLES = {"broke": "red", "slower": "red", "worse": "red", "differs": "red", "faster": "green", "better": "green"}
+
+
+def new_console(stderr: bool = False) -> Console:
+    """Names and messages are printed as they are, and a log's lines are not cut to a terminal's width."""
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if not console.is_terminal:
+        console.width = 200
+    return console
+
+
+def print_table(
+    columns: Sequence[str], rows: Iterable[Sequence[str]], console: Console, markdown: bool = False
+) -> None:
+    """A column whose title starts with `>` is aligned to the right."""
+    if markdown:
+        rule = ["---:" if column.startswith(">") else "---" for column in columns]
+        escaped = [[" ".join(cell.split()).replace("|", r"\|").replace("<", "&lt;") for cell in row] for row in rows]
+        for row in ([column.lstrip(">") for column in columns], rule, *escaped):
+            console.print(f"| {' | '.join(row)} |")
+        console.print()
+        return
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for column in columns:
+        table.add_column(column.lstrip(">"), justify="right" if column.startswith(">") else "left", overflow="fold")
+    for cells in rows:
+        table.add_row(*cells, style=next((_STYLES[cell] for cell in cells if cell in _STYLES), None))
+    console.print(table)
+
+
+def print_problems(problems: Iterable[str], console: Console) -> None:
+    for problem in problems:
+        console.print(f"warning: {problem}", style="yellow")
+
+
+def _time(result: Result | None) -> str:
+    return "" if result is None else f"{result.median_us:.1f}" if result.gpu_us else result.status
+
+
+def print_standing(run: Run, console: Console, markdown: bool = False) -> None:
+    """Each backend's time over a copy's, by family."""
+    families: dict[str, list[str]] = {}
+    for name, result in run.of(COPY).items():
+        families.setdefault(result.family, []).append(name)
+    together = [name for family, names in families.items() if family != "sweep" for name in names]
+    if len(families.keys() - {"sweep"}) > 1:
+        families["all but the sweep" if "sweep" in families else "all"] = together
+    backends = [backend for backend in BACKENDS if backend != COPY and run.of(backend)]
+    if not families or not backends:
+        return
+
+    def cell(backend: str, names: list[str]) -> str:
+        mean, count = analysis.mean_ratio(run.of(backend), run.of(COPY), names) or (0, 0)
+        return "" if not count else f"{mean:.2f}" + (f" (of {count})" if count < len(names) else "")
+
+    rows = [[family, str(len(names)), *(cell(b, names) for b in backends)] for family, names in families.items()]
+    console.print("\nGPU time over a copy's, geometric mean:" + "\n" * markdown)
+    print_table(["Family", ">Workloads", *(f">{backend}" for backend in backends)], rows, console, markdown)
+
+
+def print_run(run: Run, console: Console, markdown: bool = False) -> None:
+    console.print(f"{run.header.name} on {run.header.environment}. GPU microseconds:" + "\n" * markdown)
+    backends = [backend for backend in BACKENDS if run.of(backend)]
+    rows = []
+    for name in dict.fromkeys(name for name, _ in run.results):
+        ours = run.results.get((name, "tfuse"))
+        details = [""] * 5
+        if ours and ours.gpu_us:
+            figures = ours.host_us, ours.cold_compile_s, ours.warm_compile_s, (ours.peak_bytes or 0) / 1e6
+            details = [str(ours.launches), *("" if figure is None else f"{figure:.1f}" for figure in figures)]
+        rows.append([name, *(_time(run.results.get((name, backend))) for backend in backends), *details])
+    columns = [*backends, "tfuse's launches", "host us", "cold s", "warm s", "peak MB"]
+    print_table(["Workload", *(f">{column}" for column in columns)], rows, console, markdown)
+    print_standing(run, console, markdown)
+
+
+def print_comparison(
+    before: Run, after: Run, differences: list[Difference], console: Console, markdown: bool, everything: bool
+) -> None:
+    a, b = before.header, after.header
+    where = a.environment if a.environment == b.environment else f"{a.environment}, and then {b.environment}"
+    console.print(f"{a.name} -> {b.name} on {where}" + "\n" * markdown)
+    order = get_args(analysis.Verdict)
+    shown = [each for each in differences if everything or each.verdict not in ("same", "not measured", "new")]
+    shown.sort(key=lambda each: (order.index(each.verdict), -(each.ratio or 0)))
+    rows = [
+        [
+            each.workload,
+            _time(each.before),
+            _time(each.after),
+            "" if each.ratio is None else f"{each.ratio - 1:+.1%}",
+            each.verdict,
+            "; ".join(_clues(each, before, after)),
+        ]
+        for each in shown
+    ]
+    if rows:
+        print_table(["Workload", ">Before us", ">After us", ">Change", "Verdict", "Clues"], rows, console, markdown)
+    verdicts = [each.verdict for each in differences]
+    counts = ", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in order if verdict in verdicts)
+    regressed = any(verdict in REGRESSIONS for verdict in verdicts)
+    console.print(f"{'Regression' if regressed else 'No regression'}: {counts}.")
+    if ratios := [each.ratio for each in differences if each.ratio]:
+        extremes = f"from {min(ratios) - 1:+.1%} to {max(ratios) - 1:+.1%}"
+        console.print(f"Times changed by {geometric_mean(ratios) - 1:+.1%} in the geometric mean, {extremes}.")
+
+
+def _clues(difference: Difference, before: Run, after: Run) -> Iterable[str]:
+    """What else differs, which may say why."""
+    old, new = difference.before, difference.after
+    if new and new.message:
+        yield new.message.splitlines()[0][:120]
+    if not (old and new and old.gpu_us and new.gpu_us):
+        return
+    if old.suite != new.suite:
+        yield f"now defined in {new.suite}"
+    if old.launches != new.launches:
+        yield f"launches {old.launches} -> {new.launches}"
+    if old.segments and new.segments:
+        changed = [segment.source for segment in old.segments] != [segment.source for segment in new.segments]
+        yield (
+            f"kernels changed, predicted {old.predicted_us:.0f} -> {new.predicted_us:.0f} us"
+            if changed
+            else "same kernels"
+        )
+    copies = [run.results.get((difference.workload, COPY)) for run in (before, after)]
+    if (drift := analysis.verdict(copies[0], copies[1])) in ("slower", "faster"):
+        yield f"the copy is {drift} too" if drift == difference.verdict else f"the copy is {drift}"
+
+
+def print_history(history: History, console: Console, markdown: bool = False) -> None:
+    for environment, series in history.series().items():
+        console.print(environment + "\n" * markdown)
+        rows = []
+        for run in series:
+            bad = sum(result.status != "ok" for result in run.results.values())
+            date = (run.header.committed or run.header.started)[:10]
+            rows.append([run.header.name, date, str(len(run.results)), str(bad), run.header.subject])
+        print_table(["Run", "Date", ">Results", ">Wrong or failed", "Subject"], rows, console, markdown)
+        rows = [
+            [s.workload, s.commits, f"{s.before_us:.1f}", f"{s.after_us:.1f}", f"{s.after_us / s.before_us - 1:+.1%}"]
+            for s in analysis.shifts(series)
+        ]
+        if rows:
+            print_table(["Change point", "Commits", ">Before us", ">After us", ">Change"], rows, console, markdown)
+        else:
+            console.print("No change points.\n")

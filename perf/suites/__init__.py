@@ -1,0 +1,74 @@
+"""The built-in suites, users' own files, and the choice of workloads among them."""
+
+from __future__ import annotations
+
+import importlib
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from perf.errors import UsageError, summary
+
+if TYPE_CHECKING:
+    from perf.workload import Workload
+
+SUITES = ("workloads", "models", "sweep")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A workload by name, which another process can load for itself."""
+
+    source: str  # a suite, or the path of a file
+    name: str
+
+    def load(self) -> Workload:
+        return load(self.source)[self.name]
+
+
+_loaded: dict[str, dict[str, Workload]] = {}
+
+
+def load(source: str) -> dict[str, Workload]:
+    """The workloads of a suite or of a file, by name."""
+    if source not in _loaded:
+        listed = importlib.import_module(f"{__name__}.{source}").WORKLOADS if source in SUITES else _read(source)
+        names = [workload.name for workload in listed]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise UsageError(f"{source} has more than one workload named {repeated[0]!r}")
+        _loaded[source] = dict(zip(names, listed, strict=True))
+    return _loaded[source]
+
+
+def _read(path: str) -> list[Workload]:
+    from perf.workload import Workload
+
+    if not Path(path).is_file():
+        raise UsageError(f"{path} is neither a file nor one of the suites {', '.join(SUITES)}")
+    # Dynamo finds a function's globals by importing its module, so the module must stay registered.
+    module = ModuleType(f"perf_workload_file_{len(_loaded)}")
+    module.__file__ = path
+    sys.modules[module.__name__] = module
+    try:
+        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    except Exception as error:
+        raise UsageError(f"{path} cannot be loaded: {summary(error)}") from error
+    listed = getattr(module, "WORKLOADS", None)
+    if not isinstance(listed, list | tuple) or not all(isinstance(workload, Workload) for workload in listed):
+        raise UsageError(f"{path} must define WORKLOADS, a list of perf.workload.Workload")
+    return list(listed)
+
+
+def select(sources: list[str], pattern: str = "") -> list[Entry]:
+    """The workloads whose name matches. One from a later source replaces an earlier one of the same name."""
+    try:
+        matches = re.compile(pattern).search
+    except re.error as error:
+        raise UsageError(f"{pattern!r} is not a regular expression: {error}") from None
+    entries = {name: Entry(source, name) for source in sources for name in load(source) if matches(name)}
+    if not entries:
+        raise UsageError(f"no workload in {', '.join(sources)} matches {pattern!r}; `python -m perf list` names them")
+    return list(entries.values())
