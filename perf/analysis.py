@@ -12,7 +12,7 @@ from perf.errors import UsageError
 from perf.history import Run
 from perf.records import Header, Result
 
-Verdict = Literal["broke", "slower", "faster", "fixed", "still broken", "new", "not measured", "same"]
+Verdict = Literal["broke", "slower", "faster", "fixed", "still broken", "same", "new", "not measured"]
 REGRESSIONS = ("broke", "slower")
 
 

@@ -38,10 +38,9 @@ def band(samples: Sequence[float], tolerance: float = TOLERANCE) -> Band:
 @cache
 def _rank(count: int) -> int:
     """Which order statistic, from either end, bounds the median. With few samples it is the extreme one."""
-    from scipy.stats import quantile_test  # it takes a second to import
+    from scipy.stats import binom  # it takes a second to import
 
-    low = quantile_test(np.arange(float(count))).confidence_interval(CONFIDENCE).low
-    return 0 if math.isnan(low) else int(low)
+    return max(int(binom.ppf((1 - CONFIDENCE) / 2, count, 0.5)) - 1, 0)
 
 
 @dataclass(frozen=True)

@@ -33,8 +33,8 @@ function backendTrace(backend, more) {
   return { name: title, marker, line: { color, width: ours ? 2.5 : 1.3 }, zorder: ours ? 1 : 0, hoverinfo: "text", ...more };
 }
 
-/** The chart is drawn by `drawCharts`, once it is on the page. A point's `customdata` names the workload it opens. */
-function chart(traces, layout, height = 340) {
+/** The chart is drawn by `drawCharts`, once it is on the page. A point's `customdata` names the workload it opens, in `run` if given. */
+function chart(traces, layout, height = 340, run = null) {
   const element = h("div", { class: "chart", style: `height: ${height}px` });
   const common = {
     margin: { l: 10, r: 14, t: 30, b: 10 },
@@ -45,7 +45,7 @@ function chart(traces, layout, height = 340) {
   pendingCharts.push(async () => {
     await Plotly.newPlot(element, traces, { ...common, ...layout }, { responsive: true, displayModeBar: false });
     element.on?.("plotly_click", ({ points: [point] }) => {
-      if (point.customdata) location.hash = address({ view: "workload", workload: point.customdata });
+      if (point.customdata) location.hash = address({ view: "workload", workload: point.customdata, ...(run && { run: run.id }) });
     });
   });
   return element;

@@ -11,7 +11,7 @@ const BACKENDS = {
   copy: { title: "Copy", color: "#1b2330", symbol: "x" },
 };
 const PEERS = ["inductor", "inductor-tuned", "eager"];
-const VERDICTS = ["broke", "slower", "faster", "fixed", "still broken", "new", "not measured", "same"];
+const VERDICTS = ["broke", "slower", "faster", "fixed", "still broken", "same", "new", "not measured"];
 
 for (const run of DATA.runs) {
   // A name alone can repeat on another device or torch.
@@ -48,6 +48,13 @@ function lookUp(run, name, backend) {
 
 /** tfuse's result in the latest earlier run that has one. */
 const previous = (run, name) => earlier(run).map((other) => own(other, name)).find(Boolean);
+
+/** Models and sweeps are measured less often. This finds the latest run, up to `run`, with such workloads. */
+function latestWith(run, wanted) {
+  const among = (each) => [...each.workloads.values()].filter(wanted);
+  const found = [run, ...earlier(run)].find((each) => among(each).length);
+  return [found, found ? among(found) : []];
+}
 
 /** NaN unless both have a time. */
 const ratio = (over, under) => over?.median / under?.median;

@@ -77,4 +77,6 @@ def _result(result: Result, sources: dict[str, int]) -> dict[str, Any]:
 
 def reproduction(result: Result) -> str:
     suite = [] if result.suite == "workloads" else ["--suite", result.suite]
-    return shlex.join(["python", "-m", "perf", "run", f"^{re.escape(result.workload)}$", *suite, "--out", "build/results"])
+    return shlex.join(
+        ["python", "-m", "perf", "run", f"^{re.escape(result.workload)}$", *suite, "--out", "build/results"]
+    )

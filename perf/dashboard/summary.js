@@ -26,8 +26,8 @@ function headline(standings, changes) {
   const place = !closest
     ? "No peer has been measured on these workloads."
     : closest.speedup < 1
-      ? `tfuse is behind ${BACKENDS[closest.peer].title}.`
-      : `tfuse is ahead of ${measured.length === PEERS.length ? "every peer" : BACKENDS[closest.peer].title}.`;
+      ? `tfuse is behind ${BACKENDS[closest.peer].title} on average.`
+      : `tfuse is ahead of ${measured.length === PEERS.length ? "every peer" : BACKENDS[closest.peer].title} on average.`;
   const regressed = changes.filter(isRegression).length;
   const broken = changes.filter((each) => each.verdict === "still broken").length;
   const calm = changes.some((each) => each.before) ? "Nothing regressed." : "";
@@ -79,14 +79,15 @@ function weakestTable(run) {
     : note("No peer has been measured.");
 }
 
-function modelsPanel(run) {
-  const models = [...run.workloads.values()].filter((each) => each.family === "model");
+function modelsPanel(chosen) {
+  const [run, models] = latestWith(chosen, (each) => each.family === "model");
+  if (!run) return null;
   const backends = ["tfuse", ...PEERS].filter((backend) => models.some(({ name }) => lookUp(run, name, backend)));
   const rows = models.map(({ name }) => {
     const [ours, peer] = [own(run, name), fastestPeer(run, name)];
     const steps = backends.map((backend) => lookUp(run, name, backend));
     return [
-      workloadLink(name),
+      workloadLink(name, { run: run.id }),
       ...steps.map((result) => number(result?.median / 1e3, (ms) => fixed(ms, 1)) ?? timeCell(result)),
       ratioCell(ratio(ours, peer), verdict(peer, ours), times),
       number(ours?.peak_bytes / 1e9, (gigabytes) => fixed(gigabytes, 1)),
@@ -94,8 +95,8 @@ function modelsPanel(run) {
     ];
   });
   const titles = backends.map((backend) => `>${BACKENDS[backend].title} ms`);
-  const more = [">tfuse over fastest peer", ">Its peak GB", ">Its first step s"];
-  return rows.length > 0 && panel("Whole models, one training step", null, table(["Model", ...titles, ...more], rows));
+  const more = [">tfuse over fastest peer", ">tfuse peak GB", ">tfuse first step s"];
+  return panel("Whole models, one training step", run !== chosen && `From ${run.name}.`, table(["Model", ...titles, ...more], rows));
 }
 
 function overview(run) {
@@ -119,7 +120,7 @@ function overview(run) {
     judged(run).length > 0 &&
       columns(
         panel("GPU time over a copy's", "A copy moves each input and output once. Lower is better.", familyChart(run)),
-        panel("Where tfuse is weakest", "Its GPU time over the fastest peer's.", weakestTable(run)),
+        panel("Where tfuse is weakest", "Its GPU time over the fastest peer's. Italics are from another run.", weakestTable(run)),
       ),
     modelsPanel(run),
   ];
@@ -178,15 +179,14 @@ function sweepChart(run, points, varied) {
     return y.some(Number.isFinite) && backendTrace(backend, { mode: "lines+markers", x, y, customdata: names, hovertext });
   });
   const xaxis = axis(plain(varied), { type: "log", tickvals: x, ticktext: x.map(String), tickangle: -45 });
-  return chart(traces.filter(Boolean), { xaxis, yaxis: ratioAxis(""), shapes: [levelLine(1)], showlegend: true }, 300);
+  return chart(traces.filter(Boolean), { xaxis, yaxis: ratioAxis(""), shapes: [levelLine(1)], showlegend: true }, 300, run);
 }
 
 function sweepsView(chosen) {
-  const pointsOf = (run) => [...run.workloads.values()].filter((each) => each.sweep);
-  const run = [chosen, ...earlier(chosen)].find((each) => pointsOf(each).length);
+  const [run, all] = latestWith(chosen, (each) => each.sweep);
   if (!run) return [panel("No sweep yet", null, h("pre", {}, "python -m perf run --suite sweep"))];
   const curves = new Map();
-  for (const point of pointsOf(run).sort((a, b) => a.sweep[2] - b.sweep[2])) {
+  for (const point of all.sort((a, b) => a.sweep[2] - b.sweep[2])) {
     const title = `${point.sweep[0]} by ${point.sweep[1]}`;
     curves.set(title, [...(curves.get(title) ?? []), point]);
   }

@@ -73,11 +73,12 @@ function historyChart(run, name) {
 
 /** Each step uses the workloads that its run shares with earlier ones, so a partial run does not bend the line. */
 function overallChart(series) {
+  const widest = Math.max(...series.map((each) => judged(each).length));
   let level = 1;
   const y = series.map((run) => {
-    const all = judged(run).map(({ name }) => ratio(own(run, name), earlier(run).map((each) => own(each, name)).find((each) => each?.median)));
-    const widest = Math.max(...series.map((each) => judged(each).length));
-    const known = all.filter(Number.isFinite);
+    const older = earlier(run);
+    const lastTimed = (name) => older.map((each) => own(each, name)).find((result) => result?.median);
+    const known = judged(run).map(({ name }) => ratio(own(run, name), lastTimed(name))).filter(Number.isFinite);
     level *= known.length ? geometricMean(known) ** (known.length / widest) : 1;
     return level;
   });

@@ -10,6 +10,7 @@ import os
 import queue
 import re
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from perf.measure.worker import JobError, Settings, Worker
 from perf.records import Result
 
 WORKLOADS_PER_WORKER = 4  # in one wave
+EXIT_SECONDS = 1.0  # enough to clean up; tearing torch down takes longer and gains nothing
 _OUT_OF_MEMORY = re.compile("out of memory|OutOfMemory|ALLOC(ATION)?_FAILED")
 
 
@@ -49,12 +51,16 @@ class Runner:
         workers = [Worker(settings) for _ in range(self.workers)]
         size = self.workers * share
         with ThreadPoolExecutor(self.workers) as pool:
+            deadline = 0.0
             try:
                 for start in range(0, len(workloads), size):
                     _Wave(self, workers).run(workloads[start : start + size], pool)
+                for worker in workers:
+                    worker.finish()
+                deadline = time.monotonic() + EXIT_SECONDS
             finally:
                 for worker in workers:
-                    worker.close()
+                    worker.kill(after=deadline)
 
 
 def compiles_ahead(job: Job) -> bool:

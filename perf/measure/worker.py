@@ -7,11 +7,12 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 import traceback
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -64,10 +65,16 @@ class Worker:
             with suppress(JobError):  # a process that dies here has freed its memory too
                 self._call("release", collect)
 
-    def close(self) -> None:
-        """Safe while another thread waits for the worker, which then gets a JobError."""
+    def finish(self) -> None:
+        """Ask an idle worker to exit."""
+        if self._running:
+            self._running[1].close()
+
+    def kill(self, after: float) -> None:
+        """End the process, unless it ends by this monotonic time. A thread that waits for it gets a JobError."""
         self._closed = True
         if running := self._running:
+            wait([running[0].sentinel], max(after - time.monotonic(), 0))
             running[0].kill()
 
     def _call(self, method: str, *args: Any) -> Any:

@@ -6,7 +6,7 @@ from perf.suites import functions as f
 from perf.suites.inputs import arguments, data, leaf
 from perf.workload import Function, Workload
 
-WIDTHS = (64, 127, 256, 768, 1025, 4096, 8191, 16384, 32768, 50257, 131072, 262144)
+WIDTHS = (64, 127, 256, 768, 2049, 4096, 8191, 16384, 32768, 50257, 131072, 262144)
 ROWS = (1, 8, 64, 512, 4096, 32768)
 # The sweep of widths keeps the input at 128 MB, well above any L2 cache.
 ELEMENTS = 2**26
