@@ -135,8 +135,9 @@ class _Importer:
         except Unsupported as refusal:
             if ops.is_view(op):
                 return self.call(op, args, kwargs, fake, "no_op", "it is a view", aliases=True)
-            if not results and not any(isinstance(arg, Traced) for arg in pytree.tree_leaves(args)):
-                return self.call(op, args, kwargs, fake, "no_op", "it only concerns sizes")
+            tensors = [arg.fake for arg in pytree.tree_leaves(args) if isinstance(arg, Traced)]
+            if not results and (not tensors or (op is aten._local_scalar_dense.default and tensors[0].is_cpu)):
+                return self.call(op, args, kwargs, fake, "no_op", "it only concerns numbers on the host")
             return self.call(op, args, kwargs, fake, "fallback", str(refusal))
 
     def write(self, target: Traced, value: Traced) -> Traced:

@@ -20,6 +20,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.source import ConstantSource
 from torch._functorch import partitioners
+from torch._functorch._aot_autograd import graph_compile
 from torch._guards import TracingContext, tracing
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
@@ -66,8 +67,8 @@ def is_mutable(op: Any) -> bool:
     return isinstance(op, OpOverload) and op._schema.is_mutable
 
 
-def is_traced(value: object) -> bool:
-    return isinstance(value, FakeTensor | FunctionalTensor)
+def is_traced(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor | FunctionalTensor) or torch._is_functional_tensor(tensor)
 
 
 def current_fake_mode() -> FakeTensorMode:
@@ -116,7 +117,11 @@ def compile_with_autograd(
         keep_inference_input_mutations=True,
     )
     # Importing a graph can add shape guards, and they only count while forward is still being compiled.
-    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True, guess_tangent_strides_as_outputs=True):
+    # Traced floats become kernel arguments as they are, so torch need not turn their arithmetic into CPU tensors.
+    with (
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True, guess_tangent_strides_as_outputs=True),
+        mock.patch.object(graph_compile, "tensorify_python_scalars", lambda *args: None),
+    ):
         compiled: Callable[..., Any] = backend(module, inputs)  # type: ignore[arg-type]
     return compiled
 
@@ -148,6 +153,12 @@ class Shapes:
         self.names[symbol] = name
         size: Any = self.env.create_symintnode(symbol, hint=hint, source=source)
         return size  # type: ignore[no-any-return]
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Run on fake tensors, with no graph being recorded."""
+        with self.mode, python_dispatcher(), self.env.ignore_fresh_unbacked_symbols():
+            yield
 
     @contextmanager
     def tracing(self) -> Iterator[None]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +42,8 @@ def trace(function: Callable[..., Any], fakes: Sequence[torch.Tensor], shapes: S
         # Copies, so that what the function does to their metadata happens once.
         with shapes.mode:
             probes = [_twin(fake) for fake in fakes]
-        first = watcher.call(function, probes, shapes.mode)
+        with shapes.rehearsing():
+            first = watcher.call(function, probes)
         leaves, tree = pytree.tree_flatten(first)
         computed = [n for n, leaf in enumerate(leaves) if isinstance(leaf, (torch.Tensor, *SYMBOLIC))]
         captured = [real for real, _ in watcher.stand_ins.values()]
@@ -107,13 +107,12 @@ class _Watcher(TorchFunctionMode):
         self.stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.frame: Any = None
 
-    def call(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor], mode: Any = None) -> Any:
+    def call(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
         self.frame = inspect.currentframe()
         try:
-            with mode or nullcontext():
-                with self:
-                    result = function(*tensors)
-                return pytree.tree_map(self.swap, result)
+            with self:
+                result = function(*tensors)
+            return pytree.tree_map(self.swap, result)
         except torch_private.DATA_DEPENDENT as error:
             raise _data_dependent(lines.innermost_line(error)) from error
 

@@ -19,7 +19,7 @@ from tfuse.sched.nest import Nest
 from tfuse.sched.profile import VECTOR_BYTES, Access, Names, Profile, profile
 from tfuse.sched.values import Buffer
 
-SECTOR, LINE = 32, 128  # bytes
+SECTOR, LINE, L1_RESIDENT = 32, 128, 32768  # bytes
 MAX_THREAD_REGISTERS, MAX_RESIDENT_PROGRAMS = 255, 32
 
 
@@ -27,28 +27,45 @@ MAX_THREAD_REGISTERS, MAX_RESIDENT_PROGRAMS = 255, 32
 class Constants:
     """What the data sheet does not give."""
 
-    smoothness: float = 4.0  # the exponent of the smooth maximum
-    dram_latency: float = 0.7e-6
-    l2_latency: float = 0.25e-6
-    barrier_latency: float = 0.06e-6
-    program_latency: float = 0.4e-6  # to start a program and drain its stores
-    program_interval: float = 0.6e-9  # between the starts of two programs
-    processor_bandwidth: float = 60e9  # of one processor alone
-    l2_speedup: float = 1.7  # over DRAM
+    smoothness: float = 4.18  # the exponent of the smooth maximum
+    dram_latency: float = 6.77e-07
+    l2_latency: float = 1.4e-07
+    barrier_latency: float = 3.55e-09
+    program_latency: float = 4.2e-08  # to start a program and drain its stores
+    program_interval: float = 5.24e-10  # between the starts of two programs
+    processor_bandwidth: float = 181e9  # of one processor alone
+    l2_speedup: float = 3.1  # over DRAM
     l2_usable: float = 0.45  # each half of the cache holds its own copy
-    short_run: float = 12.0  # bytes of DRAM time that each contiguous run wastes
-    issue_rate: float = 100.0  # thread instructions a cycle and processor
-    l1_rate: float = 1.0  # lines a cycle and processor
-    thread_cycles: float = 3.0  # between two instructions of one thread
-    access_instructions: float = 3.0
-    shuffle_instructions: float = 4.0
-    exchange_instructions: float = 12.0  # to pass one value between warps
-    relayout_instructions: float = 3.0
-    base_registers: float = 20.0
-    register_factor: float = 1.1
-    spill_instructions: float = 12.0
+    l2_kept: float = 0.5  # between two sweeps
+    dram_speedup: float = 1.1  # makes up for what the smooth maximum adds to a plain copy
+    short_load: float = 7.21  # bytes of DRAM time that each contiguous run wastes
+    short_store: float = 16.9
+    partial_factor: float = 1.05  # partial results mostly stay in L2
+    issue_rate: float = 160.0  # thread instructions a cycle and processor
+    l1_rate: float = 0.585  # lines a cycle and processor
+    thread_cycles: float = 1.38  # between two instructions of one thread
+    access_instructions: float = 14.4
+    shuffle_instructions: float = 2.0
+    exchange_instructions: float = 56.9  # to pass one value between warps
+    relayout_instructions: float = 0.345
+    base_registers: float = 17.1
+    register_factor: float = 0.841
+    spill_instructions: float = 71.6
     atomic_factor: float = 3.0
-    pipeline_instructions: float = 1.5
+    pipeline_instructions: float = 1.49
+    pipeline_barriers: float = 1.24
+    pipeline_overlap: float = 1.18
+    uniform_instructions: float = 0.423
+    scattered_lines: float = 0.255
+    scattered_sectors: float = 0.304
+    relayout_lines: float = 0.355
+    scalar_registers: float = 0.814
+    barrier_instructions: float = 0.592
+    barrier_warps: float = 0.11  # how much longer a barrier takes for each warp
+    program_instructions: float = 11.3
+    loop_instructions: float = 32.4
+    crowding: float = 0.0695  # the mean loss at 128 registers, to layouts that Triton converts between
+    ramp: float = 0.454  # of one program's time: the last ones run on a nearly empty GPU
 
 
 CONSTANTS = Constants()
@@ -71,16 +88,19 @@ class Cost(NamedTuple):
 
 
 def cost_of(nest: Nest, device: Device) -> Cost:
+    return price(profile(nest), shape_of(nest), device)
+
+
+def shape_of(nest: Nest) -> Shape:
     leaves = nest.schedule._leaves
     extents = {leaf.axis.name: hint(leaf.axis.extent) for leaf in leaves}
     switch = nest.schedule._unswitched
-    shape = Shape(
+    return Shape(
         extents,
         nest.schedule._warps,
         max((leaf.stages for leaf in leaves), default=1),
         interior_fraction(extents[switch]) if switch else 0.0,
     )
-    return price(profile(nest), shape, device)
 
 
 def interior_fraction(tiles: int) -> float:
@@ -92,18 +112,18 @@ class _Layout:
 
     def __init__(self, work: Profile, shape: Shape) -> None:
         self.threads = shape.warps * WARP
-        tile = math.prod(shape.extents[lane] for lane in work.lanes)
-        self.most = max(tile // self.threads, 1)
-        inner = work.lanes[-1:]
-        widths = (a.interior_vector if shape.interior else a.vector for a in work.accesses if a.strides[:1] == ((1, *inner),))
-        self.vector = min(max(widths, default=1), self.most)
+        self.elements = math.prod(shape.extents[lane] for lane in work.lanes)
+        self.innermost = next((lane for lane in reversed(work.lanes) if shape.extents[lane] > 1), "")
+        along = [a for a in work.accesses if (1, self.innermost) in a.strides]
+        widest = max((a.interior_vector if shape.interior else a.vector for a in along), default=1)
+        self.vector = min(widest, max(self.elements // self.threads, 1), shape.extents.get(self.innermost, 1))
         self.own: dict[str, int] = {}
         self.in_warp: dict[str, int] = {}
         self.across_warps: dict[str, int] = {}
         left, left_in_warp = self.threads, WARP
         for lane in reversed(work.lanes):
             extent = shape.extents[lane]
-            spread = min(left, max(extent // self.vector, 1) if lane in inner else extent)
+            spread = min(left, extent // self.vector if lane == self.innermost else extent)
             self.own[lane], self.in_warp[lane] = extent // spread, min(spread, left_in_warp)
             self.across_warps[lane] = spread // self.in_warp[lane]
             left //= spread
@@ -134,7 +154,7 @@ def price(work: Profile, shape: Shape, device: Device, k: Constants = CONSTANTS)
         instructions += (layout.held(over + kept) * (1 + is_scan) + exchanges * steps) * trips(loops)
         barriers += (crosses + rounds / 10) * trips(loops)
 
-    lines = l2_bytes = staged = 0.0
+    lines = l2_bytes = staged = scalar_words = 0.0
     waste: dict[tuple[Buffer, bool], float] = {}
     for access in work.accesses:
         moved = _traffic(access, work, shape, layout, k)
@@ -144,11 +164,12 @@ def price(work: Profile, shape: Shape, device: Device, k: Constants = CONSTANTS)
         lines += moved.lines * times
         l2_bytes += moved.l2_bytes * times
         staged += moved.staged
+        scalar_words = max(scalar_words, moved.scalar_words)
         key = access.buffer, access.is_store
         waste[key] = min(waste.get(key, math.inf), moved.waste)
 
     live = max((sum(words * layout.held(lanes) for lanes, words in phase.live) for phase in work.phases), default=0)
-    registers = k.base_registers + k.register_factor * live
+    registers = k.base_registers + k.register_factor * live + k.scalar_registers * scalar_words
     allowed = min(MAX_THREAD_REGISTERS, device.registers // layout.threads)
     if registers > allowed:
         spilled = (registers - allowed) * max((trips(phase.loops) for phase in work.phases), default=1)
@@ -166,24 +187,27 @@ def price(work: Profile, shape: Shape, device: Device, k: Constants = CONSTANTS)
     resident = max(slots, 1) * device.processors
 
     dram, wasted = _dram_bytes(work, shape, min(resident / programs, 1), device, k, waste)
-    waiting = k.program_latency + barriers * k.barrier_latency
+    waiting = k.program_latency + barriers * k.barrier_latency * (1 + k.barrier_warps * shape.warps)
     for phase in work.phases:
         latency = phase.waits * (k.dram_latency if phase.streams else k.l2_latency)
-        waiting += latency * trips(phase.loops) / (2 * shape.stages - 1 if phase.loops else 1)
+        waiting += latency * (1 + (trips(phase.loops) - 1) / (1 + k.pipeline_overlap * (shape.stages - 1)))
+    iterations = sum(trips(loops) + 2 * (shape.stages - 1) for loops in {phase.loops for phase in work.phases} if loops)
+    instructions += k.program_instructions + k.loop_instructions * iterations + k.barrier_instructions * barriers
     issue = instructions * layout.threads / (k.issue_rate * device.clock)
     computing = max(issue, instructions * k.thread_cycles / device.clock)
     transfer = l2_bytes / k.processor_bandwidth
     alone = waiting + (max(computing, transfer) if shape.stages > 1 else computing + transfer)
     rounds_each = math.ceil(programs / device.processors)
     limits = (
-        wasted / device.bandwidth,
+        wasted / (device.bandwidth * k.dram_speedup),
         l2_bytes * programs / (device.bandwidth * k.l2_speedup),
         lines * rounds_each / (k.l1_rate * device.clock),
         issue * rounds_each,
         alone * math.ceil(programs / resident),
         programs * k.program_interval,
     )
-    seconds = sum(limit**k.smoothness for limit in limits) ** (1 / k.smoothness)
+    seconds = sum(limit**k.smoothness for limit in limits) ** (1 / k.smoothness) + k.ramp * min(alone, k.dram_latency * 8)
+    seconds *= 1 + k.crowding * (min(registers, allowed) / 128) ** 2
     busy = max(*limits[:2], issue * programs / device.processors, alone * programs / resident)
     return Cost(seconds, busy, dram, registers)
 
@@ -192,53 +216,58 @@ class _Traffic(NamedTuple):
     """Of one execution of an access by one program."""
 
     instructions: float  # a thread
-    barriers: int
+    barriers: float
     lines: float
     l2_bytes: float
     staged: float  # bytes of shared memory for each stage of a pipeline
+    scalar_words: float  # elements that a thread moves one by one, each with an address or a mask of its own
     waste: float  # DRAM time over that of a dense stream
 
 
 def _traffic(access: Access, work: Profile, shape: Shape, layout: _Layout, k: Constants) -> _Traffic:
     size = access.buffer.dtype.itemsize
     strides = [(step, shape.extents[lane], lane) for step, lane in access.strides if shape.extents[lane] > 1]
-    elements = math.prod(extent for _, extent, _ in strides)
-    distinct = math.prod(extent for step, extent, _ in strides if step)
+    elements = distinct = 1
     run = dense = 1  # the longest stretch of memory with no gap of a sector, and the elements used in it
     for step, extent, _ in strides:
+        elements *= extent
+        distinct *= extent if step else 1
         if step and (step - run) * size < SECTOR:
             run, dense = step * (extent - 1) + run, dense * extent
-    run_bytes = run * size
-    runs = distinct / dense
+    run_bytes, runs = run * size, distinct / dense
     aligned = access.interior_vector * size >= VECTOR_BYTES or run == 1
     sectors = runs * (math.ceil(run_bytes / SECTOR) + (0 if aligned else 0.5))
 
     each = max(elements // layout.threads, 1)
-    unit = strides[0] if strides and strides[0][0] == 1 else None
-    limit = min(unit[1], each) if unit else 1
-    requests = sum(
-        fraction * each / min(vector, limit)
-        for fraction, vector in ((shape.interior, access.interior_vector), (1 - shape.interior, access.vector))
-    )
-    warps = min(shape.warps, max(elements // WARP, 1))
-    lines = max(requests * warps, runs * math.ceil(run_bytes / LINE))
-    instructions = requests * k.access_instructions
-    relayout = elements > layout.threads and (
-        (unit is not None and unit[2] != work.lanes[-1]) or (access.is_store and limit > 1 and requests == each < layout.vector * each)
-    )
+    unit = next((lane for step, _, lane in strides if step == 1), None)
+    limit = min(shape.extents[unit], each) if unit else 1
+    widths = min(access.interior_vector, limit), min(access.vector, limit)
+    requests = each * (shape.interior / widths[0] + (1 - shape.interior) / widths[1])
+    lines = max(requests * min(shape.warps, max(elements // WARP, 1)), runs * math.ceil(run_bytes / LINE))
+    # Triton runs threads along the contiguous lanes. Where there are none it takes the outermost, however far apart.
+    threaded = unit or next((lane for lane in work.lanes if any(lane == own for _, _, own in strides)), None)
+    if unit is None and len(strides) > 1 and threaded != strides[0][2] and elements > layout.threads:
+        lines = max(lines, elements * k.scattered_lines)
+        sectors = max(sectors, elements * k.scattered_sectors)
+    uniform = distinct == 1 < elements
+    instructions = requests * (k.uniform_instructions if uniform else k.access_instructions)
+    # An access that is laid out otherwise than the tile passes through shared memory.
+    other_width = widths[not shape.interior] < layout.vector and (access.is_store or unit is not None)
+    relayout = elements > layout.threads and not uniform and (threaded != layout.innermost or other_width)
     if relayout:
         instructions += each * k.relayout_instructions
-        lines += 2 * elements * size / LINE
+        lines += k.relayout_lines * elements * size / LINE
+    barriers = 2 * relayout + (access.is_store and 1 < elements <= layout.threads < layout.elements)
     pipelined = shape.stages > 1 and access.loops and not access.is_store and access.vector * size >= 4
     if pipelined:
         instructions += requests * k.pipeline_instructions
+        barriers += k.pipeline_barriers
     # Every program reads a small buffer whole, and finds it in L1 after the first.
-    cached = not access.is_store and hint(access.buffer.span) * size <= 32768 and not access.varies >= set(work.grid)
-    shared_by = min(access.copies, run / dense) if not access.is_store else 1
-    l2_bytes = 0 if cached else sectors * SECTOR * access.share / shared_by * (k.atomic_factor if access.is_atomic else 1)
-    return _Traffic(
-        instructions, 2 * relayout, lines, l2_bytes, elements * size if pipelined else 0, 1 + k.short_run / max(run_bytes, SECTOR)
-    )
+    cached = not access.is_store and hint(access.buffer.span) * size <= L1_RESIDENT and not access.varies >= set(work.grid)
+    l2_bytes = 0 if cached else sectors * SECTOR * access.share * (k.atomic_factor if access.is_atomic else 1)
+    scalar_words = each * (requests == each) * (not uniform)
+    waste = 1 + (k.short_store if access.is_store else k.short_load) / max(run_bytes, SECTOR)
+    return _Traffic(instructions, barriers, lines, l2_bytes, elements * size if pipelined else 0, scalar_words, waste)
 
 
 def _dram_bytes(
@@ -246,9 +275,9 @@ def _dram_bytes(
 ) -> tuple[float, float]:
     """The bytes that DRAM moves, and how many a dense stream would move in that time."""
     capacity = device.l2_bytes * k.l2_usable
-    in_flight = sum(work.footprints.values()) * running
 
     def missed(between: float) -> float:
+        """Of data that is read again in the same order, `between` bytes later."""
         return min(max(between / capacity - 0.6, 0.0), 1.0)
 
     passes: dict[Buffer, dict[int, float]] = defaultdict(dict)
@@ -267,11 +296,14 @@ def _dram_bytes(
                     count *= 1 + (shape.extents[name] - 1) * missed(between)
             sweeps = passes[access.buffer]
             sweeps[access.sweep] = max(sweeps.get(access.sweep, 0), count)
-    total = wasted = partials
+    # Sweeps alternate in direction, so as much as the cache holds is always found there.
+    in_flight = running * sum(work.footprints[buffer, False] for buffer, sweeps in passes.items() if len(sweeps) > 1)
+    missed_by_sweeps = max(1 - device.l2_bytes * k.l2_kept / max(in_flight, 1), 0)
+    total, wasted = partials, partials * k.partial_factor
     for (buffer, is_store), distinct in work.footprints.items():
         if (buffer, is_store) in waste:
             first, *again = [1.0] if is_store else passes[buffer].values()
-            moved = distinct * (first + sum(again) * missed(in_flight))
+            moved = distinct * (first + sum(again) * missed_by_sweeps)
             total += moved
-            wasted += moved * waste[buffer, is_store] * (0.5 if isinstance(buffer.slot, str) else 1)
+            wasted += moved * waste[buffer, is_store] * (k.partial_factor if isinstance(buffer.slot, str) else 1)
     return total, wasted

@@ -6,9 +6,10 @@ do not depend on each other share a sweep, and one that depends on another start
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import known_le
@@ -38,6 +39,8 @@ class Block:
     prefetched: dict[Value, Prefetch] = field(default_factory=dict)
     interior: Guards = ALWAYS  # where this holds, so do all of `implied`
     implied: Guards = ALWAYS
+    backwards: bool = False
+    evict: dict[Value, Literal["first", "last"]] = field(default_factory=dict)  # from L2, of its own accesses
 
     def walk(self, loops: tuple[Axis, ...] = ()) -> Iterator[tuple[Value, tuple[Axis, ...]]]:
         """Each value in the order of execution, with the loops around it."""
@@ -74,6 +77,8 @@ def lower(schedule: Schedule, keep_units: bool = False) -> Nest:
     body = placer.place(Block(None), list(stores), frozenset(), set())
     if switch is not None and switch.role == "grid":
         _unswitch(body, frozenset(grid))
+    for block in body.blocks():
+        _reuse_between_sweeps(block)
     _check_overwrites(body, grid, schedule._domain)
     return Nest(schedule, grid, lanes, body, rest)
 
@@ -164,6 +169,18 @@ def _prefetch(load: Value, leaf: Leaf) -> Prefetch:
 
     depth = leaf.stages - 1
     return Prefetch(tuple(at(Index(constant=k)) for k in range(depth)), at(Index.of(leaf.axis) + depth))
+
+
+def _reuse_between_sweeps(block: Block) -> None:
+    """A sweep that loads again what the one before it did starts where that ended, which is what L2 still holds."""
+    for earlier, later in itertools.pairwise(step for step in block.steps if isinstance(step, Block)):
+        accesses = [step for step in later.steps if isinstance(step, Value) and step.op in ("load", "store")]
+        again = [access for access in accesses if access in earlier.steps]
+        if again and earlier.leaf == later.leaf:
+            earlier.evict |= dict.fromkeys(again, "last")
+            later.evict |= dict.fromkeys(accesses, "first")
+            in_order = later.prefetched or any(value.op == "scan" for value in later.carried)
+            later.backwards = not (earlier.backwards or in_order)
 
 
 def _unswitch(block: Block, fixed: frozenset[Axis]) -> None:

@@ -32,7 +32,6 @@ class Access(NamedTuple):
     vector: int  # elements that one instruction may move
     interior_vector: int  # the same, where tail guards are dropped
     share: float  # of the elements that its guards let through
-    copies: int  # accesses of the same buffer that differ by less than a stride: they share sectors
 
 
 class Reduction(NamedTuple):
@@ -84,7 +83,6 @@ def profile(nest: Nest) -> Profile:
     work: Counter[tuple[Names, Names]] = Counter()
     accesses, reductions = [], []
     seen: set[object] = set()
-    siblings = Counter((v.buffer, frozenset(v.index.terms.items()), loops) for v, loops in steps if _is_access(v))
     for (value, around), sweep in zip(steps, sweep_of, strict=True):
         loops = tuple(axis.name for axis in around)
         work[lanes(value.axes), loops] += _instructions(value)
@@ -95,8 +93,7 @@ def profile(nest: Nest) -> Profile:
                 cost = 0.5 if isinstance(part, Guard) else 3 if isinstance(part.divisor, int) else 20
                 work[lanes(index.axes), loops] += cost  # type: ignore[assignment]
         if _is_access(value):
-            copies = siblings[value.buffer, frozenset(value.index.terms.items()), around]
-            accesses.append(_access(value, nest.lanes, loops, sweep, copies))
+            accesses.append(_access(value, nest.lanes, loops, sweep))
         elif value.op in ("reduce", "scan"):
             over = lanes(value.over)
             reductions.append(Reduction(over, lanes(value.axes - value.over), loops, value.op == "scan"))
@@ -159,7 +156,7 @@ def _alignment(index: Index, axis: Axis) -> int:
     return math.gcd(VECTOR_BYTES, divisibility(index.constant), *map(divisibility, others))
 
 
-def _access(value: Value, lanes: tuple[Axis, ...], loops: Names, sweep: int, copies: int) -> Access:
+def _access(value: Value, lanes: tuple[Axis, ...], loops: Names, sweep: int) -> Access:
     moves = {axis: stride(value.index, axis) for axis in lanes if axis in value.axes}
     vector = interior = 1
     unit = next((axis for axis, (step, _) in moves.items() if step == 1), None)
@@ -177,7 +174,7 @@ def _access(value: Value, lanes: tuple[Axis, ...], loops: Names, sweep: int, cop
     strides = tuple(sorted((abs(step), axis.name) for axis, (step, _) in moves.items()))
     varies = frozenset(axis.name for axis in value.axes)
     is_store = value.op == "store"
-    return Access(value.buffer, is_store, atomic, loops, sweep, varies, strides, vector, interior, _share(value), copies)
+    return Access(value.buffer, is_store, atomic, loops, sweep, varies, strides, vector, interior, _share(value))
 
 
 def _phases(nest: Nest, steps: list[tuple[Value, tuple[Axis, ...]]]) -> list[Phase]:

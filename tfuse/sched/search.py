@@ -31,6 +31,8 @@ MAX_FOLD_KINDS = 5
 DESCENTS = 3  # how many of the most promising structures are tuned
 GOOD_ENOUGH = 1.07  # times the floor; no further structure is tried then
 MAX_UNROLLED = 8
+# Each program of a finishing step joins all shares again. This many cost as much as its own data does.
+SHARES_OF_EQUAL_COST = 512
 # Kernels can be packed into one launch only if they agree on warps, so near ties go to one number.
 USUAL_WARPS, UNUSUAL_PENALTY = 4, 1.004
 
@@ -219,7 +221,7 @@ class Structure:
         self.looped = [n for n in self.free if self.modes[n] != "grid"]
         self.widest = [power_of_two(int(min(bounds(axis.extent)[1], device.max_tile))) for axis in self.axes]
         self._profile: Profile | None = None
-        self._finishing = 0.0
+        self._finishing = self._each_share = 0.0
         self._estimates: dict[Tiling, float] = {}
 
     def seed(self) -> Tiling:
@@ -233,16 +235,21 @@ class Structure:
         nest = lower(self.schedule(Tiling(tuple(typical), USUAL_WARPS, 0), typical=True), keep_units=True)
         self._profile = profile(nest)
         if nest.rest is not None:
-            own = (size for (buffer, _), size in footprints(nest.rest).items() if isinstance(buffer.slot, int))
-            self._finishing = sum(own) / self.device.bandwidth + 2 * self.device.launch_seconds
+            own = sum(size for (buffer, _), size in footprints(nest.rest).items() if isinstance(buffer.slot, int))
+            self._finishing = own / self.device.bandwidth + 1.5 * self.device.launch_seconds
+            self._each_share = own / self.device.bandwidth / SHARES_OF_EQUAL_COST
 
-        # Lanes go to each axis that some access is contiguous along, and then from the inside outwards.
-        contiguous = {access.strides[0][1] for access in self._profile.accesses if access.strides and access.strides[0][0] == 1}
-        room = min(2048, self.device.max_tile)
-        for cap, wanted in ((32, contiguous), (room, None)):
-            for n in reversed(self.free):
-                if wanted is None or f"{self.axes[n].name}.inner" in wanted:
-                    lanes[n] = max(lanes[n], min(self.widest[n], cap, room * lanes[n] // math.prod(lanes)))
+        contiguous = {lane for access in self._profile.accesses for step, lane in access.strides if step == 1}
+        square = [n for n in self.free if f"{self.axes[n].name}.inner" in contiguous]
+        seeds = [self._filled(lanes, first, size) for first in ([], square) for size in (2048, self.device.max_tile)]
+        return min(seeds, key=self.estimate)
+
+    def _filled(self, resident: list[int], first: list[int], size: int) -> Tiling:
+        """Grow a tile to `size`: by a warp's worth along each of the `first` axes, and then from the inside outwards."""
+        lanes, size = resident.copy(), min(size, self.device.max_tile)
+        for axes, cap in ((first, WARP), (self.free, size)):
+            for n in reversed(axes):
+                lanes[n] = max(lanes[n], min(self.widest[n], cap, size * lanes[n] // math.prod(lanes)))
         warps = min(max(math.prod(lanes) // 1024, USUAL_WARPS), 16)
         return Tiling(tuple(lanes), warps, 4 * self.device.processors)
 
@@ -304,6 +311,7 @@ class Structure:
             stages = tiling.stages if self._pipelined(extents) else 1
             cost = price(self._profile, Shape(extents, tiling.warps, stages, interior), self.device)
             total = cost.seconds + self.device.launch_seconds + self._finishing
+            total += self._each_share * math.prod(self._shares(tiling).values())
             self._estimates[tiling] = total * (1 if tiling.warps == USUAL_WARPS else UNUSUAL_PENALTY)
         return self._estimates[tiling]
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import sympy
 import torch
 
-from tfuse.graph.extents import hint, product
+from tfuse.graph.extents import canonical, hint, product
 from tfuse.graph.index import ALWAYS, NEVER, Atom, Axis, Div, Guards, Index, Loaded
 from tfuse.graph.pointwise import OPS
 from tfuse.sched.monoids import MONOIDS, identity
@@ -55,6 +55,7 @@ class Printer:
         self.terms: ChainMap[Hashable, Term] = ChainMap()  # of values, axes and text that is already in a variable
         self.proven: Guards = ALWAYS
         self.stored = {value.buffer for value, _ in nest.body.walk() if value.op == "store"}
+        self.eviction = ""  # the cache policy of the access being printed
         self.widen = ".to(tl.int64)" * writer.wide
 
     def print(self, program: str) -> None:
@@ -91,6 +92,7 @@ class Printer:
 
     def steps(self, block: Block) -> None:
         for step in block.steps:
+            self.eviction = f'eviction_policy="evict_{block.evict[step]}"' if isinstance(step, Value) and step in block.evict else ""
             if isinstance(step, Block):
                 self.loop(step)
             elif step in block.prefetched:
@@ -121,7 +123,9 @@ class Printer:
         name = self.writer.name(axis.name)
         stages = f", num_stages={loop.leaf.stages}" * (loop.leaf.stages > 1 and not loop.leaf.explicit)
         with self.scope(f"for {name} in tl.range({self.writer.size(axis.extent)}{stages}):"):
-            self.terms[axis] = self.let(axis.name, name + self.widen)
+            position = name + self.widen
+            last = self.writer.size(canonical(axis.extent - 1)) if loop.backwards else ""
+            self.terms[axis] = self.let(axis.name, f"{last} - {position}" if last else position)
             self.block(loop)
 
     def update(self, update: Value) -> None:
@@ -201,7 +205,7 @@ class Printer:
         mask, value = self.condition(store.guards), self.terms[store.sources[0]]
         address = self.address(store, mask, value, Term("", self.lanes(store.over) or None))
         text = value.text if store.sources[0].dtype == store.dtype else _narrowed(value.text, store.dtype)
-        arguments = ", ".join(filter(None, [address.text, text, mask.text]))
+        arguments = ", ".join(filter(None, [address.text, text, mask.text, "" if store.arg[1] else self.eviction]))
         if store.buffer in self.nest.schedule._domain.loaded:
             # Several warps may hold one element, and all must have read it.
             self.writer.line("tl.debug_barrier()")
@@ -226,7 +230,7 @@ class Printer:
             case "load":
                 mask = self.condition(value.guards)
                 address = self.address(value, mask)
-                text = f"tl.load({', '.join(filter(None, [address.text, mask.text]))})"
+                text = f"tl.load({', '.join(filter(None, [address.text, mask.text, self.eviction]))})"
                 text += f".to({_type(value.dtype)})" * (value.dtype != value.buffer.dtype)
                 stem, lanes = "x", address.lanes
             case "map":

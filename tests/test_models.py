@@ -1,0 +1,41 @@
+import copy
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from harness import DEVICE, assert_matches, compile_for_the_gpu
+
+import tfuse
+
+
+def loss_and_gradients(model, run, tokens):
+    output = run(input_ids=tokens, labels=tokens, use_cache=False)
+    return [output.logits, output.loss, *torch.autograd.grad(output.loss, list(model.parameters()))]
+
+
+def check_language_model(model, tokens):
+    wide = copy.deepcopy(model).double()
+    exact, eager = loss_and_gradients(wide, wide, tokens), loss_and_gradients(model, model, tokens)
+    with tfuse.record() as plans:
+        actual = loss_and_gradients(model, torch.compile(model, backend="tfuse"), tokens)
+    assert sum(plan.launches for plan in plans) > 0
+    assert not [op for plan in plans for op in plan.fallbacks]
+    for name, *results in zip(["logits", "loss", *dict(model.named_parameters())], actual, eager, exact, strict=True):
+        assert_matches(*results, name)
+    compile_for_the_gpu(plans)
+
+
+@pytest.mark.pretrained
+def test_pretrained_distilgpt2():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "distilbert/distilgpt2"
+    tokens = AutoTokenizer.from_pretrained(name)("A compiler should never give a wrong number.", return_tensors="pt")
+    check_language_model(AutoModelForCausalLM.from_pretrained(name).to(DEVICE).eval(), tokens.input_ids.to(DEVICE))
+
+
+def test_the_demo(capsys):
+    demo = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "demo.py"))
+    assert demo["main"]() == 0
+    assert capsys.readouterr().out.count("fallbacks: none") == 2

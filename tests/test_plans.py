@@ -1,0 +1,110 @@
+"""The structure of full-size plans: launches, bytes moved, vector widths. Nothing here runs or is timed."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import kernels, meta
+
+import tfuse
+
+M, N = 8192, 2048
+BYTES = M * N * 2
+
+
+def plans(fn, *args):
+    return tfuse.explain(fn, *args).plans
+
+
+def passes(plan):
+    return sum(segment.bytes for segment in kernels(plan)) / BYTES
+
+
+def swiglu(x):
+    gate, value = x.chunk(2, -1)
+    return F.silu(gate) * value
+
+
+def rope(x):
+    low, high = x.view(M, -1, 128).chunk(2, -1)
+    return torch.cat([low * 0.6 - high * 0.8, high * 0.6 + low * 0.8], -1)
+
+
+def block_scale(x):
+    blocks = x.view(M, -1, 64)
+    return blocks / blocks.abs().amax(-1, keepdim=True)
+
+
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (lambda x: F.gelu(x * 2 + 1), 2),
+        (lambda x: x.softmax(-1), 2),
+        (lambda x: F.layer_norm(x, (N,)), 2),
+        (lambda x: x.t().contiguous(), 2),
+        (lambda x: x.sum(1), 1),
+        (lambda x: x.cumsum(1), 2),
+        (swiglu, 1.5),
+        (rope, 2),
+        (block_scale, 2),
+    ],
+)
+def test_one_launch_moves_each_byte_once_in_wide_accesses(fn, expected):
+    (plan,) = plans(fn, meta(M, N))
+    assert plan.launches == 1
+    assert passes(plan) == pytest.approx(expected, rel=0.02)
+    report = kernels(plan)[0].compile("sm_90")
+    assert (report.spills, report.load_widths) == (0, (16,))
+
+
+def test_a_norms_backward_reads_its_inputs_once_for_all_three_gradients():
+    args = meta(M, N, grad=True), meta(N, grad=True), meta(N, grad=True)
+    forward, backward = plans(lambda x, w, b: F.layer_norm(x, (N,), w, b), *args)
+    assert (forward.launches, backward.launches) == (1, 2)
+    assert passes(backward) < 3.6
+
+
+def test_cross_entropy_stores_nothing_large_but_the_gradient():
+    args = meta(512, 32768, grad=True), meta(512, dtype=torch.int64)
+    forward, backward = plans(lambda x, labels: F.cross_entropy(x.float(), labels), *args)
+    assert passes(forward) < 1.1
+    assert (backward.launches, round(passes(backward), 1)) == (1, 2)
+
+
+def test_a_cheap_value_is_recomputed_and_a_dear_small_one_is_stored():
+    (cheap,) = plans(lambda x: ((y := x.float() * 2).sum(0), y.t().contiguous().bfloat16() @ x), meta(M, N))
+    assert sum(segment.bytes for segment in kernels(cheap)) < 4 * BYTES
+    (dear,) = plans(lambda x, table: x + table.sum(0), meta(M, N), meta(4096, N))
+    assert passes(dear) < 2.7
+
+
+def test_a_long_fold_is_spread_over_the_grid():
+    (plan,) = plans(lambda x: x.sum(), meta(M, N))
+    assert plan.launches == 2
+    assert "grid" in kernels(plan)[0].schedule.roles.values()
+
+
+def test_an_odd_length_is_unswitched_to_keep_its_accesses_wide():
+    (plan,) = plans(lambda x: x + 1, meta(M * N * 4 + 3))
+    assert 16 in kernels(plan)[0].compile("sm_90").load_widths
+
+
+def test_symbolic_shapes_keep_accesses_wide():
+    plan = tfuse.fuse(lambda x, b: swiglu(x + b)).plan(meta(M - 1, 6000 * 2 - 32), meta(6000 * 2 - 32))
+    assert kernels(plan)[0].compile("sm_90").load_widths == (16,)
+
+
+def test_equal_layers_share_their_kernels():
+    def layers(count):
+        def fn(x, w):
+            for _ in range(count):
+                x = x + F.gelu(F.layer_norm(x, (N,)) @ w)
+            return x
+
+        return plans(fn, meta(M, N), meta(N, N))[0]
+
+    assert layers(4).source.count("@launchable") == layers(12).source.count("@launchable")
+
+
+def test_independent_tensors_share_a_launch():
+    (plan,) = plans(lambda xs: [x * 2 for x in xs], [meta(64 * n, 96) for n in range(1, 20)])
+    assert plan.launches == 1
