@@ -52,7 +52,8 @@ class ChangePoint:
 
 def change_points(values: Sequence[float], tolerance: float = TOLERANCE) -> list[ChangePoint]:
     """Where a series moves to a new level and stays there for two runs or more, by PELT on its logarithm."""
-    import ruptures  # a machine that only measures need not have it
+    # A machine that only measures need not have it.
+    import ruptures  # type: ignore[import-untyped]
 
     if len(values) < 4:
         return []

@@ -20,7 +20,12 @@ const ratioAxis = (title, more = {}) =>
 
 /** An axis of names, which may repeat or look like numbers. Traces give positions on it. */
 const namesAxis = (names, more = {}) =>
-  axis("", { tickvals: names.map((_, n) => n), ticktext: names.map(plain), range: [-0.6, names.length - 0.4], ...more });
+  axis("", {
+    tickvals: names.map((_, n) => n),
+    ticktext: names.map(plain),
+    range: [-0.6, names.length - 0.4],
+    ...more,
+  });
 
 const DASHED = { color: "#5d6879", width: 1, dash: "dash" };
 const levelLine = (y) => ({ type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: DASHED });
@@ -30,10 +35,17 @@ function backendTrace(backend, more) {
   const { title, color, symbol } = BACKENDS[backend];
   const ours = backend === "tfuse";
   const marker = { color, symbol, size: ours ? 9 : 7 };
-  return { name: title, marker, line: { color, width: ours ? 2.5 : 1.3 }, zorder: ours ? 1 : 0, hoverinfo: "text", ...more };
+  return {
+    name: title,
+    marker,
+    line: { color, width: ours ? 2.5 : 1.3 },
+    zorder: ours ? 1 : 0,
+    hoverinfo: "text",
+    ...more,
+  };
 }
 
-/** The chart is drawn by `drawCharts`, once it is on the page. A point's `customdata` names the workload it opens, in `run` if given. */
+/** `drawCharts` draws it once it is on the page. A click opens the workload in `customdata`, in `run` if given. */
 function chart(traces, layout, height = 340, run = null) {
   const element = h("div", { class: "chart", style: `height: ${height}px` });
   const common = {
@@ -45,7 +57,8 @@ function chart(traces, layout, height = 340, run = null) {
   pendingCharts.push(async () => {
     await Plotly.newPlot(element, traces, { ...common, ...layout }, { responsive: true, displayModeBar: false });
     element.on?.("plotly_click", ({ points: [point] }) => {
-      if (point.customdata) location.hash = address({ view: "workload", workload: point.customdata, ...(run && { run: run.id }) });
+      if (point.customdata)
+        location.hash = address({ view: "workload", workload: point.customdata, ...(run && { run: run.id }) });
     });
   });
   return element;

@@ -37,7 +37,7 @@ const shiftsOf = (run) => DATA.shifts.filter((shift) => DATA.runs[shift.first].e
 /** The workloads that have a copy beside them and count towards the headline: no models and no sweep. */
 const judged = (run) => [...run.workloads.values()].filter((each) => !each.sweep && each.family !== "model");
 
-/** Peers do not change with tfuse's commits, so a run that skipped one borrows it from the nearest run of its series. */
+/** Peers do not change with tfuse, so a run that skipped one borrows it from another run of its series. */
 function lookUp(run, name, backend) {
   const found = own(run, name, backend);
   if (found || backend === "tfuse") return found;
@@ -47,7 +47,10 @@ function lookUp(run, name, backend) {
 }
 
 /** tfuse's result in the latest earlier run that has one. */
-const previous = (run, name) => earlier(run).map((other) => own(other, name)).find(Boolean);
+const previous = (run, name) =>
+  earlier(run)
+    .map((other) => own(other, name))
+    .find(Boolean);
 
 /** Models and sweeps are measured less often. This finds the latest run, up to `run`, with such workloads. */
 function latestWith(run, wanted) {
@@ -86,5 +89,6 @@ function fastestPeer(run, name) {
 }
 
 const sourceOf = (segment) => DATA.sources[segment.source];
-const sameKernels = (a, b) => String(a.segments.map((each) => each.source)) === String(b.segments.map((each) => each.source));
+const sameKernels = (a, b) =>
+  String(a.segments.map((each) => each.source)) === String(b.segments.map((each) => each.source));
 const runOptions = (runs) => runs.map((run) => [run.id, `${run.name} ${run.subject}`.trim()]).reverse();

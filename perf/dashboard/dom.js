@@ -51,7 +51,11 @@ function table(titles, rows) {
     const keys = row.map((item, column) => (classOf(column) ? item?.sortsBy : cells[column].textContent));
     return { element: h("tr", {}, cells), keys };
   });
-  const body = h("tbody", {}, lines.map((line) => line.element));
+  const body = h(
+    "tbody",
+    {},
+    lines.map((line) => line.element),
+  );
   const heads = titles.map((title, column) =>
     h("th", { class: classOf(column) }, h("button", { click: () => sort(column) }, title.replace(/^>/, ""))),
   );

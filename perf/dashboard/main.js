@@ -27,14 +27,18 @@ function render() {
   if (shown.hash === location.hash) return shown.drawn;
   const view = VIEWS.has(state().get("view")) ? state().get("view") : "overview";
   const run = runById(state().get("run")) ?? DATA.runs.at(-1);
-  const tabs = [...VIEWS].filter(([, { title }]) => title).map(([name, { title }]) => {
-    const current = name === (view === "workload" ? "workloads" : view);
-    return h("a", { href: address({ view: name }), "aria-current": current && "page" }, title);
-  });
+  const tabs = [...VIEWS]
+    .filter(([, { title }]) => title)
+    .map(([name, { title }]) => {
+      const current = name === (view === "workload" ? "workloads" : view);
+      return h("a", { href: address({ view: name }), "aria-current": current && "page" }, title);
+    });
   const problems = DATA.problems.map((problem) => h("div", {}, problem));
   const content = [
     problems.length > 0 && h("section", { class: "warning" }, h("h2", {}, "Left out of this page"), problems),
-    ...(run ? VIEWS.get(view).build(run) : [panel("No runs yet", "Record one on a GPU:", h("pre", {}, "python -m perf run"))]),
+    ...(run
+      ? VIEWS.get(view).build(run)
+      : [panel("No runs yet", "Record one on a GPU:", h("pre", {}, "python -m perf run"))]),
   ];
   const main = document.querySelector("main");
   const stale = [...main.querySelectorAll(".chart")];

@@ -46,14 +46,23 @@ function regressionCard(changes) {
   const since = new Set(compared.map((each) => each.before.run.name));
   const title = `Regressions${since.size === 1 ? ` since ${[...since][0]}` : ""}`;
   const faster = changes.filter((each) => each.verdict === "faster").length;
-  return card(title, String(regressed || "None"), regressed ? "bad" : "good", `${compared.length} compared, ${faster} faster`);
+  return card(
+    title,
+    String(regressed || "None"),
+    regressed ? "bad" : "good",
+    `${compared.length} compared, ${faster} faster`,
+  );
 }
 
 function familyChart(run) {
   const families = [...new Set(judged(run).map((each) => each.family))];
   const traces = ["tfuse", ...PEERS].map((backend) => {
     const means = families.map((family) =>
-      geometricMean(judged(run).filter((each) => each.family === family).map(({ name }) => overCopy(run, name, backend))),
+      geometricMean(
+        judged(run)
+          .filter((each) => each.family === family)
+          .map(({ name }) => overCopy(run, name, backend)),
+      ),
     );
     const hovertext = means.map((mean) => `${BACKENDS[backend].title}: ${times(mean)} a copy`);
     // Bars rise from the copy's level, which on a logarithmic axis is their natural zero.
@@ -67,13 +76,15 @@ function familyChart(run) {
 function weakestTable(run) {
   const pairs = judged(run).map(({ name }) => difference(name, fastestPeer(run, name), own(run, name)));
   const weakest = pairs.filter((each) => Number.isFinite(each.ratio)).sort((a, b) => b.ratio - a.ratio);
-  const rows = weakest.slice(0, 9).map((each) => [
-    workloadLink(each.name),
-    timeCell(each.after),
-    timeCell(each.before, run),
-    ratioCell(each.ratio, each.verdict, times),
-    number(overCopy(run, each.name, "tfuse"), times),
-  ]);
+  const rows = weakest
+    .slice(0, 9)
+    .map((each) => [
+      workloadLink(each.name),
+      timeCell(each.after),
+      timeCell(each.before, run),
+      ratioCell(each.ratio, each.verdict, times),
+      number(overCopy(run, each.name, "tfuse"), times),
+    ]);
   return rows.length
     ? table(["Workload", ">tfuse µs", ">Fastest peer µs", ">Over peer", ">Over copy"], rows)
     : note("No peer has been measured.");
@@ -96,7 +107,11 @@ function modelsPanel(chosen) {
   });
   const titles = backends.map((backend) => `>${BACKENDS[backend].title} ms`);
   const more = [">tfuse over fastest peer", ">tfuse peak GB", ">tfuse first step s"];
-  return panel("Whole models, one training step", run !== chosen && `From ${run.name}.`, table(["Model", ...titles, ...more], rows));
+  return panel(
+    "Whole models, one training step",
+    run !== chosen && `From ${run.name}.`,
+    table(["Model", ...titles, ...more], rows),
+  );
 }
 
 function overview(run) {
@@ -104,7 +119,9 @@ function overview(run) {
   const changes = names.map((name) => difference(name, previous(run, name), own(run, name)));
   const alarms = changes.filter((each) => isRegression(each) || each.verdict === "still broken").sort(worstFirst);
   const standings = PEERS.map((peer) => standing(run, peer));
-  const floors = judged(run).map(({ name }) => overCopy(run, name, "tfuse")).filter(Number.isFinite);
+  const floors = judged(run)
+    .map(({ name }) => overCopy(run, name, "tfuse"))
+    .filter(Number.isFinite);
   const floor = floors.length ? times(geometricMean(floors)) : "–";
   const about = [run.name, run.subject, run.date, run.environment].filter(Boolean).join(" · ");
   return [
@@ -120,7 +137,11 @@ function overview(run) {
     judged(run).length > 0 &&
       columns(
         panel("GPU time over a copy's", "A copy moves each input and output once. Lower is better.", familyChart(run)),
-        panel("Where tfuse is weakest", "Its GPU time over the fastest peer's. Italics are from another run.", weakestTable(run)),
+        panel(
+          "Where tfuse is weakest",
+          "Its GPU time over the fastest peer's. Italics are from another run.",
+          weakestTable(run),
+        ),
       ),
     modelsPanel(run),
   ];
@@ -152,7 +173,10 @@ function workloadsView(run) {
     ];
   });
   const titles = Object.values(BACKENDS).map((backend) => `>${backend.title}`);
-  const all = table(["Workload", "Family", ...titles, ">Over copy", ">Over fastest peer", ">Launches", ">Host µs"], rows);
+  const all = table(
+    ["Workload", "Family", ...titles, ">Over copy", ">Over fastest peer", ">Launches", ">Host µs"],
+    rows,
+  );
   const input = (event) => {
     for (const row of all.querySelectorAll("tbody tr")) {
       row.hidden = !`${row.cells[0].textContent} ${row.cells[1].textContent}`.includes(event.target.value.trim());
@@ -160,9 +184,11 @@ function workloadsView(run) {
   };
   const filter = h("input", { type: "search", placeholder: "Filter by name or family", "aria-label": "Filter", input });
   const names = judged(run).map((each) => each.name);
-  const about = "The last four columns are tfuse's. Times in italics come from the nearest run that measured that peer.";
+  const about =
+    "The last four columns are tfuse's. Times in italics come from the nearest run that measured that peer.";
   return [
-    names.length > 0 && panel("GPU time over a copy's", "Further left is better. Click a point to open it.", dotChart(run, names)),
+    names.length > 0 &&
+      panel("GPU time over a copy's", "Further left is better. Click a point to open it.", dotChart(run, names)),
     panel("GPU microseconds", about, controls(filter), all),
   ];
 }
@@ -176,10 +202,17 @@ function sweepChart(run, points, varied) {
       const time = micro(lookUp(run, name, backend)?.median ?? NaN);
       return `${plain(name)}, ${BACKENDS[backend].title}: ${time} µs, ${times(y[n])} a copy`;
     });
-    return y.some(Number.isFinite) && backendTrace(backend, { mode: "lines+markers", x, y, customdata: names, hovertext });
+    return (
+      y.some(Number.isFinite) && backendTrace(backend, { mode: "lines+markers", x, y, customdata: names, hovertext })
+    );
   });
   const xaxis = axis(plain(varied), { type: "log", tickvals: x, ticktext: x.map(String), tickangle: -45 });
-  return chart(traces.filter(Boolean), { xaxis, yaxis: ratioAxis(""), shapes: [levelLine(1)], showlegend: true }, 300, run);
+  return chart(
+    traces.filter(Boolean),
+    { xaxis, yaxis: ratioAxis(""), shapes: [levelLine(1)], showlegend: true },
+    300,
+    run,
+  );
 }
 
 function sweepsView(chosen) {
@@ -215,7 +248,9 @@ function costView(run) {
       x: members.map((each) => each.predicted),
       y: members.map((each) => each.median),
       customdata: members.map((each) => each.workload),
-      hovertext: members.map((each) => `${plain(each.workload)}: ${micro(each.predicted)} predicted, ${micro(each.median)} measured`),
+      hovertext: members.map(
+        (each) => `${plain(each.workload)}: ${micro(each.predicted)} predicted, ${micro(each.median)} measured`,
+      ),
       hoverinfo: "text",
     };
   });
@@ -224,18 +259,25 @@ function costView(run) {
   traces.push({ x: ends, y: ends, mode: "lines", line: DASHED, showlegend: false, hoverinfo: "skip" });
   const scale = { type: "log", dtick: "D2", minorloglabels: "complete" };
   const layout = { xaxis: axis("Predicted µs", scale), yaxis: axis("Measured µs", scale) };
-  const rows = [...results].sort((a, b) => miss(b) - miss(a)).slice(0, 16).map((each) => [
-    workloadLink(each.workload),
-    number(each.predicted, micro),
-    timeCell(each),
-    number(each.median / each.predicted, times),
-  ]);
+  const rows = [...results]
+    .sort((a, b) => miss(b) - miss(a))
+    .slice(0, 16)
+    .map((each) => [
+      workloadLink(each.workload),
+      number(each.predicted, micro),
+      timeCell(each),
+      number(each.median / each.predicted, times),
+    ]);
   const close = results.filter((each) => miss(each) <= 1.2).length;
   const about = `${close} of ${results.length} are within 20%. The typical miss is ${times(geometricMean(results.map(miss)))}.`;
   return [
     columns(
       panel("Predicted against measured time", about, chart(traces, layout, 490)),
-      panel("The largest misses", "Above 1× the model is too hopeful.", table(["Workload", ">Predicted µs", ">Measured µs", ">Ratio"], rows)),
+      panel(
+        "The largest misses",
+        "Above 1× the model is too hopeful.",
+        table(["Workload", ">Predicted µs", ">Measured µs", ">Ratio"], rows),
+      ),
     ),
   ];
 }

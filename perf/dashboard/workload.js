@@ -12,8 +12,8 @@ function diffLines(old, now) {
     }
   }
   const lines = [];
-  for (let i = 0, j = 0; i < old.length || j < now.length; ) {
-    if (old[i] === now[j]) lines.push([" ", old[i++]]), j++;
+  for (let i = 0, j = 0; i < old.length || j < now.length;) {
+    if (old[i] === now[j]) (lines.push([" ", old[i++]]), j++);
     else if (j === now.length || (i < old.length && common[i + 1][j] >= common[i][j + 1])) lines.push(["-", old[i++]]);
     else lines.push(["+", now[j++]]);
   }
@@ -24,12 +24,15 @@ function diffBlock(old, now) {
   const lines = diffLines(old, now);
   const near = (n) => lines.slice(Math.max(n - CONTEXT_LINES, 0), n + CONTEXT_LINES + 1).some(([mark]) => mark !== " ");
   const shown = lines.map(([mark, line], n) =>
-    near(n) ? tinted({ "+": "added", "-": "removed" }[mark], `${mark} ${line}`) : n > 0 && near(n - 1) && tinted("skipped", "  ⋯"),
+    near(n)
+      ? tinted({ "+": "added", "-": "removed" }[mark], `${mark} ${line}`)
+      : n > 0 && near(n - 1) && tinted("skipped", "  ⋯"),
   );
   return shown.some(Boolean) ? h("pre", { class: "diff" }, shown) : note("The plan and the kernels are the same.");
 }
 
-const segmentTitle = (segment) => `${segment.kind}: ${segment.ops.join(", ")}${segment.count > 1 ? ` (×${segment.count})` : ""}`;
+const segmentTitle = (segment) =>
+  `${segment.kind}: ${segment.ops.join(", ")}${segment.count > 1 ? ` (×${segment.count})` : ""}`;
 
 const planLines = (result) =>
   result.segments.flatMap((segment) => [
@@ -39,7 +42,9 @@ const planLines = (result) =>
   ]);
 
 function figuresTable(run, name) {
-  const results = Object.keys(BACKENDS).map((backend) => lookUp(run, name, backend)).filter(Boolean);
+  const results = Object.keys(BACKENDS)
+    .map((backend) => lookUp(run, name, backend))
+    .filter(Boolean);
   const seconds = (value) => number(value, (each) => fixed(each, 1));
   const rows = results.map((result) => [
     BACKENDS[result.backend].title,
@@ -53,10 +58,20 @@ function figuresTable(run, name) {
     megabytes(result.peak_bytes),
     number(result.error, (error) => error.toExponential(1)),
   ]);
-  const titles = ["GPU µs", "Noise band", "Over copy", "Launches", "Host µs", "Cold compile s", "Warm compile s", "Peak MB", "Error"];
-  const complaints = results.filter((result) => result.message).map((result) =>
-    h("pre", { class: "bad" }, `${BACKENDS[result.backend].title}: ${result.message}`),
-  );
+  const titles = [
+    "GPU µs",
+    "Noise band",
+    "Over copy",
+    "Launches",
+    "Host µs",
+    "Cold compile s",
+    "Warm compile s",
+    "Peak MB",
+    "Error",
+  ];
+  const complaints = results
+    .filter((result) => result.message)
+    .map((result) => h("pre", { class: "bad" }, `${BACKENDS[result.backend].title}: ${result.message}`));
   return [table(["Backend", ...titles.map((title) => `>${title}`)], rows), ...complaints];
 }
 
@@ -81,13 +96,27 @@ function planPanel(result) {
 }
 
 function profilePanel(run, name) {
-  const results = ["tfuse", ...PEERS].map((backend) => lookUp(run, name, backend)).filter((result) => result?.kernels.length);
+  const results = ["tfuse", ...PEERS]
+    .map((backend) => lookUp(run, name, backend))
+    .filter((result) => result?.kernels.length);
   const lists = results.map((result) => {
-    const rows = result.kernels.map((kernel) => [h("code", {}, kernel.name), number(kernel.launches), number(kernel.us, micro)]);
+    const rows = result.kernels.map((kernel) => [
+      h("code", {}, kernel.name),
+      number(kernel.launches),
+      number(kernel.us, micro),
+    ]);
     const title = h("summary", {}, BACKENDS[result.backend].title);
-    return h("details", { open: result.backend === "tfuse" && rows.length < 20 }, title, table(["Kernel", ">Launches", ">µs"], rows));
+    return h(
+      "details",
+      { open: result.backend === "tfuse" && rows.length < 20 },
+      title,
+      table(["Kernel", ">Launches", ">µs"], rows),
+    );
   });
-  return lists.length > 0 && panel("What ran on the GPU", "One call under the profiler, with the L2 cache as the last call left it.", lists);
+  return (
+    lists.length > 0 &&
+    panel("What ran on the GPU", "One call under the profiler, with the L2 cache as the last call left it.", lists)
+  );
 }
 
 function changesPanel(run, name) {
@@ -95,25 +124,33 @@ function changesPanel(run, name) {
   if (!base) return null;
   const [before, after] = [own(base, name), own(run, name)];
   const change = difference(name, before, after);
-  const about = Number.isFinite(change.ratio) && `${micro(before.median)} → ${micro(after.median)} µs (${percent(change.ratio)}): ${change.verdict}.`;
-  const body = before?.segments.length ? diffBlock(planLines(before), planLines(after)) : note(`${base.name} has no plan for it.`);
+  const about =
+    Number.isFinite(change.ratio) &&
+    `${micro(before.median)} → ${micro(after.median)} µs (${percent(change.ratio)}): ${change.verdict}.`;
+  const body = before?.segments.length
+    ? diffBlock(planLines(before), planLines(after))
+    : note(`${base.name} has no plan for it.`);
   return panel(`Changes from ${base.name} to ${run.name}`, about, controls(basePicker(run, base)), body);
 }
 
 function workloadView(run) {
   const name = state().get("workload");
   const workload = run.workloads.get(name);
-  if (!workload) return [panel(`${run.name} did not measure ${name}`, null, link("All workloads", { view: "workloads" }))];
+  if (!workload)
+    return [panel(`${run.name} did not measure ${name}`, null, link("All workloads", { view: "workloads" }))];
   const ours = own(run, name);
   const moved = lookUp(run, name, "copy")?.bytes;
-  const about = [workload.family, moved && `${fixed(moved / 1e6, 1)} MB at the least`, run.id].filter(Boolean).join(" · ");
+  const about = [workload.family, moved && `${fixed(moved / 1e6, 1)} MB at the least`, run.id]
+    .filter(Boolean)
+    .join(" · ");
   const shifts = shiftsOf(run).filter((shift) => shift.workload === name);
   const quoted = /^\w+$/.test(run.commit) ? run.commit : `'${run.commit.replaceAll("'", "'\\''")}'`;
   return [
     h("div", {}, h("h1", {}, name), note(about)),
     panel("Side by side", null, figuresTable(run, name)),
     ours && panel("Reproduce", null, h("pre", { id: "command" }, `git checkout ${quoted}\n${ours.command}`)),
-    seriesOf(run).length > 1 && panel("History", null, historyChart(run, name), shifts.length > 0 && shiftTable(shifts)),
+    seriesOf(run).length > 1 &&
+      panel("History", null, historyChart(run, name), shifts.length > 0 && shiftTable(shifts)),
     ours?.segments.length > 0 && changesPanel(run, name),
     ours?.segments.length > 0 && planPanel(ours),
     profilePanel(run, name),

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import torch
@@ -46,6 +47,8 @@ def run(request: Request, instruments: Instruments, console: Console) -> bool:
     part, parts = request.part
     entries = suites.select(request.suite, request.pattern)[part - 1 :: parts]
     header = _header(request, instruments.name())
+    if "tfuse" in request.backends and not entry_points(group="torch_dynamo_backends", name="tfuse"):
+        raise UsageError("torch.compile does not know tfuse; install it with `pip install --no-deps -e .`")
     jobs = [Job(entry, backend) for entry in entries for backend in request.backends]
     jobs = [job for job in jobs if not (job.backend == COPY and job.entry.load().model)]
     if request.resume:

@@ -104,6 +104,6 @@ class Cuda:
             self.synchronize()
         times: dict[str, list[float]] = defaultdict(list)
         for event in profiler.events():
-            if event.device_type == torch.autograd.DeviceType.CUDA:
+            if event.device_type == torch.autograd.DeviceType.CUDA:  # type: ignore[attr-defined]
                 times[event.name[:100]].append(event.device_time)
         return [Kernel(name, len(each), round(sum(each), 2)) for name, each in times.items()]

@@ -174,6 +174,12 @@ def test_without_git_the_commit_must_be_given(file, tmp_path, monkeypatch, capsy
     assert not (tmp_path / "out").exists()
 
 
+def test_a_tfuse_that_is_not_installed_is_refused_before_anything_starts(run, monkeypatch, capsys):
+    monkeypatch.setattr("perf.measure.command.entry_points", lambda **_: [])
+    assert run() == (2, [])
+    assert "pip install" in capsys.readouterr().err
+
+
 def test_without_a_gpu_it_says_so(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert main(["run"]) == 2
