@@ -7,7 +7,7 @@ TORCH ?= torch==2.11.*
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint
+.PHONY: demo test lint gate dashboard
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -25,3 +25,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gate: $(READY)
+	$(BIN)/python -m perf gate
+
+dashboard: $(READY)
+	$(BIN)/python -m perf dashboard

@@ -34,7 +34,9 @@ def duplicate(tensor, dtype=None):
 
 def observe(fn, args, wide=False):
     """The outputs, the inputs afterwards, and the gradients."""
-    args = tree_map_only(torch.Tensor, lambda t: duplicate(t, torch.float64 if wide and t.is_floating_point() else None), args)
+    args = tree_map_only(
+        torch.Tensor, lambda t: duplicate(t, torch.float64 if wide and t.is_floating_point() else None), args
+    )
     inputs = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
     outputs = tree_leaves(fn(*args))
     roots = [output for output in outputs if isinstance(output, torch.Tensor) and output.requires_grad]

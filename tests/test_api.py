@@ -98,7 +98,11 @@ def test_a_second_derivative_raises():
 
 
 def test_an_op_without_a_lowering_runs_through_pytorch():
-    plans = check(lambda x: (x * 2).sort(1).values + x.median(), param(4, 7).detach(), fallbacks=["aten.sort.default", "aten.median.default"])
+    plans = check(
+        lambda x: (x * 2).sort(1).values + x.median(),
+        param(4, 7).detach(),
+        fallbacks=["aten.sort.default", "aten.median.default"],
+    )
     assert plans[0].launches == 2
 
 
@@ -124,7 +128,9 @@ def test_a_cpu_scalar_is_an_operand_on_any_device():
 
 
 def test_a_changing_float_becomes_an_argument_of_the_kernel():
-    compiled = torch.compile(lambda x, scale: (x * scale).sin() + scale**0.5 / x.shape[0], backend="tfuse", dynamic=True)
+    compiled = torch.compile(
+        lambda x, scale: (x * scale).sin() + scale**0.5 / x.shape[0], backend="tfuse", dynamic=True
+    )
     with tfuse.record() as plans:
         for size, scale in ((5, 0.5), (7, 1.5), (9, 2.25)):
             x = param(size)
@@ -219,7 +225,9 @@ def test_the_schedule_option_sees_named_axes_and_may_decline():
     def schedule(segment):
         seen.append((segment.kind, segment.schedule.reset().axes))
         if segment.kind == "normalization":
-            return segment.schedule.reset().parallelize("i", "grid").split("j", 8).parallelize("j.inner", "lane").warps(1)
+            return (
+                segment.schedule.reset().parallelize("i", "grid").split("j", 8).parallelize("j.inner", "lane").warps(1)
+            )
         return None
 
     (plan,) = check(lambda x: tfuse.cut(x.softmax(1))[:, :3] + 1, rand(5, 20), schedule=schedule)

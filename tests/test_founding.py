@@ -83,7 +83,9 @@ def test_slices_that_are_empty_only_at_run_time():
 ZERO_SAFE = {
     "inner_split": lambda s: s.split("i", 4).parallelize("i.outer", "grid").parallelize("i.inner", "lane"),
     "outer_split": lambda s: s.split("j", 3, inner=False).parallelize("j.outer", "grid"),
-    "merge": lambda s: s.merge("i", "j", "m").split("m", 8).parallelize("m.inner", "lane").parallelize("m.outer", "grid"),
+    "merge": lambda s: (
+        s.merge("i", "j", "m").split("m", 8).parallelize("m.inner", "lane").parallelize("m.outer", "grid")
+    ),
     "merge_reordered": lambda s: s.reorder("j", "i").merge("j", "i", "m").parallelize("m", "grid"),
     "unroll": lambda s: s.split("j", 2).parallelize("j.inner", "unroll").unswitch("j.outer"),
     "pipeline": lambda s: s.split("j", 2).parallelize("j.inner", "lane").pipeline("j.outer", 3, explicit=True),

@@ -46,7 +46,9 @@ def test_many_additions_into_one_slot(dtype):
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="as in eager, a failed device assertion ends the CUDA context")
 @pytest.mark.parametrize("bad", [9, -10, 2**40])
-@pytest.mark.parametrize("fn", [lambda x, i: x[i] + 1, lambda x, i: x.index_put((i,), x[0]), lambda x, i: x.t().scatter(1, i[:, None], 1.0)])
+@pytest.mark.parametrize(
+    "fn", [lambda x, i: x[i] + 1, lambda x, i: x.index_put((i,), x[0]), lambda x, i: x.t().scatter(1, i[:, None], 1.0)]
+)
 def test_an_index_out_of_range_raises_and_is_not_followed(fn, bad):
     with pytest.raises(IndexError, match="out of range") as raised:
         tfuse.fuse(fn)(rand(9, 2), torch.tensor([1, bad]))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import DEVICE, assert_matches, compile_for_the_gpu
 
 import tfuse
@@ -11,7 +12,10 @@ import tfuse
 
 def loss_and_gradients(model, run, tokens):
     output = run(input_ids=tokens, labels=tokens, use_cache=False)
-    return [output.logits, output.loss, *torch.autograd.grad(output.loss, list(model.parameters()))]
+    loss = output.loss
+    if model.dtype == torch.float64:  # transformers computes its loss in float32 whatever the model's dtype.
+        loss = F.cross_entropy(output.logits[0, :-1], tokens[0, 1:])
+    return [output.logits, loss, *torch.autograd.grad(loss, list(model.parameters()))]
 
 
 def check_language_model(model, tokens):

@@ -93,6 +93,10 @@ def test_symbolic_shapes_keep_accesses_wide():
     assert kernels(plan)[0].compile("sm_90").load_widths == (16,)
 
 
+def test_a_symbolic_plan_reports_the_sizes_it_was_traced_at():
+    assert passes(tfuse.fuse(lambda x: x + 1).plan(meta(M - 3, N - 16))) == pytest.approx(2, rel=0.02)
+
+
 def test_equal_layers_share_their_kernels():
     def layers(count):
         def fn(x, w):

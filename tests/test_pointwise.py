@@ -6,16 +6,81 @@ import torch.nn.functional as F
 from harness import DEVICE, check, check_fused, duplicate, param, rand
 
 import tfuse
+from tfuse.segment import merging, seeds
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.5, math.inf, -math.inf, math.nan]
 
-UNARY = """abs neg sign sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh
-tanh asinh acosh atanh erf erfc erfinv sigmoid relu floor ceil trunc round frac square isnan isinf isfinite signbit
-nan_to_num logical_not""".split()
-BINARY = """add sub mul div maximum minimum atan2 hypot copysign fmod remainder floor_divide pow logaddexp eq ne lt le gt
-ge logical_and logical_or logical_xor""".split()
+UNARY = [
+    "abs",
+    "neg",
+    "sign",
+    "sqrt",
+    "rsqrt",
+    "reciprocal",
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log2",
+    "log10",
+    "log1p",
+    "sin",
+    "cos",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "sinh",
+    "cosh",
+    "tanh",
+    "asinh",
+    "acosh",
+    "atanh",
+    "erf",
+    "erfc",
+    "erfinv",
+    "sigmoid",
+    "relu",
+    "floor",
+    "ceil",
+    "trunc",
+    "round",
+    "frac",
+    "square",
+    "isnan",
+    "isinf",
+    "isfinite",
+    "signbit",
+    "nan_to_num",
+    "logical_not",
+]
+BINARY = [
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "maximum",
+    "minimum",
+    "atan2",
+    "hypot",
+    "copysign",
+    "fmod",
+    "remainder",
+    "floor_divide",
+    "pow",
+    "logaddexp",
+    "eq",
+    "ne",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "logical_and",
+    "logical_or",
+    "logical_xor",
+]
 ACTIVATIONS = [F.gelu, lambda x: F.gelu(x, approximate="tanh"), F.silu, F.softplus, F.leaky_relu, F.elu, F.hardtanh]
 ACTIVATIONS += [F.mish, F.hardswish, torch.tanh, torch.sigmoid, torch.relu, lambda x: x.clamp(-1, 0.5), lambda x: x**3]
 
@@ -34,7 +99,9 @@ def test_binary_ops_broadcast(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_activations_and_their_gradients(dtype):
-    check(lambda xs: [f(x) for f, x in zip(ACTIVATIONS, xs, strict=True)], [param(70, dtype=dtype) for _ in ACTIVATIONS])
+    check(
+        lambda xs: [f(x) for f, x in zip(ACTIVATIONS, xs, strict=True)], [param(70, dtype=dtype) for _ in ACTIVATIONS]
+    )
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
@@ -72,7 +139,8 @@ def test_casts_give_eagers_bits(source):
     x = rand(200, dtype=source)
     x = x.abs() * 20 if source.is_floating_point else x
     targets = [torch.bool, *INTEGERS, *FLOATS]
-    for actual, dtype in zip(tfuse.fuse(lambda x: [x.to(dtype) for dtype in targets])(x), targets, strict=True):
+    results = tfuse.fuse(lambda x: [x.to(target) for target in targets])(x)
+    for actual, dtype in zip(results, targets, strict=True):
         assert torch.equal(actual, x.to(dtype)), dtype
 
 
@@ -97,6 +165,19 @@ def test_a_users_cast_rounds_and_nothing_else_does():
     assert torch.equal(rounded, (x * 3).float())
 
 
+def test_results_do_not_depend_on_the_cuts(monkeypatch):
+    def fn(x, w):
+        return (x * w + 1).exp() * x
+
+    x, w = rand(500, dtype=torch.bfloat16), rand(500, dtype=torch.bfloat16)
+    whole = tfuse.fuse(fn)(x, w)
+    monkeypatch.setattr(seeds, "MAX_SEED_NODES", 0)
+    monkeypatch.setattr(merging.Search, "run", lambda self: None)
+    in_pieces = tfuse.fuse(fn)
+    assert in_pieces.plan(x, w).launches == 4
+    assert (in_pieces(x, w) != whole).sum() <= 1  # a multiply and an add may be contracted
+
+
 def test_comparisons_see_eagers_rounded_values():
     a, b = rand(4000, dtype=torch.bfloat16), rand(4000, dtype=torch.bfloat16)
     assert tfuse.fuse(lambda a, b, total: a + b == total)(a, b, a + b).all()
@@ -113,7 +194,13 @@ def test_factories():
     def fn(x):
         like = {"device": x.device}
         ranges = torch.arange(3, 40, 4, **like), torch.arange(0, 1, 0.125, **like), torch.linspace(0, 1, 9, **like)
-        return *ranges, torch.full((2, 3), 0.3, dtype=torch.bfloat16, **like), x.new_ones(4), torch.zeros_like(x), x.tril()
+        return (
+            *ranges,
+            torch.full((2, 3), 0.3, dtype=torch.bfloat16, **like),
+            x.new_ones(4),
+            torch.zeros_like(x),
+            x.tril(),
+        )
 
     check(fn, rand(5, 7))
 

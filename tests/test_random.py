@@ -31,7 +31,9 @@ def assert_follows(samples, cdf):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_uniform_and_normal(dtype):
-    uniform, normal, scaled = draw(lambda x: (torch.rand_like(x), torch.randn_like(x), x.clone().uniform_(2, 6)), ones(dtype=dtype))
+    uniform, normal, scaled = draw(
+        lambda x: (torch.rand_like(x), torch.randn_like(x), x.clone().uniform_(2, 6)), ones(dtype=dtype)
+    )
     assert_follows(uniform, lambda x: x)
     assert_follows(normal, lambda x: (1 + torch.erf(x / math.sqrt(2))) / 2)
     assert_follows(scaled, lambda x: (x - 2) / 4)

@@ -63,7 +63,9 @@ def random_program(rng):
     sizes = [rng.choice([1, 2, 3, 4, 6, 7, 12, 17]) for _ in range(2)]
     shape = [rng.choice(sizes) for _ in range(rng.randint(1, 3))]
     generator = torch.Generator().manual_seed(rng.randrange(1 << 30))
-    inputs = [torch.randint(-3, 4, s, generator=generator).double().to(DEVICE) for s in (shape, shape[::-1], shape[-1:])]
+    inputs = [
+        torch.randint(-3, 4, s, generator=generator).double().to(DEVICE) for s in (shape, shape[::-1], shape[-1:])
+    ]
     inputs[1] = inputs[1].permute(*reversed(range(len(shape))))
     rng.shuffle(inputs)
     pool, steps = list(inputs), []

@@ -108,7 +108,9 @@ def test_scans(dim):
 
 
 def test_scans_that_are_read_out_of_order():
-    check(lambda x: (x.cumsum(1).flip(1) + 1, x.flatten().cumsum(0).view(9, -1) * 2, x.cumsum(0)[-1].exp()), rand(6, 45))
+    check(
+        lambda x: (x.cumsum(1).flip(1) + 1, x.flatten().cumsum(0).view(9, -1) * 2, x.cumsum(0)[-1].exp()), rand(6, 45)
+    )
 
 
 def test_one_trace_serves_rows_of_any_length():

@@ -60,7 +60,9 @@ def compile_module(
 
         return run
 
-    compiled = torch_private.compile_with_autograd(module, inputs, compiler, early_decompositions(options), choose_saved)
+    compiled = torch_private.compile_with_autograd(
+        module, inputs, compiler, early_decompositions(options), choose_saved
+    )
     if failures:  # AOTAutograd only logs a failure to compile backward.
         raise failures[0]
     return compiled, plans

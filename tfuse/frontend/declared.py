@@ -75,7 +75,10 @@ class Declaration:
     def _attempt(self, function: Callable[..., Any], options: Options, shapes: Shapes, hints: dict[str, int]) -> Trace:
         solved = {relation.name: relation.extent for relation in self.relations}
         sizes: dict[str, Any] = {name: shapes.size(name, hints[name]) for name in self.names if name not in solved}
-        sizes |= {name: eval(python(extent), {"max": torch.sym_max, "min": torch.sym_min}, sizes) for name, extent in solved.items()}
+        sizes |= {
+            name: eval(python(extent), {"max": torch.sym_max, "min": torch.sym_min}, sizes)
+            for name, extent in solved.items()
+        }
         with shapes.mode:
             device = planned_device(torch.device("meta"))
             fakes = [torch.empty([sizes.get(n, n) for n in i.shape], dtype=i.dtype, device=device) for i in self.inputs]
@@ -125,4 +128,6 @@ class Declaration:
             if found[name][0] != wanted:
                 places = {symbol(n): sympy.Symbol(place) for n, (_, place) in found.items()}
                 formula = "" if isinstance(extent, int) else f"{extent.xreplace(places)} = "
-                raise ShapeError(f"{found[name][1]} is {found[name][0]}, but the function needs {formula}{wanted}\n{line}")
+                raise ShapeError(
+                    f"{found[name][1]} is {found[name][0]}, but the function needs {formula}{wanted}\n{line}"
+                )

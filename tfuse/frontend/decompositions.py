@@ -240,7 +240,9 @@ def _uniform(like: Tensor, low: float = 0.0, high: float = 1.0, generator: None 
 
 @_decomposes(aten.normal_functional.default)
 def _normal(like: Tensor, mean: float = 0.0, std: float = 1.0, generator: None = None) -> Tensor:
-    return _laid_out_like(like, (_randn(like.shape, compute_dtype(like.dtype), like.device) * std + mean).to(like.dtype))
+    return _laid_out_like(
+        like, (_randn(like.shape, compute_dtype(like.dtype), like.device) * std + mean).to(like.dtype)
+    )
 
 
 @_decomposes(aten.bernoulli.p)

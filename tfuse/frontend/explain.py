@@ -42,7 +42,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanatio
     """
     parsed = Options.parse(options)
     if isinstance(fn, Fused):
-        inputs = fn._declared and fn._declared.inputs
+        inputs = fn._declared.inputs if fn._declared else None
         fused = Fused(fn._fn, inputs, replace(fn._options, **options)) if options else fn
         return Explanation((tuple(fused._plans(args, {})),))
     if not callable(fn):

@@ -42,7 +42,9 @@ def fuse(fn: Callable[..., Any] | None = None, /, inputs: Sequence[Input] | None
 class Fused:
     """Traces once for each structure of arguments, and again where a size breaks what a trace assumed."""
 
-    def __init__(self, fn: Callable[..., Any], inputs: Sequence[Input] | None, options: Options, static: bool = False) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], inputs: Sequence[Input] | None, options: Options, static: bool = False
+    ) -> None:
         if not callable(fn):
             raise ArgumentError(f"tfuse.fuse takes a function or a module, not {type(fn).__name__}")
         functools.update_wrapper(self, fn, updated=())
@@ -112,10 +114,12 @@ class Fused:
                 size(names[dim], tensor.size(dim), f"tensors[{n}].size({dim})") if known is None else known
                 for dim, known in enumerate(key.sizes)
             ]
-            return fake_tensor(key, extents, lambda dim: size(f"stride_{n}_{dim}", tensor.stride(dim), f"tensors[{n}].stride({dim})"))
+            return fake_tensor(
+                key, extents, lambda dim: size(f"stride_{n}_{dim}", tensor.stride(dim), f"tensors[{n}].stride({dim})")
+            )
 
         with shapes.mode:
-            fakes = list(itertools.starmap(fake, zip(itertools.count(), keys, call.tensors)))
+            fakes = list(map(fake, itertools.count(), keys, call.tensors))
         found = trace(call.on, fakes, shapes, self._options)
         guards = [guard for guard in dict.fromkeys(shapes.guards) if guard.free_symbols]
         reads = "".join(f"    {s.name} = {sources[s.name]}\n" for s in symbols_in(guards))
@@ -149,12 +153,16 @@ class _Call:
         try:
             hash(constants)
         except TypeError as error:
-            raise ArgumentError(f"an argument must be a tensor, hashable, or a list, tuple or dict of such: {error}") from None
+            raise ArgumentError(
+                f"an argument must be a tensor, hashable, or a list, tuple or dict of such: {error}"
+            ) from None
 
     def on(self, *tensors: torch.Tensor) -> Any:
         """Call the function with other tensors in the place of ours."""
         rest = iter(tensors[self.argument_count :])
-        with torch_private.reparametrized([(m, {name: next(rest) for name in s}) for m, s in zip(self.modules, self.state, strict=True)]):
+        with torch_private.reparametrized(
+            [(m, {name: next(rest) for name in s}) for m, s in zip(self.modules, self.state, strict=True)]
+        ):
             return self.on_arguments(*tensors[: self.argument_count])
 
     def on_arguments(self, *tensors: torch.Tensor) -> Any:
@@ -193,4 +201,6 @@ def _check_no_overlap(tensors: Sequence[torch.Tensor], mutated: Sequence[int], c
         for _, _, b in itertools.takewhile(lambda span, end=end: span[0] < end, spans[position + 1 :]):  # type: ignore[misc]
             if a in mutated or b in mutated:
                 labels = [*call.labels(), *["a tensor that the function captures"] * len(tensors)]
-                raise ArgumentError(f"{labels[a]} and {labels[b]} overlap in memory, and one is updated in place; clone the other")
+                raise ArgumentError(
+                    f"{labels[a]} and {labels[b]} overlap in memory, and one is updated in place; clone the other"
+                )

@@ -7,7 +7,7 @@ left to PyTorch as a call. Either way its results keep the shapes, dtypes and st
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -51,7 +51,7 @@ class _Importer:
         self.defined: dict[sympy.Symbol, Node] = {}
         self.hints: dict[sympy.Symbol, int] = {}
         self.known: set[sympy.Symbol] = set()
-        self.seeds: dict[torch.device, list[Node]] = {}
+        self.seeds: dict[torch.device, tuple[Traced, Iterator[int]]] = {}
         self.origin = Origin()
         self.coarse = False
 
@@ -135,6 +135,8 @@ class _Importer:
         except Unsupported as refusal:
             if ops.is_view(op):
                 return self.call(op, args, kwargs, fake, "no_op", "it is a view", aliases=True)
+            if op is aten.lift_fresh_copy.default and fake.is_cpu:
+                return self.call(op, args, kwargs, fake, "no_op", "it is a constant")
             tensors = [arg.fake for arg in pytree.tree_leaves(args) if isinstance(arg, Traced)]
             if not results and (not tensors or (op is aten._local_scalar_dense.default and tensors[0].is_cpu)):
                 return self.call(op, args, kwargs, fake, "no_op", "it only concerns numbers on the host")
@@ -156,11 +158,10 @@ class _Importer:
                 aten.randint.low, (*SEED_RANGE, [count]), {"device": fake.device}, fake.new_empty(count),
                 "library", "it draws seeds from PyTorch's generator",
             )  # fmt: skip
-            build = Builder(fake.device, self.origin)
-            self.seeds[fake.device] = [drawn, *(build.slice(drawn.node, 0, n, 1) for n in range(count))]
-        drawn, node = self.seeds[fake.device][0], self.seeds[fake.device].pop()
-        position = node.attr[1] if node.op == "slice" else 0
-        return Traced(Builder(fake.device, self.origin).reshape(node, ()), drawn.fake[position], drawn)
+            self.seeds[fake.device] = drawn, iter(range(count))
+        drawn, unused = self.seeds[fake.device]
+        position, build = next(unused), Builder(fake.device, self.origin)
+        return Traced(build.reshape(build.slice(drawn.node, 0, position, 1), ()), drawn.fake[position], drawn)
 
     def fused(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
         """Raises `Unsupported` if the op, or any piece of it, has no lowering."""
@@ -235,7 +236,9 @@ class _Importer:
             if value.base is None:
                 return Operand(len(tensors) - 1)
             offset = canonical(self.number(value.fake.storage_offset()) - self.number(value.base.fake.storage_offset()))
-            return Operand(len(tensors) - 1, (self.shape(value.fake.shape), tuple(map(self.number, value.fake.stride())), offset))
+            return Operand(
+                len(tensors) - 1, (self.shape(value.fake.shape), tuple(map(self.number, value.fake.stride())), offset)
+            )
 
         given, named = argument(args), tuple((name, argument(value)) for name, value in kwargs.items())
         call = Call(op, given, named, kind, reason, aliases, torch_private.is_mutable(op))
@@ -264,7 +267,11 @@ class _Importer:
                 self.known |= new
                 defines.append((new.pop(), template))
         how = Result(path, tuple(defines), is_tensor)
-        node = self.described("result", (call,), how, fake) if is_tensor else replace(call, op="result", args=(call,), attr=how)
+        node = (
+            self.described("result", (call,), how, fake)
+            if is_tensor
+            else replace(call, op="result", args=(call,), attr=how)
+        )
         self.defined |= {symbol: node for symbol, _ in defines}
         return Traced(node, fake) if is_tensor else fake
 
@@ -277,14 +284,13 @@ class _Decomposer(TorchDispatchMode):
     """Runs a decomposition on fake tensors, and lowers each op that it dispatches."""
 
     def __init__(self, importer: _Importer) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.importer = importer
         self.traced: dict[int, Traced] = {}
 
     def run(self, decomposition: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Traced)]
-        mode = next((leaf.fake.fake_mode for leaf in tensors), None) or torch_private.current_fake_mode()
         args, kwargs = pytree.tree_map_only(Traced, self.remember, (args, kwargs))
+        mode = torch_private.fake_mode_of([traced.fake for traced in self.traced.values()])
         with mode, torch_private.python_dispatcher(), torch.no_grad(), self:
             result = decomposition(*args, **kwargs)
         if result is NotImplemented:

@@ -40,7 +40,9 @@ def cache_dir() -> Path:
 
 def internal_error(graph: torch.fx.GraphModule, cause: Exception) -> InternalError:
     values = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
-    dynamic = any(isinstance(n, torch.SymInt) for v in values for n in (v.shape if isinstance(v, torch.Tensor) else [v]))
+    dynamic = any(
+        isinstance(n, torch.SymInt) for v in values for n in (v.shape if isinstance(v, torch.Tensor) else [v])
+    )
     script = _SCRIPT.format(code=graph.code.strip() + "\n", args=",\n    ".join(map(_example, values)), dynamic=dynamic)
     path = cache_dir() / f"reproduce_{hashlib.sha256(script.encode()).hexdigest()[:12]}.py"
     message = f"a fault in tfuse ({type(cause).__name__}: {cause}). This script reproduces it"
@@ -58,4 +60,6 @@ def _example(value: Any) -> str:
 
     if not isinstance(value, torch.Tensor):
         return repr(likely(value))
-    return f"tensor({[*map(likely, value.shape)]}, {[*map(likely, value.stride())]}, {value.dtype}, {str(value.device)!r})"
+    return (
+        f"tensor({[*map(likely, value.shape)]}, {[*map(likely, value.stride())]}, {value.dtype}, {str(value.device)!r})"
+    )

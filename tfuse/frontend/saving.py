@@ -15,6 +15,7 @@ from tfuse.frontend import ops
 from tfuse.frontend.custom_ops import is_seed
 from tfuse.frontend.torch_private import SYMBOLIC, OpOverload, hint_of
 from tfuse.graph.extents import DEFAULT_HINT
+from tfuse.graph.pointwise import NARROW_FLOATS
 
 aten = torch.ops.aten
 # Each step further from backward makes a tensor this much dearer, so that of two equal cuts the later wins.
@@ -67,13 +68,18 @@ def _may_recompute(node: Node, readers: list[Node], forward: set[Node], era: dic
         return False
     if node.op == "get_attr" or node.target is operator.getitem or isinstance(node.meta.get("val"), SYMBOLIC):
         return not node.meta.get("unbacked_bindings")
-    if ops.is_view(node.target) or not any(isinstance(arg.meta.get("val"), torch.Tensor) for arg in node.all_input_nodes):
+    if ops.is_view(node.target) or not any(
+        isinstance(arg.meta.get("val"), torch.Tensor) for arg in node.all_input_nodes
+    ):
         return not _is_call(node)
-    if not ops.is_elementwise(node.target):
+    if not ops.is_elementwise(node.target) or not isinstance(node.meta.get("val"), torch.Tensor):
         return False
     for user in readers:
-        if user in forward:
-            if era[user] != era[node] and not _is_call(user):  # Recomputing it would span whole layers.
+        if user.op == "output" or (user in forward and _is_call(user)):
+            if node.meta["val"].dtype in NARROW_FLOATS:  # Forward went on from its rounded value.
+                return False
+        elif user in forward:
+            if era[user] != era[node]:  # Recomputing it would span whole layers.
                 return False
         elif _is_call(user):  # It would have to be written again.
             return False
@@ -103,5 +109,5 @@ def _bytes(node: Node) -> float:
     value = node.meta.get("val")
     if isinstance(value, torch.Tensor):
         sizes = (hint_of(n) for n, stride in zip(value.shape, value.stride(), strict=True) if hint_of(stride) != 0)
-        return math.prod(DEFAULT_HINT if n is None else n for n in sizes) * value.element_size() + 16  # type: ignore[no-any-return]
+        return math.prod(DEFAULT_HINT if n is None else n for n in sizes) * value.element_size() + 16
     return math.inf if isinstance(value, tuple | list) or node.op == "get_attr" else 1

@@ -15,6 +15,7 @@ import torch
 import torch._decomp
 import torch._dynamo
 import torch._functorch.config
+from torch._C._dynamo.eval_frame import reset_code
 from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
@@ -40,7 +41,15 @@ from torch.utils._sympy import functions
 from tfuse.graph import extents
 from tfuse.graph.extents import Extent
 
-__all__ = ["FakeTensorMode", "RestartAnalysis", "TorchDispatchMode", "pytree", "python_dispatcher", "real_tensors", "suggest_memory_format"]
+__all__ = [
+    "FakeTensorMode",
+    "RestartAnalysis",
+    "TorchDispatchMode",
+    "python_dispatcher",
+    "pytree",
+    "real_tensors",
+    "suggest_memory_format",
+]
 
 OpOverload = torch._ops.OpOverload
 DATA_DEPENDENT = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
@@ -71,8 +80,9 @@ def is_traced(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor | FunctionalTensor) or torch._is_functional_tensor(tensor)
 
 
-def current_fake_mode() -> FakeTensorMode:
-    mode: FakeTensorMode = TracingContext.get().fake_mode  # type: ignore[assignment]
+def fake_mode_of(tensors: Sequence[torch.Tensor]) -> FakeTensorMode:
+    mode = tensors[0].fake_mode if tensors and isinstance(tensors[0], FakeTensor) else TracingContext.get().fake_mode
+    assert mode is not None
     return mode
 
 
@@ -120,7 +130,7 @@ def compile_with_autograd(
     # Traced floats become kernel arguments as they are, so torch need not turn their arithmetic into CPU tensors.
     with (
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True, guess_tangent_strides_as_outputs=True),
-        mock.patch.object(graph_compile, "tensorify_python_scalars", lambda *args: None),
+        mock.patch.object(graph_compile, "tensorify_python_scalars", return_value=None),
     ):
         compiled: Callable[..., Any] = backend(module, inputs)  # type: ignore[arg-type]
     return compiled
@@ -136,7 +146,7 @@ def dynamo_sandbox() -> Iterator[Callable[[], None]]:
             yield lambda: codes.append(TracingContext.get().traced_code[0])
     finally:
         for code in codes:
-            torch._dynamo.reset_code(code)
+            reset_code(code)
 
 
 class Shapes:
@@ -210,7 +220,7 @@ _OWN_FORMS: list[tuple[Any, Callable[..., Extent]]] = [
 
 
 def to_sympy(expr: sympy.Basic, names: Mapping[sympy.Symbol, str]) -> Any:
-    """Torch's symbols are positive and its functions private. Ours may be zero, and are sympy's own where it has them."""
+    """Torch's symbols are positive and its functions private. Ours may be zero, and use sympy's functions."""
     if isinstance(expr, sympy.Symbol):
         if not expr.is_integer:
             return sympy.Symbol(expr.name, real=True)

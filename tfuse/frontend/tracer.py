@@ -140,7 +140,9 @@ class _Watcher(TorchFunctionMode):
             tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)]
             given = ", ".join(f"{t.dtype} {tuple(map(torch_private.hint_of, t.shape))}" for t in tensors)
             name = getattr(func, "__name__", func)
-            raise kind(f"{name} cannot take {given}: {str(error).splitlines()[0]}\n  {lines.describe(stack)}") from error
+            raise kind(
+                f"{name} cannot take {given}: {str(error).splitlines()[0]}\n  {lines.describe(stack)}"
+            ) from error
 
 
 def _data_dependent(line: str) -> TraceError:

@@ -1,7 +1,7 @@
 """Constructors of nodes. Each works out its result's shape and dtype."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -10,7 +10,7 @@ from tfuse.graph.extents import Extent, Shape, canonical
 from tfuse.graph.node import Indexing, Node, Origin
 from tfuse.graph.pointwise import OPS
 
-Scalar = bool | int | float | sympy.Expr
+Scalar: TypeAlias = bool | int | float | sympy.Expr
 
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:

@@ -65,7 +65,9 @@ def reads(node: Node, point: Point, variant: Variant, divide: Divide = Index.div
             return [Read(source, tuple(point[node.attr.index(dim)] for dim in range(len(point))))]
         case "slice":
             dim, start, step = node.attr
-            return [Read(source, moved(dim, point[dim]._replace(index=point[dim].index * variant(step) + variant(start))))]
+            return [
+                Read(source, moved(dim, point[dim]._replace(index=point[dim].index * variant(step) + variant(start))))
+            ]
         case "pad":
             dim, start, step = node.attr
             extents = variant(start), variant(source.shape[dim]), variant(node.shape[dim])

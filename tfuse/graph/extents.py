@@ -7,7 +7,9 @@ which takes about 90 ms on a small expression.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
@@ -19,10 +21,11 @@ Shape: TypeAlias = tuple[Extent, ...]
 # What a symbol is taken to be worth when nothing is known of it. It decides speed only.
 DEFAULT_HINT = 1024
 
+_assumed: ContextVar[frozenset[tuple[sympy.Symbol, int]]] = ContextVar("assumed", default=frozenset())
 _cached = lru_cache(maxsize=1 << 16)
 
 
-class Bounded(sympy.Symbol):
+class Bounded(sympy.Symbol):  # type: ignore[misc]
     """A symbol that is known to lie in `low..high`."""
 
     __slots__ = ("high", "low")
@@ -171,13 +174,23 @@ def substitute(extent: Extent, values: Mapping[sympy.Symbol, Extent]) -> Extent:
 
 def hint(extent: Extent) -> int:
     """A likely value, to price with. It never decides correctness."""
-    return extent if isinstance(extent, int) else _hint(extent)
+    return extent if isinstance(extent, int) else _hint(extent, _assumed.get())
 
 
 @_cached
-def _hint(extent: sympy.Expr) -> int:
+def _hint(extent: sympy.Expr, assumed: frozenset[tuple[sympy.Symbol, int]]) -> int:
     likely = {s: (s.low + s.high + 1) // 2 if isinstance(s, Bounded) else DEFAULT_HINT for s in extent.free_symbols}
-    return int(substitute(extent, likely))
+    return int(substitute(extent, likely | dict(assumed)))
+
+
+@contextmanager
+def hinting(values: Mapping[sympy.Symbol, int]) -> Iterator[None]:
+    """Take these values as hints, to report the figures of one call. Schedules are never chosen so."""
+    token = _assumed.set(frozenset(values.items()))
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
 
 
 def power_of_two(at_least: int) -> int:

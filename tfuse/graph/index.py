@@ -140,8 +140,8 @@ class Index:
             # (g*a + b) / (g*d) is a / d when b < g.
             smaller = exact_quotient(divisor, factor) if factor != 1 and known_le(0, factor) else None
             if smaller is not None and (inner := rest._separate(factor)) and inner[1].below(factor):
+                quotient, remainder = inner[0].divmod(smaller)
                 if inner[0].at_least(0):
-                    quotient, remainder = inner[0].divmod(smaller)
                     return whole + quotient, remainder * factor + inner[1]
         match rest.atom:
             case Div(operand, first):

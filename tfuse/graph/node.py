@@ -65,6 +65,7 @@ class Node:
     device: torch.device
     origin: Origin = field(default_factory=Origin)
     strides: Shape | None = None  # what eager gives, where the node is the result of an ATen op
+    widened: bool = False  # whether a buffer for it holds float32, though it is a narrow float
     serial: int = field(default_factory=itertools.count().__next__)  # program order
 
     def __repr__(self) -> str:
@@ -79,6 +80,15 @@ class Node:
         if like is None:
             return dense_strides(self.shape)
         return dense_strides(self.shape, sorted(range(len(self.shape)), key=lambda d: -hint(like.layout[d])))
+
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        """Equal for nodes that compute the same from the same arguments. A repr tells 0.0 from -0.0."""
+        return self.op, repr(self.attr) if isinstance(self.attr, float) else self.attr, self.shape, self.dtype
+
+    @property
+    def buffer_dtype(self) -> torch.dtype:
+        return torch.float32 if self.widened else self.dtype
 
     @cached_property
     def symbols(self) -> frozenset[sympy.Symbol]:

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from tfuse.graph.node import Graph, Node
+from tfuse.graph.node import VIEWS, Graph, Node
+from tfuse.graph.pointwise import NARROW_FLOATS
 
 # Nodes with an identity beyond their value.
 _UNIQUE = frozenset(["input", "call", "result", "write", "scatter", "cut"])
@@ -19,18 +20,29 @@ def pinned_nodes(graph: Graph) -> set[Node]:
     return pinned
 
 
+def _fits_its_dtype(node: Node, args: tuple[Node, ...]) -> bool:
+    """Whether the node is rounded, or only passes on values that fit."""
+    if node.op == "map" and node.attr == "cast":
+        return True
+    passes_on = node.op in (*VIEWS, "pad", "cat", "gather") or (node.op == "map" and node.attr in ("copy", "where"))
+    sources = args[:1] if node.op == "gather" else args[1:] if node.attr == "where" else args
+    return passes_on and all(arg.dtype == node.dtype and not arg.widened for arg in sources)
+
+
 def simplify(graph: Graph) -> Graph:
-    """Compute equal subexpressions once."""
+    """Compute equal subexpressions once, and widen the buffers at which a cut would otherwise round.
+
+    Results then do not depend on the cuts, and backward recomputes the very values that forward had.
+    """
     pinned = pinned_nodes(graph)
     first: dict[tuple[Any, ...], Node] = {}
     new: dict[Node, Node] = {}
     for old in graph.nodes:
         args = tuple(new[arg] for arg in old.args)
-        node = old if args == old.args else replace(old, args=args)
+        widened = old not in pinned and old.dtype in NARROW_FLOATS and not _fits_its_dtype(old, args)
+        node = old if args == old.args and not widened else replace(old, args=args, widened=widened)
         if old not in pinned:
-            # The repr tells 0.0 from -0.0, and NaN from nothing.
-            attr = repr(node.attr) if isinstance(node.attr, float) else node.attr
-            node = first.setdefault((node.op, args, attr, node.shape, node.dtype, node.device), node)
+            node = first.setdefault((node.signature, args, node.device), node)
         new[old] = node
 
     def renamed(value: Any) -> Any:

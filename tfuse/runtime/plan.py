@@ -12,7 +12,7 @@ import sympy
 import torch
 
 from tfuse.errors import ScheduleError
-from tfuse.graph.extents import DEFAULT_HINT, Extent
+from tfuse.graph.extents import DEFAULT_HINT
 from tfuse.graph.node import Graph, Node
 from tfuse.graph.rewrite import simplify
 from tfuse.graph.variants import inner_class, inner_symbols, outer_class
@@ -69,8 +69,7 @@ class Plan:
 
     @cached_property
     def segments(self) -> tuple[Segment, ...]:
-        texts = [partial(str, text) for text in self._host.texts]
-        return tuple(self._segment(step, self._price, text) for step, text in zip(self._steps, texts, strict=True))
+        return tuple(map(partial(self._segment, self._price), self._steps, self._host.texts))
 
     @property
     def output_shapes(self) -> tuple[tuple[sympy.Expr, ...], ...]:
@@ -93,7 +92,9 @@ class Plan:
 
     def __str__(self) -> str:
         summary = f"plan for {self.device}: {self.launches} launches, fallbacks: {', '.join(self.fallbacks) or 'none'}"
-        return "\n".join([summary, *(f"{n:>3} {segment}".replace("\n", "\n  ") for n, segment in enumerate(self.segments))])
+        return "\n".join(
+            [summary, *(f"{n:>3} {segment}".replace("\n", "\n  ") for n, segment in enumerate(self.segments))]
+        )
 
     def _run(self, args: list[Any]) -> list[Any]:
         if _recordings:
@@ -113,9 +114,9 @@ class Plan:
             load_all((v for v in namespace.values() if isinstance(v, Launchable)), self.device.index or 0)
         return namespace
 
-    def _segment(self, step: Step, price: Pricer, text: Callable[[], str] = str) -> Segment:
+    def _segment(self, price: Pricer, step: Step, text: str = "") -> Segment:
         classes = price.classes if step.call else {s: price.classes[s] for s in launcher.key_symbols(step)}
-        return Segment(step, price.device, Pricer(price.device, classes).variant, text)
+        return Segment(step, price.device, Pricer(price.device, classes).variant, self._graph.hints, text)
 
     def _function(self, step: Step) -> str:
         """The expression for a step's launcher. Equal steps share one, and symbolic ones pick a variant."""
@@ -128,7 +129,7 @@ class Plan:
                 self._tables.append(f"{name} = variants({len(self._symbolic)}, {{{classes}: {name}}})\n")
                 self._symbolic.append(step)
                 expression += f"[{launcher.as_tuple(f'{self._classify[s].__name__}({s.name})' for s in symbols)}]"
-            variant = self._segment(step, self._price)._variant
+            variant = self._segment(self._price, step)._variant
             self._launchers[key] = launcher.launcher(name, step, [step], variant), expression
         return self._launchers[key][1]
 
@@ -136,7 +137,9 @@ class Plan:
         step = self._symbolic[number]
         price = Pricer(self._price.device, dict(zip(launcher.key_symbols(step), key, strict=True)))
         steps = variant_steps(self._graph, step, price, partial(self._reschedule, price))
-        function: Callable[..., Any] = self._load(launcher.module([launcher.launcher("run", step, steps, price.variant)]))["run"]
+        function: Callable[..., Any] = self._load(
+            launcher.module([launcher.launcher("run", step, steps, price.variant)])
+        )["run"]
         return function
 
     def _reschedule(self, price: Pricer, part: Part, reason: str) -> Part:
@@ -146,9 +149,11 @@ class Plan:
         chains = []
         for chain in part.chains:
             alone = Step((Part(part.fragment, (chain,)),), None, part.fragment.roots, part.fragment.loads, reason)
-            schedule = self._hook(self._segment(alone, price))
+            schedule = self._hook(self._segment(price, alone))
             if schedule is not None and not isinstance(schedule, Schedule):
-                raise ScheduleError(f"the schedule option must return a Schedule or None, not {type(schedule).__name__}")
+                raise ScheduleError(
+                    f"the schedule option must return a Schedule or None, not {type(schedule).__name__}"
+                )
             if schedule is not None and schedule._domain != chain[0].nest.schedule._domain:
                 raise ScheduleError("the schedule belongs to another segment; derive it from segment.schedule")
             chains.append(chain if schedule is None else stages_of(schedule, price.device))

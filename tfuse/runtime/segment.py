@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from tfuse.graph.extents import hint, product
+import sympy
+
+from tfuse.graph.extents import hint, hinting, product
 from tfuse.graph.variants import Variant
 from tfuse.runtime.support import execute
 from tfuse.runtime.triton_compiler import KernelReport, capability
 from tfuse.sched import values
+from tfuse.sched.cost import cost_of
 from tfuse.sched.device import Device
 from tfuse.sched.domain import Domain
 from tfuse.sched.schedule import Schedule
-from tfuse.segment.pricing import bytes_moved, launches, predicted_seconds
+from tfuse.sched.search import Stage
+from tfuse.segment.pricing import Part, bytes_moved, launches, predicted_seconds
 from tfuse.segment.steps import Step
 from tfuse.triton_gen import launcher
 from tfuse.triton_gen.host import source_lines
@@ -37,8 +41,21 @@ class Compiled:
 class Segment:
     """Kernels that tfuse generates, or one call of PyTorch. With symbolic shapes it shows the traced sizes' variant."""
 
-    def __init__(self, step: Step, device: Device, variant: Variant, call_text: Callable[[], str] = str) -> None:
+    def __init__(
+        self, step: Step, device: Device, variant: Variant, sizes: Mapping[sympy.Symbol, int], call_text: str
+    ) -> None:
         self._step, self._device, self._variant, self._call_text = step, device, variant, call_text
+        quotients = variant.quotients.items()
+        self._hints = {q: min(max(sizes[s] // divisor, q.low), q.high) for q, (s, divisor) in quotients if s in sizes}
+
+    @cached_property
+    def _parts(self) -> list[Part]:
+        """Priced at the traced sizes, where the schedules were chosen for their whole class."""
+        with hinting(self._hints):
+            return [
+                Part(fragment, tuple(tuple(Stage(s.nest, cost_of(s.nest, self._device)) for s in c) for c in chains))
+                for fragment, chains in self._step.parts
+            ]
 
     @property
     def kind(self) -> Kind:
@@ -80,15 +97,16 @@ class Segment:
     def bytes(self) -> int:
         """Predicted traffic to and from DRAM. For a call, the size of its operands and results."""
         if self._step.call is None or self.kind == "no_op":
-            return round(bytes_moved(self._step.parts))
+            return round(bytes_moved(self._parts))
         tensors = {*self._step.call.args, *self._step.roots}
-        return sum(hint(self._variant(product(node.shape))) * node.dtype.itemsize for node in tensors)
+        with hinting(self._hints):
+            return sum(hint(self._variant(product(node.shape))) * node.dtype.itemsize for node in tensors)
 
     @property
     def predicted_seconds(self) -> float:
         """The cost model's GPU time. For a call it is only a floor, the time to move its bytes."""
         if self._step.call is None or self.kind == "no_op":
-            return predicted_seconds(self._step.parts, self._device)
+            return predicted_seconds(self._parts, self._device)
         return self.bytes / self._device.bandwidth + self._device.launch_seconds
 
     @cached_property
@@ -97,7 +115,7 @@ class Segment:
 
     @property
     def source(self) -> str:
-        return self._call_text() if self._step.call else launcher.module([self._launcher])
+        return self._call_text if self._step.call else launcher.module([self._launcher])
 
     def compile(self, target: str = "sm_90") -> Compiled:
         """Compile the segment's kernels for an architecture. It needs no GPU."""

@@ -90,7 +90,7 @@ def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, devi
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     if device == "cpu":
         # The interpreter is for checking, so an element that no kernel writes should show: as a NaN, or as -1.
-        tensor.untyped_storage().fill_(0xFF)
+        tensor.untyped_storage().fill_(0xFF)  # type: ignore[attr-defined]
     return tensor
 
 

@@ -1,6 +1,7 @@
 """Adapts torch's private fast paths for the current stream and for allocation, and reads the GPU."""
 
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -21,7 +22,7 @@ def describe(device: torch.device) -> Device:
 
 @cache
 def _read(index: int) -> Device:
-    gpu = torch.cuda.get_device_properties(index)
+    gpu: Any = torch.cuda.get_device_properties(index)
     peak = gpu.memory_clock_rate * 1e3 * 2 * gpu.memory_bus_width / 8
     return Device(
         processors=gpu.multi_processor_count,

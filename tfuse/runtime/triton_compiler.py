@@ -33,7 +33,9 @@ def capability(target: str) -> int:
     return int(match[1])
 
 
-def compile_kernel(function: Any, types: Sequence[str], aligned: Sequence[bool], warps: int, asserts: bool, arch: int) -> Any:
+def compile_kernel(
+    function: Any, types: Sequence[str], aligned: Sequence[bool], warps: int, asserts: bool, arch: int
+) -> Any:
     attrs = {(n,): [["tt.divisibility", 16]] for n, is_aligned in enumerate(aligned) if is_aligned}
     source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), {}, attrs)
     options = {"num_warps": warps, "debug": asserts, "sanitize_overflow": False}
@@ -59,4 +61,6 @@ def report(compiled: Any) -> KernelReport:
         return {int(count or 1) * int(bits) // 8 for count, bits in found}
 
     copies = {int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared\.global[^,]*,[^,]*, (\w+)", ptx)}
-    return KernelReport(compiled.name, registers, stack, tuple(sorted(widths("ld") | copies)), tuple(sorted(widths("st"))))
+    return KernelReport(
+        compiled.name, registers, stack, tuple(sorted(widths("ld") | copies)), tuple(sorted(widths("st")))
+    )

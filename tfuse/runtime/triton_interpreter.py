@@ -6,6 +6,7 @@ poison, narrow floats round as the hardware does, and libdevice works.
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from tfuse.errors import IndexRangeError, InternalError
+from tfuse.graph.pointwise import OPS
+from tfuse.triton_gen.prelude import FUNCTIONS
 
 # Interpreting patches `triton.language` for the whole process, so nothing may compile meanwhile.
 LOCK = threading.RLock()
@@ -28,13 +31,12 @@ LOCK = threading.RLock()
 _BUILDER = interpreter.interpreter_builder
 _Handle = interpreter.TensorHandle
 _NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+# The libdevice functions that torch has under another name.
+_RENAMED = {"nearbyint": "round", "div_rn": "div"}
 _LIBDEVICE = {
-    **{name: getattr(torch, name) for name in """
-        exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc
-        erfinv lgamma atan2 hypot copysign floor ceil trunc pow fmod rsqrt""".split()},
-    "nearbyint": torch.round,
-    "div_rn": torch.div,
-}  # fmt: skip
+    name: getattr(torch, _RENAMED.get(name, name))
+    for name in re.findall(r"libdevice\.(\w+)", " ".join([*FUNCTIONS.values(), *map(str, OPS.values())]))
+}
 
 
 def interpret(function: Any, types: Sequence[str], programs: int, args: Sequence[Any]) -> None:
@@ -91,7 +93,11 @@ def _assert(condition: Any, message: str) -> None:
 def _binary(a: Any, b: Any, function: Callable[..., np.ndarray]) -> Any:
     """Triton gives a comparison its operands' dtype, which goes wrong once a scalar one is broadcast."""
     data = function(a.data, b.data)
-    return _Handle(data, tl.int1) if data.dtype == np.bool_ else _Handle(data.astype(a.data.dtype, copy=False), a.dtype.scalar)
+    return (
+        _Handle(data, tl.int1)
+        if data.dtype == np.bool_
+        else _Handle(data.astype(a.data.dtype, copy=False), a.dtype.scalar)
+    )
 
 
 def _cast(source: Any, dtype: Any) -> Any:
@@ -163,7 +169,9 @@ def _check_addresses(scope: Any, kernel: str) -> None:
                 stray = offsets[(offsets < 0) | (offsets >= span)][0]
                 raise InternalError(f"{kernel} {verb} {name}[{stray}], which has {span} elements")
             # Triton's native code reads the arrays' memory as if they were dense.
-            result = original(*(_Handle(np.ascontiguousarray(a.data), a.dtype) if isinstance(a, _Handle) else a for a in args))
+            result = original(
+                *(_Handle(np.ascontiguousarray(a.data), a.dtype) if isinstance(a, _Handle) else a for a in args)
+            )
             if verb == "loads" and not mask.all():
                 result.data.view(f"u{size}")[~mask] = (1 << 8 * size - 1) - 1  # a NaN, or a huge integer
             return result

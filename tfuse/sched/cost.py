@@ -25,47 +25,59 @@ MAX_THREAD_REGISTERS, MAX_RESIDENT_PROGRAMS = 255, 32
 
 @dataclass(frozen=True)
 class Constants:
-    """What the data sheet does not give."""
+    """What the data sheet does not give. Fitted together to timings of 4,000 schedules on an H100, unless marked.
 
-    smoothness: float = 4.18  # the exponent of the smooth maximum
-    dram_latency: float = 6.77e-07
-    l2_latency: float = 1.4e-07
-    barrier_latency: float = 3.55e-09
-    program_latency: float = 4.2e-08  # to start a program and drain its stores
-    program_interval: float = 5.24e-10  # between the starts of two programs
-    processor_bandwidth: float = 181e9  # of one processor alone
-    l2_speedup: float = 3.1  # over DRAM
-    l2_usable: float = 0.45  # each half of the cache holds its own copy
-    l2_kept: float = 0.5  # between two sweeps
+    They describe the model and not the hardware: each also absorbs what the others leave out.
+    """
+
+    smoothness: float = 4.19  # the exponent of the smooth maximum
+    ramp: float = 0.416  # of one program's time: the last ones run on a nearly empty GPU
+    crowding: float = 0.0671  # the mean loss at 128 registers, to layouts that Triton converts between
+
+    # Seconds
+    dram_latency: float = 7.26e-07
+    l2_latency: float = 1.06e-07
+    barrier_latency: float = 3.38e-09
+    barrier_warps: float = 0.172  # how much longer a barrier takes for each warp
+    program_latency: float = 6.45e-08  # to start a program and drain its stores
+    program_interval: float = 5.2e-10  # between the starts of two programs
+    pipeline_overlap: float = 1.18  # latencies hidden by each further stage
+    pipeline_barriers: float = 1.12
+
+    # Memory
     dram_speedup: float = 1.1  # makes up for what the smooth maximum adds to a plain copy
-    short_load: float = 7.21  # bytes of DRAM time that each contiguous run wastes
-    short_store: float = 16.9
-    partial_factor: float = 1.05  # partial results mostly stay in L2
-    issue_rate: float = 160.0  # thread instructions a cycle and processor
-    l1_rate: float = 0.585  # lines a cycle and processor
-    thread_cycles: float = 1.38  # between two instructions of one thread
-    access_instructions: float = 14.4
-    shuffle_instructions: float = 2.0
-    exchange_instructions: float = 56.9  # to pass one value between warps
-    relayout_instructions: float = 0.345
-    base_registers: float = 17.1
-    register_factor: float = 0.841
-    spill_instructions: float = 71.6
-    atomic_factor: float = 3.0
-    pipeline_instructions: float = 1.49
-    pipeline_barriers: float = 1.24
-    pipeline_overlap: float = 1.18
-    uniform_instructions: float = 0.423
-    scattered_lines: float = 0.255
-    scattered_sectors: float = 0.304
-    relayout_lines: float = 0.355
-    scalar_registers: float = 0.814
-    barrier_instructions: float = 0.592
-    barrier_warps: float = 0.11  # how much longer a barrier takes for each warp
-    program_instructions: float = 11.3
-    loop_instructions: float = 32.4
-    crowding: float = 0.0695  # the mean loss at 128 registers, to layouts that Triton converts between
-    ramp: float = 0.454  # of one program's time: the last ones run on a nearly empty GPU
+    short_load: float = 7.41  # bytes of DRAM time that each contiguous run wastes
+    short_store: float = 17.8
+    partial_factor: float = 1.13  # the DRAM time of a partial result, over that of other data
+    l2_speedup: float = 3.35  # over DRAM
+    l2_usable: float = 0.45  # not fitted: each half of the cache holds its own copy
+    l2_kept: float = 0.458  # between two sweeps
+    l2_kept_pipelined: float = 0.141  # asynchronous copies ignore the eviction policy
+    atomic_factor: float = 3.0  # not fitted
+    program_bandwidth: float = 330e9  # the rate at which transfers add to one program's time
+    processor_bytes: float = 64.0  # not fitted: what one processor can take from L2 in a cycle
+    l1_rate: float = 0.591  # lines a cycle and processor
+    scattered_lines: float = 0.243  # for each element of an access that is not coalesced
+    scattered_sectors: float = 0.241
+    relayout_lines: float = 0.221
+
+    # Instructions
+    issue_rate: float = 160.0  # not fitted: 128 a cycle and processor, of which a quarter fuse a multiply and an add
+    thread_cycles: float = 1.28  # between two instructions of one thread
+    access_instructions: float = 16.8
+    uniform_instructions: float = 0.1  # for a load that is the same across lanes
+    relayout_instructions: float = 0.211
+    pipeline_instructions: float = 0.372
+    shuffle_instructions: float = 2.0  # not fitted
+    exchange_instructions: float = 46.3  # to pass one value between warps
+    spill_instructions: float = 109.0
+    program_instructions: float = 3.67
+    loop_instructions: float = 22.6
+
+    # Registers of a thread, fitted to the assembler's counts
+    base_registers: float = 15.8
+    register_factor: float = 0.842  # for each live word
+    scalar_registers: float = 0.89  # for each element that is loaded or stored on its own
 
 
 CONSTANTS = Constants()
@@ -192,21 +204,24 @@ def price(work: Profile, shape: Shape, device: Device, k: Constants = CONSTANTS)
         latency = phase.waits * (k.dram_latency if phase.streams else k.l2_latency)
         waiting += latency * (1 + (trips(phase.loops) - 1) / (1 + k.pipeline_overlap * (shape.stages - 1)))
     iterations = sum(trips(loops) + 2 * (shape.stages - 1) for loops in {phase.loops for phase in work.phases} if loops)
-    instructions += k.program_instructions + k.loop_instructions * iterations + k.barrier_instructions * barriers
+    instructions += k.program_instructions + k.loop_instructions * iterations
     issue = instructions * layout.threads / (k.issue_rate * device.clock)
     computing = max(issue, instructions * k.thread_cycles / device.clock)
-    transfer = l2_bytes / k.processor_bandwidth
+    transfer = l2_bytes / k.program_bandwidth
     alone = waiting + (max(computing, transfer) if shape.stages > 1 else computing + transfer)
     rounds_each = math.ceil(programs / device.processors)
     limits = (
         wasted / (device.bandwidth * k.dram_speedup),
         l2_bytes * programs / (device.bandwidth * k.l2_speedup),
+        l2_bytes * rounds_each / (k.processor_bytes * device.clock),
         lines * rounds_each / (k.l1_rate * device.clock),
         issue * rounds_each,
         alone * math.ceil(programs / resident),
         programs * k.program_interval,
     )
-    seconds = sum(limit**k.smoothness for limit in limits) ** (1 / k.smoothness) + k.ramp * min(alone, k.dram_latency * 8)
+    seconds = sum(limit**k.smoothness for limit in limits) ** (1 / k.smoothness) + k.ramp * min(
+        alone, k.dram_latency * 8
+    )
     seconds *= 1 + k.crowding * (min(registers, allowed) / 128) ** 2
     busy = max(*limits[:2], issue * programs / device.processors, alone * programs / resident)
     return Cost(seconds, busy, dram, registers)
@@ -257,13 +272,15 @@ def _traffic(access: Access, work: Profile, shape: Shape, layout: _Layout, k: Co
     if relayout:
         instructions += each * k.relayout_instructions
         lines += k.relayout_lines * elements * size / LINE
-    barriers = 2 * relayout + (access.is_store and 1 < elements <= layout.threads < layout.elements)
+    barriers: float = 2 * relayout + (access.is_store and 1 < elements <= layout.threads < layout.elements)
     pipelined = shape.stages > 1 and access.loops and not access.is_store and access.vector * size >= 4
     if pipelined:
         instructions += requests * k.pipeline_instructions
         barriers += k.pipeline_barriers
     # Every program reads a small buffer whole, and finds it in L1 after the first.
-    cached = not access.is_store and hint(access.buffer.span) * size <= L1_RESIDENT and not access.varies >= set(work.grid)
+    cached = (
+        not access.is_store and hint(access.buffer.span) * size <= L1_RESIDENT and not access.varies >= set(work.grid)
+    )
     l2_bytes = 0 if cached else sectors * SECTOR * access.share * (k.atomic_factor if access.is_atomic else 1)
     scalar_words = each * (requests == each) * (not uniform)
     waste = 1 + (k.short_store if access.is_store else k.short_load) / max(run_bytes, SECTOR)
@@ -298,7 +315,8 @@ def _dram_bytes(
             sweeps[access.sweep] = max(sweeps.get(access.sweep, 0), count)
     # Sweeps alternate in direction, so as much as the cache holds is always found there.
     in_flight = running * sum(work.footprints[buffer, False] for buffer, sweeps in passes.items() if len(sweeps) > 1)
-    missed_by_sweeps = max(1 - device.l2_bytes * k.l2_kept / max(in_flight, 1), 0)
+    kept = device.l2_bytes * (k.l2_kept if shape.stages == 1 else k.l2_kept_pipelined)
+    missed_by_sweeps = max(1 - kept / max(in_flight, 1), 0)
     total, wasted = partials, partials * k.partial_factor
     for (buffer, is_store), distinct in work.footprints.items():
         if (buffer, is_store) in waste:

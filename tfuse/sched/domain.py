@@ -104,7 +104,7 @@ class _Puller:
                 if done is not None:
                     # Readers in this kernel must see what later kernels will load.
                     kept = done.operand in self.fragment.roots and done.operand.op != "fold"
-                    value = values.rounded(stop.value, done.operand.dtype) if kept else stop.value
+                    value = values.rounded(stop.value, done.operand.buffer_dtype) if kept else stop.value
                     self.memo[done[:2]] = value
             else:
                 value = self.memo.get(read[:2])

@@ -56,13 +56,9 @@ class Fragment:
         number = {node: n for n, node in enumerate((*self.loads, *self.body))}
         owners = [node.storage for node in self.buffers]
         return (
-            tuple((n.shape, n.dtype, n.layout, owners.index(n.storage)) for n in self.buffers),
+            tuple((n.shape, n.buffer_dtype, n.layout, owners.index(n.storage)) for n in self.buffers),
             tuple((number[root], self.buffers.index(target(root))) for root in self.roots),
-            tuple(
-                (n.op, repr(n.attr) if isinstance(n.attr, float) else n.attr, n.shape, n.dtype)
-                + tuple(number[arg] for arg in operands(n))
-                for n in self.body
-            ),
+            tuple((*n.signature, n.buffer_dtype, *(number[arg] for arg in operands(n))) for n in self.body),
         )
 
     @cached_property
@@ -77,7 +73,7 @@ class Fragment:
 
     def buffer(self, node: Node, variant: Variant) -> Buffer:
         reach = sum((variant(n) - 1) * variant(stride) for n, stride in zip(node.shape, node.layout, strict=True))
-        return Buffer(self.buffers.index(node), node.dtype, canonical(reach + 1))
+        return Buffer(self.buffers.index(node), node.buffer_dtype, canonical(reach + 1))
 
     def outputs(self, variant: Variant) -> Iterator[Output]:
         for root in self.roots:

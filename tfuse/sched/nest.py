@@ -201,17 +201,17 @@ def _extreme(index: Index, fixed: frozenset[Axis], greatest: bool) -> Index | No
     """A bound of the index over all axes but the fixed. A mod is not monotonic, so it counts at its worst."""
     parts = []
     for atom, coefficient in index.terms.items():
-        term: Index | None = Index.of(atom)
-        assert term is not None
+        term = Index.of(atom)
         if not term.axes <= fixed:
             upwards = greatest == known_le(0, coefficient)
-            if not (known_le(0, coefficient) or known_le(coefficient, 0)) or term.range is None:
+            ends = term.range
+            if ends is None or not (known_le(0, coefficient) or known_le(coefficient, 0)):
                 return None
             operand = _extreme(atom.operand, fixed, upwards) if isinstance(atom, Div) else None
             if isinstance(atom, Div) and operand is not None and operand.at_least(0):
                 term = operand.divmod(atom.divisor)[0]
             else:
-                term = Index(constant=term.range[upwards])
+                term = Index(constant=ends[upwards])
         parts.append((term, coefficient))
     return Index.sum(parts, index.constant)
 

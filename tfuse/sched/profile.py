@@ -6,7 +6,7 @@ A profile names leaves but holds none of their extents, so that one profile pric
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import NamedTuple
 
 from tfuse.graph.extents import divisibility, hint
@@ -80,7 +80,7 @@ def profile(nest: Nest) -> Profile:
     def lanes(axes: frozenset[Axis]) -> Names:
         return tuple(axis.name for axis in nest.lanes if axis in axes)
 
-    work: Counter[tuple[Names, Names]] = Counter()
+    work: dict[tuple[Names, Names], float] = defaultdict(float)
     accesses, reductions = [], []
     seen: set[object] = set()
     for (value, around), sweep in zip(steps, sweep_of, strict=True):
@@ -91,7 +91,7 @@ def profile(nest: Nest) -> Profile:
                 seen.add((part, loops))
                 index = part.index if isinstance(part, Guard) else part.operand
                 cost = 0.5 if isinstance(part, Guard) else 3 if isinstance(part.divisor, int) else 20
-                work[lanes(index.axes), loops] += cost  # type: ignore[assignment]
+                work[lanes(index.axes), loops] += cost
         if _is_access(value):
             accesses.append(_access(value, nest.lanes, loops, sweep))
         elif value.op in ("reduce", "scan"):
@@ -119,7 +119,9 @@ def _instructions(value: Value) -> float:
             return 2 * doubled
         return OPS[value.arg].cost * doubled
     if _is_access(value):
-        return 0.75 * (value.buffer.dtype != value.sources[0].dtype if value.sources else value.buffer.dtype != value.dtype)
+        return 0.75 * (
+            value.buffer.dtype != value.sources[0].dtype if value.sources else value.buffer.dtype != value.dtype
+        )
     return {"convert": 2, "round": 2, "checked": 6, "index": 1}.get(value.op, 0)
 
 
@@ -219,6 +221,6 @@ def _phases(nest: Nest, steps: list[tuple[Value, tuple[Axis, ...]]]) -> list[Pha
             if last >= end:
                 leaving[names] += words
         held = {names: max(live[names], leaving[names]) for names in {*live, *leaving}}
-        around = tuple(axis.name for axis in steps[start][1]) if steps else ()
-        phases.append(Phase(around, tuple(held.items()), waits, streams))
+        enclosing = tuple(axis.name for axis in steps[start][1]) if steps else ()
+        phases.append(Phase(enclosing, tuple(held.items()), waits, streams))
     return phases

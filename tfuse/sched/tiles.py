@@ -200,7 +200,7 @@ def _unroll(stores: list[Value], axis: Axis) -> list[Value]:
     for value in values.in_order(stores):
         over = value.over - {axis}
         if value.op == "reduce" and axis in value.over:
-            joined = reduce(lambda a, b: values.apply(value.arg, a, b), (c[value.sources[0]] for c in copies))  # noqa: B023
+            joined = reduce(lambda a, b: values.apply(value.arg, a, b), (c[value.sources[0]] for c in copies))
             shared = Value("reduce", value.dtype, value.arg, (joined,), over=over) if over else joined
         elif axis not in value.axes:
             shared = values.rebuild(value, copies[0].__getitem__, {})

@@ -27,9 +27,11 @@ Applying a schedule replaces each `fold` with these:
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable, Container, Iterable, Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 import sympy
@@ -40,6 +42,7 @@ from tfuse.graph.index import ALWAYS, NEVER, ZERO, Axis, Guards, Index, Loaded, 
 from tfuse.graph.pointwise import NARROW_FLOATS, OPS, compute_dtype
 
 NO_AXES: frozenset[Axis] = frozenset()
+_FOLDED: dict[str, Callable[..., Any]] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "maximum": max}
 
 
 class Buffer(NamedTuple):
@@ -62,7 +65,7 @@ class Value:
     axes: frozenset[Axis]  # those it varies along
     needs: tuple[Value, ...]  # the sources, and the values inside its index and guards
 
-    _interned: WeakValueDictionary[tuple[Any, ...], Value] = WeakValueDictionary()
+    _interned: ClassVar[WeakValueDictionary[tuple[Any, ...], Value]] = WeakValueDictionary()
 
     def __new__(
         cls,
@@ -134,6 +137,8 @@ def _is_number(value: Value) -> bool:
 def apply(op: str, *sources: Value) -> Value:
     if op == "where" and _is_number(sources[0]):
         return sources[1] if sources[0].arg else sources[2]
+    if op in _FOLDED and all(_is_number(source) and math.isfinite(source.arg) for source in sources):
+        return const(_FOLDED[op](*(source.arg for source in sources)), sources[0].dtype)
     if op == "mul" and (is_const(sources[0], 1) or is_const(sources[1], 1)):
         return sources[is_const(sources[0], 1)]
     return Value("map", torch.bool if OPS[op].predicate else sources[-1].dtype, op, sources)

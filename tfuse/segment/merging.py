@@ -186,9 +186,10 @@ class Search:
                 self._propose(Move((other, group)))
         for node in group.roots if only_earlier else (*group.roots, *group.needs):
             maker, readers = partition.maker.get(node), partition.readers[node]
-            if maker and maker.part and node not in self.pinned and len(readers) <= MAX_RECOMPUTATIONS:
-                if len(readers) > 1 or len(maker.roots) > 1:
-                    self._propose(Move((maker, *readers), node))
+            if maker is None or node in self.pinned or len(readers) > MAX_RECOMPUTATIONS:
+                continue
+            if len(readers) > 1 or len(maker.roots) > 1:  # Otherwise it is the same as a merge.
+                self._propose(Move((maker, *readers), node))
 
     def _propose(self, move: Move) -> None:
         parts = [group.part for group in move.old if group.part]
@@ -204,14 +205,16 @@ class Search:
             spared = sum(map(self._bytes, [*needed, *dropped])) - sum(map(self._bytes, set(needed) - made))
         device = self.price.device
         if not move.recomputed and len(move.old) == 2 and spared < device.bandwidth * device.launch_seconds:
-            neighbours = (set(step(group)) for group in move.old for step in (self.partition.before, self.partition.after))
+            neighbours = (
+                set(step(group)) for group in move.old for step in (self.partition.before, self.partition.after)
+            )
             if any(sum(other.part is not None for other in found) > MAX_FAN for found in neighbours):
                 return
         hope = max(spared, 0) / device.bandwidth + device.launch_seconds * (1 if move.recomputed else 2)
         heapq.heappush(self._queue, (-hope, next(self._serial), move))
 
     def _bytes(self, node: Node) -> float:
-        return hint(self.price.variant(product(node.shape))) * node.dtype.itemsize
+        return hint(self.price.variant(product(node.shape))) * node.buffer_dtype.itemsize
 
     def _regions(self) -> list[tuple[Group, ...]]:
         """The sets of three or more kernels that pass data to each other with no call in between."""
@@ -223,7 +226,9 @@ class Search:
         joined: nx.Graph[Group] = nx.Graph()
         joined.add_edges_from((a, b) for a, b in dag.edges if a.part and b.part and last_call[a] == last_call[b])
         regions = (sorted(region, key=self.partition.rank) for region in nx.connected_components(joined))
-        return [tuple(region) for region in regions if len(region) > 2 and len({g.roots[0].device for g in region}) == 1]
+        return [
+            tuple(region) for region in regions if len(region) > 2 and len({g.roots[0].device for g in region}) == 1
+        ]
 
 
 def _check_barriers(fragment: Fragment) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import sympy
 
@@ -71,7 +71,7 @@ def _variant(classes: frozenset[tuple[sympy.Symbol, tuple[int, int, int]]]) -> V
 class Pricer:
     """Schedules fragments for one device and one class of sizes. Equal fragments are scheduled once."""
 
-    _memo: OrderedDict[tuple[Any, ...], Chains | str] = OrderedDict()  # noqa: RUF012 - shared on purpose
+    _memo: ClassVar[OrderedDict[tuple[Any, ...], Chains | str]] = OrderedDict()
 
     def __init__(self, device: Device, classes: Classes) -> None:
         self.device, self.classes = device, classes

@@ -22,7 +22,9 @@ from tfuse.triton_gen.writer import Writer
 
 _RENAMED = {torch.bool: "int1", torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
 # Ops whose expression takes a Python number in the place of a float32 tensor.
-_TAKE_LITERALS = frozenset(["add", "sub", "mul", "div", "where", "maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge"])
+_TAKE_LITERALS = frozenset(
+    ["add", "sub", "mul", "div", "where", "maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge"]
+)
 
 Lanes = frozenset[Axis] | None  # the dimensions of a tile that are not 1, or None for a scalar
 
@@ -43,6 +45,12 @@ def _joined(terms: Iterable[Term]) -> Lanes:
 
 def _literal(number: float) -> str:
     return repr(int(number) if isinstance(number, bool) else number) if math.isfinite(number) else f'float("{number}")'
+
+
+def _is_plain_float32(value: Value) -> bool:
+    """Triton takes a subnormal literal for a float64, and -0.0 for 0."""
+    is_number = value.op == "const" and value.dtype == torch.float32 and isinstance(value.arg, float)
+    return is_number and (repr(value.arg) == "0.0" or abs(value.arg) >= torch.finfo(torch.float32).tiny)
 
 
 def _narrowed(text: str, dtype: torch.dtype) -> str:
@@ -92,7 +100,11 @@ class Printer:
 
     def steps(self, block: Block) -> None:
         for step in block.steps:
-            self.eviction = f'eviction_policy="evict_{block.evict[step]}"' if isinstance(step, Value) and step in block.evict else ""
+            self.eviction = (
+                f'eviction_policy="evict_{block.evict[step]}"'
+                if isinstance(step, Value) and step in block.evict
+                else ""
+            )
             if isinstance(step, Block):
                 self.loop(step)
             elif step in block.prefetched:
@@ -155,7 +167,9 @@ class Printer:
 
     def filled(self, stem: str, number: Value, axes: frozenset[Axis]) -> Term:
         lanes = self.lanes(axes)
-        return self.variable(stem, Term(f"tl.full({self.shape(lanes)}, {_literal(number.arg)}, {_type(number.dtype)})", lanes))
+        return self.variable(
+            stem, Term(f"tl.full({self.shape(lanes)}, {_literal(number.arg)}, {_type(number.dtype)})", lanes)
+        )
 
     def expanded(self, term: Term, lanes: Lanes) -> Term:
         lanes = _joined([term, Term("", lanes)])
@@ -237,7 +251,11 @@ class Printer:
                 stem, (text, lanes) = value.arg, self.map(value)
             case "convert":
                 # A float that is out of range for a narrow integer wraps in eager, and saturates in one instruction.
-                wraps = value.sources[0].dtype.is_floating_point and value.dtype in (torch.uint8, torch.int8, torch.int16)
+                wraps = value.sources[0].dtype.is_floating_point and value.dtype in (
+                    torch.uint8,
+                    torch.int8,
+                    torch.int16,
+                )
                 text = f"{source.text}{'.to(tl.int32)' * wraps}.to({_type(value.dtype)})"
             case "round":
                 text = f"{_narrowed(source.text, value.arg)}.to(tl.float32)"
@@ -262,9 +280,8 @@ class Printer:
         texts = [term.text for term in terms]
         if value.arg in _TAKE_LITERALS and any(source.op != "const" for source in value.sources[-2:]):
             for position, source in enumerate(value.sources):
-                if source.op == "const" and source.dtype == torch.float32 and isinstance(source.arg, float):
-                    if repr(source.arg) == "0.0" or abs(source.arg) >= torch.finfo(torch.float32).tiny:
-                        texts[position] = _literal(source.arg)
+                if _is_plain_float32(source):
+                    texts[position] = _literal(source.arg)
         return Term(OPS[value.arg].expression(value.sources[-1].dtype).format(*texts), _joined(terms))
 
     def checked(self, value: Value, index: Term) -> Term:

@@ -83,13 +83,17 @@ class Host:
         call = node.attr
         arguments = [self._argument(arg, node) for arg in call.args]
         arguments += [f"{name}={self._argument(arg, node)}" for name, arg in call.kwargs]
-        is_op = isinstance(call.target, torch._ops.OpOverload) and all(map(str.isidentifier, str(call.target).split(".")))
+        is_op = isinstance(call.target, torch._ops.OpOverload) and all(
+            map(str.isidentifier, str(call.target).split("."))
+        )
         text = f"{f'torch.ops.{call.target}' if is_op else self._constant(call.target)}({', '.join(arguments)})"
         if not step.roots:
             return [text]
         simple = len(step.roots) == 1 and not step.roots[0].attr.defines
         lines = [] if simple else [f"result = {text}"]
-        values = {root: (text if simple else "result") + "".join(f"[{n}]" for n in root.attr.path) for root in step.roots}
+        values = {
+            root: (text if simple else "result") + "".join(f"[{n}]" for n in root.attr.path) for root in step.roots
+        }
         lines += [f"{s.name} = {how.format(value)}" for root, value in values.items() for s, how in root.attr.defines]
         for root, value in values.items():
             if root.attr.is_tensor:
@@ -106,7 +110,9 @@ class Host:
             if value.view is None:
                 return name
             shape, strides, offset = value.view
-            return f"strided({name}, {as_tuple(map(python, shape))}, {as_tuple(map(python, strides))}, {python(offset)})"
+            return (
+                f"strided({name}, {as_tuple(map(python, shape))}, {as_tuple(map(python, strides))}, {python(offset)})"
+            )
         if isinstance(value, Node):
             return self._name(value)
         if isinstance(value, list | tuple):

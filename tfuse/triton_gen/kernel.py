@@ -3,15 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import re
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
-
-import sympy
-import torch
 
 from tfuse.graph.extents import Extent, bounds, canonical, product
 from tfuse.graph.index import Div, Index, Mod

@@ -85,7 +85,9 @@ def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant) ->
     """The function for `whole`, which `steps` compute under the variant."""
     names: dict[Hashable, str] = {node: f"in_{n}" for n, node in enumerate(parameters(whole))}
     lines = [f"def {name}({', '.join([*names.values(), *map(python, symbols(whole))])}):"]
-    lines += [f"{q.name} = {symbol.name} // {divisor}" for q, (symbol, divisor) in variant.quotients.items() if divisor > 1]
+    lines += [
+        f"{q.name} = {symbol.name} // {divisor}" for q, (symbol, divisor) in variant.quotients.items() if divisor > 1
+    ]
     device, kernels = str(whole.roots[0].device), []
 
     def allocate(key: Hashable, stem: str, shape: Iterable[Extent], strides: Iterable[Extent], dtype: object) -> None:
@@ -95,7 +97,7 @@ def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant) ->
 
     for number, step in enumerate(steps):
         for node in results(step):
-            allocate(node, "out", variant.shape(node.shape), variant.shape(node.layout), node.dtype)
+            allocate(node, "out", variant.shape(node.shape), variant.shape(node.layout), node.buffer_dtype)
         for launch in launches(step.parts):
 
             def tensor(n: int, buffer: Buffer) -> Hashable:

@@ -6,7 +6,7 @@ import torch
 
 from tfuse.graph.pointwise import OPS
 
-_HELPERS = '''
+_HELPERS = """
 def signed_like(remainder, divisor):
     return tl.where((remainder != 0) & ((remainder < 0) != (divisor < 0)), remainder + divisor, remainder)
 
@@ -66,7 +66,7 @@ def to_float8_e5m2(x):
     # The instruction saturates, where eager gives an infinity: the next code after the largest number.
     bits = x.to(tl.float8e5).to(tl.uint8, bitcast=True)
     return tl.where(tl.abs(x) >= 61440.0, bits & 0x80 | 0x7C, bits).to(tl.float8e5, bitcast=True)
-'''
+"""
 
 _KINDS = {"floats": torch.float32, "integers": torch.int64, "bools": torch.bool}
 FUNCTIONS = {text[4 : text.index("(")]: text for text in _HELPERS.strip().split("\n\n")}

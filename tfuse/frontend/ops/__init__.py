@@ -49,7 +49,11 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.replication_pad2d,
     )
     table = {**torch_private.core_decompositions(), **more}
-    return {op: f for op, f in table.items() if not (is_library(op) or op.is_view or _is_random(op) or torch_private.is_mutable(op))}
+    return {
+        op: f
+        for op, f in table.items()
+        if not (is_library(op) or op.is_view or _is_random(op) or torch_private.is_mutable(op))
+    }
 
 
 def _is_random(op: Any) -> bool:

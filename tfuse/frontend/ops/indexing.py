@@ -110,11 +110,15 @@ def _scatter(c: Context, x: Node, dim: int, index: Node, source: Operand, reduce
     return c.reshape(_update(c, x, c.expand(source, index.shape), [index], how), c.shape)
 
 
-lowers(aten.scatter_add.default, elementwise=False)(lambda c, *args: _scatter(c, *args, reduce="add"))
+lowers(aten.scatter_add.default, elementwise=False)(
+    lambda c, x, dim, index, src: _scatter(c, x, dim, index, src, "add")
+)
 
 
 @lowers(aten.scatter_reduce.two, elementwise=False)
-def _scatter_reduce(c: Context, x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool = True) -> Node:
+def _scatter_reduce(
+    c: Context, x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool = True
+) -> Node:
     if reduce != "sum" or not include_self:
         raise Unsupported("only a sum that includes the target has an atomic form")
     return _scatter(c, x, dim, index, source, "add")

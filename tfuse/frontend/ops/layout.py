@@ -15,7 +15,9 @@ from tfuse.graph.node import Node
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
-@lowers(aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach)
+@lowers(
+    aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach
+)
 @lowers(aten.lift_fresh, prims.view_of, prims.squeeze, prims.split_dim, prims.collapse_view, prims.reshape)
 def _reshape(c: Context, x: Node, *_: Any) -> Node:
     return c.reshape(x, c.shape)

@@ -18,7 +18,7 @@ LOWERINGS: dict[Any, Callable[..., Any]] = {}
 ELEMENTWISE: set[Any] = set()  # ops with no fold or scatter in them, so cheap to compute again
 
 
-class Unsupported(Exception):  # noqa: N818 - a signal, not an error
+class Unsupported(Exception):
     """This use of an op has no lowering, and is left to PyTorch. The message says why."""
 
 
@@ -33,7 +33,7 @@ class Context(Builder):
     def __init__(self, device: torch.device, origin: Origin, results: Sequence[Expected], coarse: bool) -> None:
         super().__init__(device, origin)
         self.results = results
-        self.shape, self.dtype = results[0] if results else ((), torch.float32)
+        self.shape, self.dtype = results[0]
         self.coarse = coarse  # whether the user's op gives a narrow float, so that fast forms are exact enough
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -15,7 +15,7 @@ from tfuse.graph.node import Node
 from tfuse.graph.pointwise import NARROW_FLOATS, OPS, compute_dtype
 
 aten, prims = torch.ops.aten, torch.ops.prims
-Operand = Node | Scalar
+Operand: TypeAlias = Node | Scalar
 
 
 def common_dtype(*operands: Operand) -> torch.dtype:
@@ -134,7 +134,9 @@ lowers(aten.relu)(lambda c, x: _clamp(c, x, 0))
 lowers(aten.isnan)(lambda c, x: c.map("ne", x, x))
 lowers(aten.logical_not)(lambda c, x: c.map("eq", x, 0))
 for _name in ("and", "or", "xor"):
-    lowers(getattr(aten, f"logical_{_name}"))(lambda c, a, b, op=f"bitwise_{_name}": apply(c, op, a, b, dtype=torch.bool))
+    lowers(getattr(aten, f"logical_{_name}"))(
+        lambda c, a, b, op=f"bitwise_{_name}": apply(c, op, a, b, dtype=torch.bool)
+    )
 
 
 @lowers(aten.isinf)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from tfuse.frontend.ops.lowering import Context, lowers, wrap_dim
+from tfuse.frontend.ops.lowering import Context, Function, lowers, wrap_dim
 from tfuse.frontend.ops.pointwise import held
 from tfuse.graph.build import Scalar
 from tfuse.graph.extents import Extent, known_le, product
@@ -19,7 +19,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 Dims = int | Sequence[int] | None
 
 
-def _reduces(*ops: Any) -> Any:
+def _reduces(*ops: Any) -> Callable[[Function], Function]:
     return lowers(*ops, elementwise=False)
 
 
@@ -92,7 +92,9 @@ def _from_its_first(c: Context, x: Node, dims: Dims) -> Node:
 
 
 @_reduces(aten.var_mean.correction)
-def _var_mean(c: Context, x: Node, dim: Dims = None, correction: Scalar | None = None, keepdim: bool = False) -> list[Node]:
+def _var_mean(
+    c: Context, x: Node, dim: Dims = None, correction: Scalar | None = None, keepdim: bool = False
+) -> list[Node]:
     # A norm adds epsilon and rounds its result. A variance that the user asked for is owed all its digits.
     centred = c.origin.op.startswith(("var", "std")) and not c.coarse and _count(x, dim) != 0
     moments = _fold(c, "moments", _from_its_first(c, x, dim) if centred else x, dim)

@@ -1,0 +1,188 @@
+"""A structure fixes the loop nest of an automatic schedule, and a tiling its numbers.
+
+One profile of the nest prices every tiling met on a descent over lanes, warps, shares of the
+grid, pipelining and unswitching.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from tfuse.errors import ScheduleError
+from tfuse.graph.extents import bounds, hint, power_of_two
+from tfuse.sched.cost import Shape, interior_fraction, price
+from tfuse.sched.device import WARP, Device
+from tfuse.sched.nest import lower
+from tfuse.sched.profile import VECTOR_BYTES, Profile, footprints, profile
+from tfuse.sched.schedule import Schedule
+
+# grid: grid x lane.  resident: [unroll x] lane.  loop: loop x lane.  shared: loop x grid x lane.
+Mode = Literal["grid", "resident", "tiled", "unroll", "loop", "shared"]
+
+# A smaller gain is below what the model can tell, and chasing it only leads to unusual tiles.
+LEAST_GAIN, LEAST_GAIN_IN_LAUNCHES = 0.006, 0.08
+# Each program of a finishing step joins all shares again. This many cost as much as its own data does.
+SHARES_OF_EQUAL_COST = 512
+# Kernels can be packed into one launch only if they agree on warps, so near ties go to one number.
+USUAL_WARPS, UNUSUAL_PENALTY = 4, 1.004
+
+
+class Tiling(NamedTuple):
+    lanes: tuple[int, ...]  # for each axis of the arrangement
+    warps: int
+    programs: int  # to aim for, where a fold is shared out over the grid
+    stages: int = 1
+    unswitch: bool = False
+
+
+def unrolling(extent: int) -> tuple[int, int]:
+    """Copies and lanes that cover `extent` with the least padding: 768 is 3 x 256."""
+    whole = power_of_two(extent)
+    lanes = max(whole // 8, min(whole, 128))
+    copies = -(-extent // lanes)
+    while copies % 2 == 0:
+        copies, lanes = copies // 2, lanes * 2
+    return copies, lanes
+
+
+class Structure:
+    """An arrangement with a mode for each axis."""
+
+    def __init__(self, arranged: Schedule, modes: tuple[Mode, ...], device: Device) -> None:
+        self.arranged, self.device = arranged, device
+        self.axes = [leaf.axis for leaf in arranged._leaves]
+        self.sizes = [hint(axis.extent) for axis in self.axes]
+        # Only the innermost of several resident axes is worth unrolling.
+        tiled = [n for n, mode in enumerate(modes) if mode == "tiled" and self.sizes[n] >= 128][-1:]
+        self.modes = ["resident" if mode == "tiled" and n not in tiled else mode for n, mode in enumerate(modes)]
+        self.free = [
+            n for n, mode in enumerate(self.modes) if mode in ("grid", "loop", "shared") and self.axes[n].extent != 1
+        ]
+        self.looped = [n for n in self.free if self.modes[n] != "grid"]
+        self.widest = [power_of_two(int(min(bounds(axis.extent)[1], device.max_tile))) for axis in self.axes]
+        self._profile: Profile | None = None
+        self._finishing = self._each_share = 0.0
+        self._estimates: dict[Tiling, float] = {}
+
+    def seed(self) -> Tiling:
+        lanes = [1] * len(self.axes)
+        for n, mode in enumerate(self.modes):
+            if mode in ("resident", "tiled"):
+                lanes[n] = self.widest[n] if mode == "resident" else unrolling(int(bounds(self.axes[n].extent)[1]))[1]
+        if math.prod(lanes) > self.device.max_tile:
+            raise ScheduleError("no tile of it fits in registers")
+        typical = [min(self.widest[n], VECTOR_BYTES) if n in self.free else lane for n, lane in enumerate(lanes)]
+        nest = lower(self.schedule(Tiling(tuple(typical), USUAL_WARPS, 0), typical=True), keep_units=True)
+        self._profile = profile(nest)
+        if nest.rest is not None:
+            own = sum(size for (buffer, _), size in footprints(nest.rest).items() if isinstance(buffer.slot, int))
+            self._finishing = own / self.device.bandwidth + 1.5 * self.device.launch_seconds
+            self._each_share = own / self.device.bandwidth / SHARES_OF_EQUAL_COST
+
+        contiguous = {lane for access in self._profile.accesses for step, lane in access.strides if step == 1}
+        square = [n for n in self.free if f"{self.axes[n].name}.inner" in contiguous]
+        seeds = [self._filled(lanes, first, size) for first in ([], square) for size in (2048, self.device.max_tile)]
+        return min(seeds, key=self.estimate)
+
+    def _filled(self, resident: list[int], first: list[int], size: int) -> Tiling:
+        """Grow a tile to `size`: by a warp's worth along each `first` axis, then from the inside outwards."""
+        lanes, size = resident.copy(), min(size, self.device.max_tile)
+        for axes, cap in ((first, WARP), (self.free, size)):
+            for n in reversed(axes):
+                lanes[n] = max(lanes[n], min(self.widest[n], cap, size * lanes[n] // math.prod(lanes)))
+        warps = min(max(math.prod(lanes) // 1024, USUAL_WARPS), 16)
+        return Tiling(tuple(lanes), warps, 4 * self.device.processors)
+
+    def _shares(self, tiling: Tiling) -> dict[int, int]:
+        """Into how many programs each shared axis is cut."""
+        blocks = [-(-size // lanes) for size, lanes in zip(self.sizes, tiling.lanes, strict=True)]
+        left = tiling.programs // max(math.prod(blocks[n] for n in self.free if self.modes[n] == "grid"), 1)
+        shares = {}
+        for n in self.looped:
+            if self.modes[n] == "shared":
+                most = max(min(left, blocks[n]), 1)
+                shares[n] = -(-blocks[n] // -(-blocks[n] // most)) if blocks[n] else 1
+                left //= shares[n]
+        return shares
+
+    def _switch(self) -> str | None:
+        """The leaf to unswitch: the one just outside the innermost lanes."""
+        if not self.free or self.free[-1] != len(self.axes) - 1:
+            return None
+        return f"{self.axes[-1].name}.outer" + (".outer" if self.modes[-1] == "shared" else "")
+
+    def _pipelined(self, extents: dict[str, int]) -> str | None:
+        loops = (f"{self.axes[n].name}.outer" + (".outer" if self.modes[n] == "shared" else "") for n in self.looped)
+        return next((loop for loop in reversed(list(loops)) if extents[loop] > 1), None)
+
+    def extents(self, tiling: Tiling) -> dict[str, int]:
+        extents: dict[str, int] = {}
+        shares = self._shares(tiling)
+        for n, (axis, size, lanes) in enumerate(zip(self.axes, self.sizes, tiling.lanes, strict=True)):
+            blocks = -(-size // lanes)
+            extents |= {axis.name: lanes, f"{axis.name}.inner": lanes, f"{axis.name}.outer": blocks}
+            if n in shares:
+                extents |= {f"{axis.name}.outer.inner": shares[n], f"{axis.name}.outer.outer": -(-blocks // shares[n])}
+        return extents
+
+    def schedule(self, tiling: Tiling, typical: bool = False) -> Schedule:
+        schedule, shares = self.arranged, self._shares(tiling)
+        for n, (axis, mode, lanes) in enumerate(zip(self.axes, self.modes, tiling.lanes, strict=True)):
+            name = axis.name
+            if mode in ("resident", "unroll") or axis.extent == 1:
+                schedule = schedule.parallelize(name, "lane" if mode == "resident" else mode)  # type: ignore[arg-type]
+                continue
+            schedule = schedule.split(name, lanes).parallelize(f"{name}.inner", "lane")
+            if mode == "shared":
+                schedule = schedule.split(f"{name}.outer", 2 if typical else shares[n])
+                schedule = schedule.parallelize(f"{name}.outer.inner", "grid")
+            elif mode != "loop":
+                schedule = schedule.parallelize(f"{name}.outer", "grid" if mode == "grid" else "unroll")
+        if tiling.stages > 1 and (loop := self._pipelined(self.extents(tiling))):
+            schedule = schedule.pipeline(loop, tiling.stages)
+        if tiling.unswitch and (switch := self._switch()):
+            schedule = schedule.unswitch(switch)
+        return schedule.warps(tiling.warps)
+
+    def estimate(self, tiling: Tiling) -> float:
+        if tiling not in self._estimates:
+            assert self._profile is not None
+            extents, switch = self.extents(tiling), self._switch()
+            interior = interior_fraction(extents[switch]) if tiling.unswitch and switch else 0.0
+            stages = tiling.stages if self._pipelined(extents) else 1
+            cost = price(self._profile, Shape(extents, tiling.warps, stages, interior), self.device)
+            total = cost.seconds + self.device.launch_seconds + self._finishing
+            total += self._each_share * math.prod(self._shares(tiling).values())
+            self._estimates[tiling] = total * (1 if tiling.warps == USUAL_WARPS else UNUSUAL_PENALTY)
+        return self._estimates[tiling]
+
+    def descend(self, tiling: Tiling) -> tuple[float, Structure, Tiling]:
+        least = self.device.launch_seconds * LEAST_GAIN_IN_LAUNCHES
+        while True:
+            better = min(self.neighbours(tiling), key=self.estimate, default=tiling)
+            if not self.estimate(better) < self.estimate(tiling) * (1 - LEAST_GAIN) - least:
+                return self.estimate(tiling), self, tiling
+            tiling = better
+
+    def neighbours(self, tiling: Tiling) -> Iterator[Tiling]:
+        assert self._profile is not None
+        moves = [{n: scale} for n in self.free for scale in (2, 0.5)]
+        moves += [{a: 2, b: 0.5} for a, b in itertools.permutations(self.free, 2)]
+        for move in [{}, *moves]:
+            lanes = tuple(int(count * move.get(n, 1)) for n, count in enumerate(tiling.lanes))
+            if math.prod(lanes) <= self.device.max_tile and all(1 <= lanes[n] <= self.widest[n] for n in move):
+                scales = (2, 0.5) if not move else {1, math.prod(move.values())}
+                for warps in (int(tiling.warps * scale) for scale in scales):
+                    if 1 <= warps <= 32:
+                        yield tiling._replace(lanes=lanes, warps=warps)
+        if "shared" in self.modes:
+            for programs in (tiling.programs * 2, tiling.programs // 2):
+                if self.device.processors <= programs <= 32 * self.device.processors:
+                    yield tiling._replace(programs=programs)
+        if self.looped:
+            yield from (tiling._replace(stages=stages) for stages in (1, 3) if stages != tiling.stages)
+        if self._switch() and any(access.vector < access.interior_vector for access in self._profile.accesses):
+            yield tiling._replace(unswitch=not tiling.unswitch)
