@@ -25,7 +25,7 @@ MAX_THREAD_REGISTERS, MAX_RESIDENT_PROGRAMS = 255, 32
 
 @dataclass(frozen=True)
 class Constants:
-    """What the data sheet does not give. Fitted together to timings of 4,000 schedules on an H100, unless marked.
+    """What the data sheet does not give. Fitted together to timings of 3,800 schedules on an H100, unless marked.
 
     They describe the model and not the hardware: each also absorbs what the others leave out.
     """

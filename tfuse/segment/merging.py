@@ -34,6 +34,8 @@ MAX_RECOMPUTATIONS = 16
 # A priced move is taken while it is within this share of the best hope left in the queue.
 PATIENCE = 0.7
 AT_THE_FLOOR = 1.2
+# A recomputation that spares no launch must save this share. Near ties would chain a residual stream across layers.
+LEAST_SAVING = 0.05
 # A merge across a wider fan saves one launch of many, which packing saves too, and each would price all the others.
 MAX_FAN = 8
 
@@ -154,6 +156,8 @@ class Search:
         saving = sum(group.seconds for group in move.old) - sum(group.seconds for group in move.new)
         if not saving >= 0:
             raise ScheduleError(f"fusing it is predicted to cost {-saving * 1e6:.1f} us more")
+        if len(move.new) == len(move.old) and saving < LEAST_SAVING * sum(group.seconds for group in move.old):
+            raise ScheduleError("recomputing it would gain too little to keep its operands alive for")
         return saving
 
     def _exchange(self, old: Iterable[Group], new: Iterable[Group]) -> None:
