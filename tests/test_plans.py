@@ -101,7 +101,7 @@ def test_equal_layers_share_their_kernels():
     def layers(count):
         def fn(x, w):
             for _ in range(count):
-                x = x + F.gelu(F.layer_norm(x, (N,)) @ w)
+                x = x + F.gelu(F.layer_norm(x, (N,)) @ w) @ w
             return x
 
         return plans(fn, meta(M, N), meta(N, N))[0]

@@ -202,7 +202,8 @@ class Search:
         dropped = self._dropped(move)
         if move.recomputed:
             inputs = sum(map(self._bytes, move.old[0].needs)) if len(move.old[0].roots) == 1 else 0
-            spared = self._bytes(move.recomputed) * len(move.old) - inputs * (len(move.old) - 2)
+            # It competes with merging into one reader, which spares one read and computes nothing twice.
+            spared = self._bytes(move.recomputed) * (len(move.old) - 1) - inputs * (len(move.old) - 2)
         else:
             made = {root for group in move.old for root in group.roots}
             needed = [node for group in move.old for node in group.needs]
