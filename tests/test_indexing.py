@@ -28,6 +28,7 @@ CASES = {
     "index_put": lambda x, i, j, u: x.index_put((u,), x[0] + 1),
     "index_put_accumulates": lambda x, i, j, u: x.index_put((i, j), x[0, :6], accumulate=True),
     "index_copy": lambda x, i, j, u: x.index_copy(0, u, x[:4].exp()),
+    "decomposed_in_place": lambda x, i, j, u: torch.ops.aten._unsafe_masked_index(x, i[:, None] > 3, [i], 0),
     "masked_assignment": lambda x, i, j, u: x.detach().index_put((x > 0,), x.new_full((), 3.0)) * x,
 }
 

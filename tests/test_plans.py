@@ -63,6 +63,12 @@ def test_a_norms_backward_reads_its_inputs_once_for_all_three_gradients():
     assert passes(backward) < 3.6
 
 
+def test_backward_recomputes_a_mask_rather_than_load_it():
+    x = meta(32, 256, 32, 64).contiguous(memory_format=torch.channels_last).requires_grad_()
+    _, backward = plans(lambda x: F.batch_norm(x, None, None, training=True).relu(), x)
+    assert passes(backward) < 5.3
+
+
 def test_cross_entropy_stores_nothing_large_but_the_gradient():
     args = meta(512, 32768, grad=True), meta(512, dtype=torch.int64)
     forward, backward = plans(lambda x, labels: F.cross_entropy(x.float(), labels), *args)
@@ -75,6 +81,12 @@ def test_a_cheap_value_is_recomputed_and_a_dear_small_one_is_stored():
     assert sum(segment.bytes for segment in kernels(cheap)) < 4 * BYTES
     (dear,) = plans(lambda x, table: x + table.sum(0), meta(M, N), meta(4096, N))
     assert passes(dear) < 2.7
+
+
+def test_lanes_that_never_meet_share_a_dimension_and_do_not_spill():
+    (plan,) = plans(lambda x: x.softmax(-1), meta(6, 140000, dtype=torch.float32))
+    assert plan.launches == 2
+    assert kernels(plan)[0].compile("sm_90").spills == 0
 
 
 def test_a_long_fold_is_spread_over_the_grid():
@@ -106,6 +118,7 @@ def test_equal_layers_share_their_kernels():
 
         return plans(fn, meta(M, N), meta(N, N))[0]
 
+    assert passes(layers(4)) == pytest.approx(2 + 4 * 2 + 3 * 4 + 3, rel=0.01)
     assert layers(4).source.count("@launchable") == layers(12).source.count("@launchable")
 
 

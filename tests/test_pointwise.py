@@ -165,17 +165,12 @@ def test_a_users_cast_rounds_and_nothing_else_does():
     assert torch.equal(rounded, (x * 3).float())
 
 
-def test_results_do_not_depend_on_the_cuts(monkeypatch):
-    def fn(x, w):
-        return (x * w + 1).exp() * x
-
-    x, w = rand(500, dtype=torch.bfloat16), rand(500, dtype=torch.bfloat16)
-    whole = tfuse.fuse(fn)(x, w)
+def test_backward_recomputes_forwards_values_wherever_forward_is_cut(monkeypatch):
     monkeypatch.setattr(seeds, "MAX_SEED_NODES", 0)
     monkeypatch.setattr(merging.Search, "run", lambda self: None)
-    in_pieces = tfuse.fuse(fn)
-    assert in_pieces.plan(x, w).launches == 4
-    assert (in_pieces(x, w) != whole).sum() <= 1  # a multiply and an add may be contracted
+    x, w = param(40, 30, dtype=torch.bfloat16), param(30, dtype=torch.bfloat16)
+    forward, _ = check(lambda x, w: (x * w * 5).softmax(-1), x, w)
+    assert forward.launches > 3
 
 
 def test_comparisons_see_eagers_rounded_values():
@@ -188,6 +183,10 @@ def test_the_sign_of_zero_survives():
     negated, product = tfuse.fuse(lambda x: (-x, x * -0.0))(zero)
     assert negated.signbit().all()
     assert product.signbit().all()
+
+
+def test_a_range_whose_length_depends_on_a_float():
+    check(lambda x, end: torch.arange(end, device=x.device) * x, rand(), 3.5, dynamic=True)
 
 
 def test_factories():

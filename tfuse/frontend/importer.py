@@ -21,6 +21,7 @@ from tfuse.frontend.custom_ops import SEED_RANGE, is_seed
 from tfuse.frontend.lines import line_of
 from tfuse.frontend.ops.lowering import LOWERINGS, Context, Expected, Unsupported
 from tfuse.frontend.options import Options
+from tfuse.frontend.saving import RECOMPUTED
 from tfuse.frontend.torch_private import SYMBOLIC, OpOverload, TorchDispatchMode, hint_of, pytree
 from tfuse.graph.build import Builder
 from tfuse.graph.extents import Shape, canonical, symbols_in
@@ -61,7 +62,8 @@ class _Importer:
         for node in self.module.graph.nodes:
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             fake = node.meta.get("val")
-            self.origin = Origin(ops.name(node.meta.get("original_aten") or node.target), line_of(node))
+            name = ops.name(node.meta.get("original_aten") or node.target)
+            self.origin = Origin(name, line_of(node), node.meta.get(RECOMPUTED, False))
             if node.op == "placeholder":
                 values[node] = self.input(fake, len(inputs))
                 inputs.append(values[node].node if isinstance(values[node], Traced) else self.number(fake))
@@ -289,6 +291,7 @@ class _Decomposer(TorchDispatchMode):
         self.traced: dict[int, Traced] = {}
 
     def run(self, decomposition: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        args = [list(arg) if isinstance(arg, list) else arg for arg in args]  # A graph's lists are immutable.
         args, kwargs = pytree.tree_map_only(Traced, self.remember, (args, kwargs))
         mode = torch_private.fake_mode_of([traced.fake for traced in self.traced.values()])
         with mode, torch_private.python_dispatcher(), torch.no_grad(), self:

@@ -20,6 +20,7 @@ from tfuse.graph.pointwise import NARROW_FLOATS
 aten = torch.ops.aten
 # Each step further from backward makes a tensor this much dearer, so that of two equal cuts the later wins.
 DISTANCE_PENALTY = 0.01
+RECOMPUTED = "tfuse_recomputed"  # marks, in its `meta`, a node that both passes compute
 
 
 def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[Node]:
@@ -60,7 +61,13 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[
             network.add_edge((node, "in"), (node, "out"), capacity=round(size * 100))
         network.add_edges_from(((node, "out"), (user, "in")) for user in node.users)
     _, (early, _) = nx.minimum_cut(network, "source", "sink")
-    return [node for node in graph.nodes if (node, "in") in early and (node, "out") not in early]
+    saved = [node for node in graph.nodes if (node, "in") in early and (node, "out") not in early]
+    needed = {node for node in backward if node.op != "output"}
+    for node in reversed(graph.nodes):
+        if node.op != "output" and (node, "in") not in early and not needed.isdisjoint(node.users):
+            needed.add(node)
+            node.meta[RECOMPUTED] = node in forward
+    return saved
 
 
 def _may_recompute(node: Node, readers: list[Node], forward: set[Node], era: dict[Node, int]) -> bool:
@@ -74,12 +81,12 @@ def _may_recompute(node: Node, readers: list[Node], forward: set[Node], era: dic
         return not _is_call(node)
     if not ops.is_elementwise(node.target) or not isinstance(node.meta.get("val"), torch.Tensor):
         return False
+    stored = [user for user in readers if user.op == "output" or (user in forward and _is_call(user))]
+    if stored and node.meta["val"].dtype in NARROW_FLOATS and any(u in forward and u not in stored for u in readers):
+        return False  # Forward went on from its rounded value.
     for user in readers:
-        if user.op == "output" or (user in forward and _is_call(user)):
-            if node.meta["val"].dtype in NARROW_FLOATS:  # Forward went on from its rounded value.
-                return False
-        elif user in forward:
-            if era[user] != era[node]:  # Recomputing it would span whole layers.
+        if user in forward:
+            if era[user] != era[node] and user not in stored:  # Recomputing it would span whole layers.
                 return False
         elif _is_call(user):  # It would have to be written again.
             return False

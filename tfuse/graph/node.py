@@ -45,6 +45,7 @@ class Origin(NamedTuple):
 
     op: str = ""
     line: str = ""
+    recomputed: bool = False  # whether forward and backward both compute it
 
 
 class Indexing(NamedTuple):

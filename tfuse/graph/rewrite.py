@@ -30,19 +30,20 @@ def _fits_its_dtype(node: Node, args: tuple[Node, ...]) -> bool:
 
 
 def simplify(graph: Graph) -> Graph:
-    """Compute equal subexpressions once, and widen the buffers at which a cut would otherwise round.
+    """Compute equal subexpressions once, and widen the buffers of narrow floats that backward computes again.
 
-    Results then do not depend on the cuts, and backward recomputes the very values that forward had.
+    A cut would round such a value in one pass only, and a softmax's saved sum would no longer fit its terms.
     """
     pinned = pinned_nodes(graph)
     first: dict[tuple[Any, ...], Node] = {}
     new: dict[Node, Node] = {}
     for old in graph.nodes:
         args = tuple(new[arg] for arg in old.args)
-        widened = old not in pinned and old.dtype in NARROW_FLOATS and not _fits_its_dtype(old, args)
+        narrow = old.origin.recomputed and old not in pinned and old.dtype in NARROW_FLOATS
+        widened = narrow and not _fits_its_dtype(old, args)
         node = old if args == old.args and not widened else replace(old, args=args, widened=widened)
         if old not in pinned:
-            node = first.setdefault((node.signature, args, node.device), node)
+            node = first.setdefault((node.signature, args, node.device, widened), node)
         new[old] = node
 
     def renamed(value: Any) -> Any:

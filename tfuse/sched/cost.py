@@ -70,6 +70,8 @@ class Constants:
     pipeline_instructions: float = 0.372
     shuffle_instructions: float = 2.0  # not fitted
     exchange_instructions: float = 46.3  # to pass one value between warps
+    exchange_warps: float = 1.0  # more for each warp
+    scan_instructions: float = 6.0
     spill_instructions: float = 109.0
     program_instructions: float = 3.67
     loop_instructions: float = 22.6
@@ -124,22 +126,24 @@ class _Layout:
 
     def __init__(self, work: Profile, shape: Shape) -> None:
         self.threads = shape.warps * WARP
-        self.elements = math.prod(shape.extents[lane] for lane in work.lanes)
-        self.innermost = next((lane for lane in reversed(work.lanes) if shape.extents[lane] > 1), "")
+        extents = shape.extents
+        longest = [max(lanes, key=extents.__getitem__) for lanes in work.dimensions]
+        self.elements = math.prod(extents[lane] for lane in longest)
+        self.innermost = next((lane for lane in longest if extents[lane] > 1), "")
         along = [a for a in work.accesses if (1, self.innermost) in a.strides]
         widest = max((a.interior_vector if shape.interior else a.vector for a in along), default=1)
-        self.vector = min(widest, max(self.elements // self.threads, 1), shape.extents.get(self.innermost, 1))
+        self.vector = min(widest, max(self.elements // self.threads, 1), extents.get(self.innermost, 1))
         self.own: dict[str, int] = {}
         self.in_warp: dict[str, int] = {}
         self.across_warps: dict[str, int] = {}
         left, left_in_warp = self.threads, WARP
-        for lane in reversed(work.lanes):
-            extent = shape.extents[lane]
-            spread = min(left, extent // self.vector if lane == self.innermost else extent)
-            self.own[lane], self.in_warp[lane] = extent // spread, min(spread, left_in_warp)
-            self.across_warps[lane] = spread // self.in_warp[lane]
-            left //= spread
-            left_in_warp //= self.in_warp[lane]
+        for lanes, main in zip(work.dimensions, longest, strict=True):
+            for lane in lanes:
+                spread = min(left, max(extents[lane] // self.vector, 1) if main == self.innermost else extents[lane])
+                self.own[lane], self.in_warp[lane] = extents[lane] // spread, min(spread, left_in_warp)
+                self.across_warps[lane] = spread // self.in_warp[lane]
+            left //= self.in_warp[main] * self.across_warps[main]
+            left_in_warp //= self.in_warp[main]
 
     def held(self, lanes: Names) -> int:
         """The elements that one thread has of a value with these lanes."""
@@ -160,9 +164,13 @@ def price(work: Profile, shape: Shape, device: Device, k: Constants = CONSTANTS)
     barriers = 0.0
     for over, kept, loops, is_scan in work.reductions:
         rounds = math.log2(math.prod(layout.in_warp[lane] for lane in over))
-        crosses = any(layout.across_warps[lane] > 1 for lane in over)
-        exchanges = layout.held(kept) * (max(layout.held(over) // layout.vector, 1) if is_scan else 1)
-        steps = rounds * k.shuffle_instructions + crosses * k.exchange_instructions
+        warps = math.prod(layout.across_warps[lane] for lane in over)
+        crosses = warps > 1
+        # A scan exchanges once for each run of elements that a thread holds, and reads every warp's share.
+        runs = max(layout.held(over) // (layout.vector if layout.innermost in over else 1), 1)
+        exchanges = layout.held(kept) * (runs if is_scan else 1)
+        between = k.scan_instructions * warps if is_scan else k.exchange_instructions + k.exchange_warps * warps
+        steps = rounds * k.shuffle_instructions + crosses * between
         instructions += (layout.held(over + kept) * (1 + is_scan) + exchanges * steps) * trips(loops)
         barriers += (crosses + rounds / 10) * trips(loops)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from tfuse.errors import ScheduleError
@@ -64,6 +65,21 @@ class Nest:
     lanes: tuple[Axis, ...]
     body: Block
     rest: Domain | None
+
+    @cached_property
+    def depths(self) -> dict[Axis, int]:
+        """The tile dimension of each lane axis, counted from the innermost.
+
+        Lanes that no value has together share a dimension. Kept apart, Triton would lay one's tiles
+        out with all threads along the other, and each thread would hold a whole tile.
+        """
+        together = {value.axes | value.over for value, _ in self.body.walk()}
+        together |= {value.axes | value.over for block in self.body.blocks() for value in block.carried}
+        depths: dict[Axis, int] = {}
+        for axis in reversed(self.lanes):
+            inner = (other for other in depths if any(axis in axes and other in axes for axes in together))
+            depths[axis] = max((depths[other] + 1 for other in inner), default=0)
+        return depths
 
 
 def lower(schedule: Schedule, keep_units: bool = False) -> Nest:

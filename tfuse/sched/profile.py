@@ -53,6 +53,7 @@ class Phase(NamedTuple):
 class Profile(NamedTuple):
     grid: Names
     lanes: Names
+    dimensions: tuple[Names, ...]  # the lanes that share each dimension of the tiles, from the innermost
     accesses: tuple[Access, ...]
     work: tuple[tuple[Names, Names, float], ...]  # lanes, loops, instructions
     reductions: tuple[Reduction, ...]
@@ -100,6 +101,10 @@ def profile(nest: Nest) -> Profile:
     return Profile(
         grid=tuple(axis.name for axis in nest.grid),
         lanes=tuple(axis.name for axis in nest.lanes),
+        dimensions=tuple(
+            tuple(axis.name for axis, own in nest.depths.items() if own == depth)
+            for depth in sorted(set(nest.depths.values()))
+        ),
         accesses=tuple(accesses),
         work=tuple((*key, count) for key, count in work.items() if count),
         reductions=tuple(reductions),

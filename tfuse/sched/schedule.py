@@ -108,7 +108,8 @@ class Schedule:
             raise ScheduleError(f"cannot merge into {merged.name!r}: there is such an axis already")
         quotient, remainder = Index.of(merged).divmod(b.axis.extent)
         step = f".merge({outer!r}, {inner!r}{f', {name!r}' if name else ''})"
-        leaves = {a: [], b: [Leaf(merged, roots, limited=False)]}
+        # Past its end the outer coordinate overruns, and the inner one, a remainder, stays in range.
+        leaves = {a: [], b: [Leaf(merged, roots, limited=a.limited and bool(quotient.terms))]}
         return self._replacing(leaves, {a.axis: quotient, b.axis: remainder}, step)
 
     def reorder(self, *axes: str) -> Schedule:

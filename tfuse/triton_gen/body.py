@@ -1,4 +1,4 @@
-"""Prints a loop nest as Triton statements. Every tile has one dimension for each lane axis of its nest."""
+"""Prints a loop nest as Triton statements. All of a nest's tiles have one rank, and broadcast against each other."""
 
 from __future__ import annotations
 
@@ -64,6 +64,8 @@ class Printer:
         self.proven: Guards = ALWAYS
         self.stored = {value.buffer for value, _ in nest.body.walk() if value.op == "store"}
         self.eviction = ""  # the cache policy of the access being printed
+        self.rank = max(nest.depths.values(), default=-1) + 1
+        self.dims = {axis: self.rank - 1 - depth for axis, depth in nest.depths.items()}
         self.widen = ".to(tl.int64)" * writer.wide
 
     def print(self, program: str) -> None:
@@ -73,8 +75,8 @@ class Printer:
             text = program if inner == 1 else f"{program} // {self.writer.size(inner)}"
             self.terms[axis] = self.let(axis.name, f"{text} % {self.writer.size(axis.extent)}" if position else text)
         for axis in self.nest.lanes:
-            spread = ", ".join(":" if other == axis else "None" for other in self.nest.lanes)
-            text = f"tl.arange(0, {axis.extent}){self.widen}{f'[{spread}]' * (len(self.nest.lanes) > 1)}"
+            spread = ", ".join(":" if dim == self.dims[axis] else "None" for dim in range(self.rank))
+            text = f"tl.arange(0, {axis.extent}){self.widen}{f'[{spread}]' * (self.rank > 1)}"
             self.terms[axis] = self.let(axis.name, text, frozenset([axis]))
         self.block(self.nest.body)
 
@@ -163,7 +165,8 @@ class Printer:
         return axes.intersection(self.nest.lanes) if self.nest.lanes else None
 
     def shape(self, lanes: Lanes) -> list[int]:
-        return [] if lanes is None else [axis.extent if axis in lanes else 1 for axis in self.nest.lanes]
+        extents = {self.dims[axis]: axis.extent for axis in lanes or ()}
+        return [] if lanes is None else [extents.get(dim, 1) for dim in range(self.rank)]
 
     def filled(self, stem: str, number: Value, axes: frozenset[Axis]) -> Term:
         lanes = self.lanes(axes)
@@ -306,9 +309,9 @@ class Printer:
         if len(folded) > 1 and present[present.index(folded[0]) :][: len(folded)] == folded:
             # Neighbouring dimensions become one, so that the warps exchange their results only once.
             shape = self.shape(lanes - over)
-            shape[self.nest.lanes.index(folded[-1])] = math.prod(axis.extent for axis in folded)
+            shape[self.dims[folded[-1]]] = math.prod(axis.extent for axis in folded)
             text, folded = f"tl.reshape({text}, {shape})", folded[-1:]
-        for dim in reversed([self.nest.lanes.index(axis) for axis in folded]):
+        for dim in reversed([self.dims[axis] for axis in folded]):
             if value.arg == "add" and value.dtype.is_floating_point:
                 text = f"tl.sum({text}, {dim}, keep_dims=True)"
             else:
@@ -318,7 +321,7 @@ class Printer:
     def scan(self, value: Value, source: Term) -> Term:
         running = total = source
         if over := self.lanes(value.over):
-            tile, dim = self.expanded(source, over), self.nest.lanes.index(next(iter(over)))
+            tile, dim = self.expanded(source, over), self.dims[next(iter(over))]
             text = f"tl.associative_scan({tile.text}, {dim}, {combiner(value.arg, value.dtype)})"
             running, total = self.variable("scan", Term(text, tile.lanes)), self.reduce(value, source, over)
         if value.over == over:

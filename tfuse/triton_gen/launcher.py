@@ -56,7 +56,8 @@ def symbols(step: Step) -> list[sympy.Symbol]:
 
 def key_symbols(step: Step) -> list[sympy.Symbol]:
     """The symbols whose classes pick the step's variant."""
-    return sorted(set().union(*(part.fragment.size_symbols for part in step.parts)), key=str)
+    found = set().union(*(part.fragment.size_symbols for part in step.parts))
+    return sorted((symbol for symbol in found if symbol.is_integer), key=str)
 
 
 def structure(step: Step) -> Hashable:
