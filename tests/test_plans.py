@@ -89,6 +89,15 @@ def test_lanes_that_never_meet_share_a_dimension_and_do_not_spill():
     assert kernels(plan)[0].compile("sm_90").spills == 0
 
 
+def test_a_divergence_of_long_rows_takes_one_sweep():
+    def divergence(x, y):
+        p, q = x.float().log_softmax(-1), y.float().log_softmax(-1)
+        return (p.exp() * (p - q)).sum(-1)
+
+    (plan,) = plans(divergence, meta(1024, 1 << 18), meta(1024, 1 << 18))
+    assert passes(plan) == pytest.approx(2 * 16, rel=0.02)
+
+
 def test_a_long_fold_is_spread_over_the_grid():
     (plan,) = plans(lambda x: x.sum(), meta(M, N))
     assert plan.launches == 2

@@ -33,6 +33,17 @@ def test_statistics():
     check(fn, param(7, 50))
 
 
+def test_lanes_of_one_extent_that_share_a_dimension_stay_distinct():
+    def schedule(segment):
+        lanes = segment.schedule.reset()
+        for axis in lanes.axes:
+            lanes = lanes.parallelize(axis, "lane")
+        return lanes
+
+    (plan,) = check(lambda x, a, b: x * a.sum() + b.amax() * x, rand(16), rand(4), rand(4), schedule=schedule)
+    assert plan.launches
+
+
 def test_variance_far_from_zero():
     check(lambda x: (x.var(0), x.var(1)), rand(40, 70) + 1000)
 
@@ -81,6 +92,31 @@ NORMS = {
 @pytest.mark.parametrize("name", NORMS)
 def test_norms(name, dtype, dynamic):
     check(NORMS[name], param(3, 7, 40, dtype=dtype), param(40, dtype=dtype), param(40, dtype=dtype), dynamic=dynamic)
+
+
+def divergence(x, y):
+    p, q = (x / 2).log_softmax(-1), (y / 2).log_softmax(-1)
+    return (p.exp() * (p - q)).sum(-1)
+
+
+WEIGHTED = {
+    "entropy": lambda x, y: -(x.log_softmax(-1).exp() * x.log_softmax(-1)).sum(-1),
+    "divergence": divergence,
+    "expectation": lambda x, y: (x.softmax(-1) * y * (y - 1) / 3).sum(-1),
+    "collision": lambda x, y: x.softmax(-1).square().sum(-1),
+}
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (20, 0), (3, 500)])
+@pytest.mark.parametrize("name", WEIGHTED)
+def test_sums_weighted_by_a_softmax(name, scale, offset):
+    check(WEIGHTED[name], rand(6, 150) * scale + offset, rand(6, 150) * scale + offset * 1.01)
+
+
+def test_masked_logits_under_a_weighted_sum():
+    x, y = rand(4, 150), rand(4, 150)
+    x[0, :100], x[1, 70], x[2] = torch.finfo(x.dtype).min, -math.inf, -math.inf
+    check(lambda x, y: [fn(x, y) for fn in WEIGHTED.values()], x, y)
 
 
 def test_softmax_of_infinities():

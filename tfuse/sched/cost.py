@@ -25,38 +25,38 @@ MAX_THREAD_REGISTERS, MAX_RESIDENT_PROGRAMS = 255, 32
 
 @dataclass(frozen=True)
 class Constants:
-    """What the data sheet does not give. Fitted together to timings of 3,800 schedules on an H100, unless marked.
+    """What the data sheet does not give. Fitted together to timings of 5,300 schedules on an H100, unless marked.
 
     They describe the model and not the hardware: each also absorbs what the others leave out.
     """
 
-    smoothness: float = 4.19  # the exponent of the smooth maximum
-    ramp: float = 0.416  # of one program's time: the last ones run on a nearly empty GPU
-    crowding: float = 0.0671  # the mean loss at 128 registers, to layouts that Triton converts between
+    smoothness: float = 3.77  # the exponent of the smooth maximum
+    ramp: float = 0.448  # of one program's time: the last ones run on a nearly empty GPU
+    crowding: float = 0.0741  # the mean loss at 128 registers, to layouts that Triton converts between
 
     # Seconds
-    dram_latency: float = 7.26e-07
-    l2_latency: float = 1.06e-07
+    dram_latency: float = 6.81e-07
+    l2_latency: float = 1.09e-07
     barrier_latency: float = 3.38e-09
     barrier_warps: float = 0.172  # how much longer a barrier takes for each warp
     program_latency: float = 6.45e-08  # to start a program and drain its stores
-    program_interval: float = 5.2e-10  # between the starts of two programs
-    pipeline_overlap: float = 1.18  # latencies hidden by each further stage
-    pipeline_barriers: float = 1.12
+    program_interval: float = 4.88e-10  # between the starts of two programs
+    pipeline_overlap: float = 1.27  # latencies hidden by each further stage
+    pipeline_barriers: float = 1.84
 
     # Memory
-    dram_speedup: float = 1.1  # makes up for what the smooth maximum adds to a plain copy
-    short_load: float = 7.41  # bytes of DRAM time that each contiguous run wastes
-    short_store: float = 17.8
-    partial_factor: float = 1.13  # the DRAM time of a partial result, over that of other data
-    l2_speedup: float = 3.35  # over DRAM
+    dram_speedup: float = 1.11  # makes up for what the smooth maximum adds to a plain copy
+    short_load: float = 8.19  # bytes of DRAM time that each contiguous run wastes
+    short_store: float = 14.9
+    partial_factor: float = 1.12  # the DRAM time of a partial result, over that of other data
+    l2_speedup: float = 5.97  # over DRAM
     l2_usable: float = 0.45  # not fitted: each half of the cache holds its own copy
-    l2_kept: float = 0.458  # between two sweeps
-    l2_kept_pipelined: float = 0.141  # asynchronous copies ignore the eviction policy
+    l2_kept: float = 0.434  # between two sweeps
+    l2_kept_pipelined: float = 0.0987  # asynchronous copies ignore the eviction policy
     atomic_factor: float = 3.0  # not fitted
-    program_bandwidth: float = 330e9  # the rate at which transfers add to one program's time
+    program_bandwidth: float = 337e9  # the rate at which transfers add to one program's time
     processor_bytes: float = 64.0  # not fitted: what one processor can take from L2 in a cycle
-    l1_rate: float = 0.591  # lines a cycle and processor
+    l1_rate: float = 0.559  # lines a cycle and processor
     scattered_lines: float = 0.243  # for each element of an access that is not coalesced
     scattered_sectors: float = 0.241
     relayout_lines: float = 0.221
@@ -64,22 +64,23 @@ class Constants:
     # Instructions
     issue_rate: float = 160.0  # not fitted: 128 a cycle and processor, of which a quarter fuse a multiply and an add
     thread_cycles: float = 1.28  # between two instructions of one thread
-    access_instructions: float = 16.8
+    access_instructions: float = 16.9
     uniform_instructions: float = 0.1  # for a load that is the same across lanes
     relayout_instructions: float = 0.211
     pipeline_instructions: float = 0.372
     shuffle_instructions: float = 2.0  # not fitted
-    exchange_instructions: float = 46.3  # to pass one value between warps
-    exchange_warps: float = 1.0  # more for each warp
-    scan_instructions: float = 6.0
-    spill_instructions: float = 109.0
+    exchange_instructions: float = 12.4  # to pass one value between warps
+    exchange_warps: float = 0.759  # more for each warp
+    passing_instructions: float = 158.0
+    scan_instructions: float = 2.82
+    spill_instructions: float = 111.0
     program_instructions: float = 3.67
-    loop_instructions: float = 22.6
+    loop_instructions: float = 17.7
 
     # Registers of a thread, fitted to the assembler's counts
-    base_registers: float = 15.8
-    register_factor: float = 0.842  # for each live word
-    scalar_registers: float = 0.89  # for each element that is loaded or stored on its own
+    base_registers: float = 15.6
+    register_factor: float = 0.846  # for each live word
+    scalar_registers: float = 0.885  # for each element that is loaded or stored on its own
 
 
 CONSTANTS = Constants()
@@ -172,6 +173,9 @@ def price(work: Profile, shape: Shape, device: Device, k: Constants = CONSTANTS)
         between = k.scan_instructions * warps if is_scan else k.exchange_instructions + k.exchange_warps * warps
         steps = rounds * k.shuffle_instructions + crosses * between
         instructions += (layout.held(over + kept) * (1 + is_scan) + exchanges * steps) * trips(loops)
+        # Every warp's partial results pass through shared memory, and are dealt out again to be joined.
+        passed = crosses * warps * math.prod(extents[lane] for lane in kept) / layout.threads
+        instructions += passed * k.passing_instructions * trips(loops)
         barriers += (crosses + rounds / 10) * trips(loops)
 
     lines = l2_bytes = staged = scalar_words = 0.0
@@ -195,8 +199,10 @@ def price(work: Profile, shape: Shape, device: Device, k: Constants = CONSTANTS)
         spilled = (registers - allowed) * max((trips(phase.loops) for phase in work.phases), default=1)
         instructions += spilled * k.spill_instructions
         l2_bytes += spilled * 8 * layout.threads
-    shared = staged * (shape.stages - 1)
-    if shared > device.shared_bytes * 0.8:
+    stages = shape.stages if staged else 1  # Loads of under four bytes cannot be copied asynchronously.
+    shared = staged * (stages - 1)
+    # Reductions and changes of layout need shared memory too, up to a float32 tile of it.
+    if shared and shared + layout.elements * 4 > device.shared_bytes:
         return Cost(math.inf, math.inf, 0.0, registers)
     slots = min(
         MAX_RESIDENT_PROGRAMS,
@@ -210,13 +216,13 @@ def price(work: Profile, shape: Shape, device: Device, k: Constants = CONSTANTS)
     waiting = k.program_latency + barriers * k.barrier_latency * (1 + k.barrier_warps * shape.warps)
     for phase in work.phases:
         latency = phase.waits * (k.dram_latency if phase.streams else k.l2_latency)
-        waiting += latency * (1 + (trips(phase.loops) - 1) / (1 + k.pipeline_overlap * (shape.stages - 1)))
+        waiting += latency * (1 + (trips(phase.loops) - 1) / (1 + k.pipeline_overlap * (stages - 1)))
     iterations = sum(trips(loops) + 2 * (shape.stages - 1) for loops in {phase.loops for phase in work.phases} if loops)
     instructions += k.program_instructions + k.loop_instructions * iterations
     issue = instructions * layout.threads / (k.issue_rate * device.clock)
     computing = max(issue, instructions * k.thread_cycles / device.clock)
     transfer = l2_bytes / k.program_bandwidth
-    alone = waiting + (max(computing, transfer) if shape.stages > 1 else computing + transfer)
+    alone = waiting + (max(computing, transfer) if stages > 1 else computing + transfer)
     rounds_each = math.ceil(programs / device.processors)
     limits = (
         wasted / (device.bandwidth * k.dram_speedup),

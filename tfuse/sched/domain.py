@@ -21,6 +21,7 @@ from tfuse.sched import values
 from tfuse.sched.axes import Inference, ordered_axes, within_fold
 from tfuse.sched.fragment import Fragment, Output, target
 from tfuse.sched.monoids import MONOIDS
+from tfuse.sched.sums import simpler_sum
 from tfuse.sched.values import Buffer, Value
 
 # A step of the pull: it yields each read that it needs and is sent the value, so that a long chain needs no recursion.
@@ -166,8 +167,8 @@ class _Puller:
         if any(axis.extent == 0 for axis in over):
             state = MONOIDS[name].identity(state)
             return state[0] if len(state) == 1 else Value("tuple", node.dtype, None, state)
-        if name == "add" and (picked := _one_hot_sum(state[0], over)) is not None:
-            return picked
+        if name == "add" and (simpler := simpler_sum(state[0], over)) is not None:
+            return simpler
         whole = Value("fold", state[0].dtype, name, state, over=over)
         return values.part(whole, 0) if len(state) == 1 else whole
 
@@ -205,20 +206,6 @@ def _map(node: Node, operands: list[Value]) -> Value:
         value = values.convert(operands[0], node.dtype)
         return values.rounded(value, node.dtype) if node.attr == "cast" else value
     return values.apply(node.attr, *operands)
-
-
-def _one_hot_sum(term: Value, over: frozenset[Axis]) -> Value | None:
-    """`sum(where(i == k, x, 0))` over `i` is `x` if `k` is in range, where `k` and `x` do not vary with `i`."""
-    if len(over) != 1 or term.op != "map" or term.arg != "where":
-        return None
-    (axis,), (condition, x, zero) = over, term.sources
-    if condition.op != "map" or condition.arg != "eq" or not values.is_const(zero, 0):
-        return None
-    i, k = condition.sources
-    if i.op != "index" or i.index.atom != axis or axis in k.axes | x.axes:
-        return None
-    ends = values.apply("ge", k, values.const(0, k.dtype)), values.apply("lt", k, values.const(axis.extent, k.dtype))
-    return values.apply("where", values.apply("bitwise_and", *ends), x, zero)
 
 
 def _sharing_axes(stores: list[Value]) -> list[list[Value]]:

@@ -107,6 +107,28 @@ def _reduce_exponentials(state: State, reduce: Reduce) -> State:
     return shift, reduce("add", _rescaled(state, shift))
 
 
+def _weighted(centred: bool) -> Monoid:
+    """The exponentials, and the sum of `exp(x - shift) * u`; if `centred`, of `exp(x - shift) * (u - shift)`."""
+
+    def rescaled(state: State, shift: Value) -> Value:
+        gap = apply("sub", state[0], shift)
+        total = state[2] if is_const(state[2], 0) else apply("mul", state[2], apply("fast_exp", gap))
+        return _plus(total, apply("mul", _rescaled(state, shift), gap)) if centred else total
+
+    def lift(x: Value, u: Value) -> State:
+        return x, const(1, x.dtype), u if not centred else const(0, x.dtype) if u is x else apply("sub", u, x)
+
+    def combine(a: State, b: State) -> State:
+        shift, total = _combine_exponentials(a, b)
+        return shift, total, apply("add", rescaled(a, shift), rescaled(b, shift))
+
+    def reduce(state: State, reduce: Reduce) -> State:
+        shift, total = _reduce_exponentials(state, reduce)
+        return shift, total, reduce("add", rescaled(state, shift))
+
+    return Monoid(lift, lambda like: (_lowest(like[0]), *[const(0, like[0].dtype)] * 2), combine, reduce)
+
+
 MONOIDS = {
     **{op: _plain(op) for op in ("add", "mul", "maximum", "minimum")},
     "argmax": _arg("maximum"),
@@ -125,4 +147,6 @@ MONOIDS = {
         combine=_combine_exponentials,
         reduce=_reduce_exponentials,
     ),
+    "weighted": _weighted(centred=False),
+    "centred": _weighted(centred=True),
 }

@@ -77,7 +77,7 @@ class Printer:
         for axis in self.nest.lanes:
             spread = ", ".join(":" if dim == self.dims[axis] else "None" for dim in range(self.rank))
             text = f"tl.arange(0, {axis.extent}){self.widen}{f'[{spread}]' * (self.rank > 1)}"
-            self.terms[axis] = self.let(axis.name, text, frozenset([axis]))
+            self.terms[axis] = self.variable(axis.name, Term(text, frozenset([axis])))
         self.block(self.nest.body)
 
     # Scopes and loops
