@@ -48,7 +48,7 @@ def step(model: Model, block: Block, x: Tensor, gradient: Tensor) -> list[Tensor
 
 
 def error(results: list[Tensor], exact: list[Tensor]) -> float:
-    return max(float((a.double() - b).norm() / b.norm()) for a, b in zip(results, exact, strict=True))
+    return max(float(((a.double() - b).norm() / b.norm()).detach()) for a, b in zip(results, exact, strict=True))
 
 
 def main() -> int:

@@ -84,6 +84,43 @@ def test_a_captured_tensor_gets_its_gradient():
     torch.testing.assert_close(weight.grad, x.sum(0))
 
 
+def test_a_computed_tensor_may_be_updated_in_place_under_autograd():
+    x = param(4, 3)
+    y = (x * 2).t()
+    tfuse.fuse(lambda y: y.mul_(3))(y)
+    y.sum().backward()
+    assert torch.equal(x.grad, torch.full_like(x, 6))
+
+
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.round())
+    backward = staticmethod(lambda context, gradient: gradient * 3)
+
+
+def test_a_custom_backward_is_kept_or_refused_but_never_lost():
+    x = param(4)
+    tfuse.fuse(lambda x: StraightThrough.apply(x) * 2)(x).sum().backward()
+    assert torch.equal(x.grad, torch.full_like(x, 6))
+    with pytest.raises(tfuse.TraceError, match="pass it as an argument"):
+        tfuse.fuse(lambda y: StraightThrough.apply(x) * y)(rand(4))
+
+
+def test_inference_mode_and_autocast():
+    fused, x = tfuse.fuse(lambda x: (x @ x).softmax(1).add_(1)), rand(6, 6)
+    with torch.inference_mode():
+        torch.testing.assert_close(fused(x.clone()), fused.__wrapped__(x))
+    with torch.autocast(DEVICE, torch.bfloat16):
+        torch.testing.assert_close(fused(x), fused.__wrapped__(x), rtol=0.02, atol=0.02)
+
+
+def test_declared_sizes_that_must_divide_or_match_a_weight():
+    linear = nn.Linear(21, 2).to(DEVICE)
+    fused = tfuse.fuse(lambda x, y: (x.view(-1, 7).sum(1), linear(y)), inputs=[Input(("n_1",)), Input(("b", "d"))])
+    assert str(fused.plan().output_shapes) == "((floor(n_1/7),), (b, 2))"
+    with pytest.raises(tfuse.ShapeError, match=r"y.shape\[1\] is 5, but the function needs 21"):
+        fused(rand(14), rand(3, 5))
+
+
 def test_a_fused_function_inside_another_or_inside_torch_compile():
     inner = tfuse.fuse(lambda x: x.sin())
     for plans in (check(lambda x: inner(x) * 2, rand(5)), check_fused(lambda x: inner(x) * 2, (rand(5),))):

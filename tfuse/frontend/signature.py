@@ -16,6 +16,7 @@ class TensorKey(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
+    is_leaf: bool  # autograd forbids updating a leaf in place
     sizes: tuple[int | None, ...]  # None where a size is 2 or more
     strides: tuple[Stride, ...]
 
@@ -30,7 +31,7 @@ def planned_device(device: torch.device) -> torch.device:
 def tensor_key(tensor: torch.Tensor, static: bool = False) -> TensorKey:
     shape, strides = tuple(tensor.shape), tensor.stride()
     layout = (shape, strides) if static else pattern(shape, strides)
-    return TensorKey(tensor.dtype, tensor.device, tensor.requires_grad, *layout)
+    return TensorKey(tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_leaf, *layout)
 
 
 @lru_cache(maxsize=4096)
@@ -59,5 +60,22 @@ def fake_tensor(key: TensorKey, sizes: Sequence[Any], free_stride: Callable[[int
         return strides[dim]
 
     layout = [stride(dim) for dim in range(len(sizes))]
-    fake = torch.empty_strided(sizes, layout, dtype=key.dtype, device=planned_device(key.device))
-    return fake.requires_grad_(key.requires_grad)
+    return blank(sizes, layout, key)
+
+
+def blank(sizes: Sequence[Any], strides: Sequence[Any], like: TensorKey | torch.Tensor) -> torch.Tensor:
+    """Call under the fake mode."""
+    with torch.inference_mode(False), torch.enable_grad():
+        fake = torch.empty_strided(sizes, strides, dtype=like.dtype, device=planned_device(like.device))
+        if like.is_leaf:
+            return fake.requires_grad_(like.requires_grad)
+        result: torch.Tensor = _Computed.apply(fake.requires_grad_())  # type: ignore[no-untyped-call]
+        return result
+
+
+class _Computed(torch.autograd.Function):
+    """Gives a tensor of any strides a history, so that it is no leaf."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor) -> torch.Tensor:
+        return x.new_empty_strided(x.shape, x.stride())

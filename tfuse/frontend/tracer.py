@@ -17,7 +17,7 @@ from tfuse.errors import ArgumentError, Error, ShapeError, TraceError
 from tfuse.frontend import lines, torch_private
 from tfuse.frontend.backend import compile_module
 from tfuse.frontend.options import Options
-from tfuse.frontend.signature import TensorKey, fake_tensor, planned_device, tensor_key
+from tfuse.frontend.signature import TensorKey, blank, fake_tensor, planned_device, tensor_key
 from tfuse.frontend.torch_private import SYMBOLIC, Shapes, pytree
 from tfuse.graph.extents import Extent, bounds, maximum
 from tfuse.runtime.plan import Plan
@@ -41,10 +41,11 @@ def trace(function: Callable[..., Any], fakes: Sequence[torch.Tensor], shapes: S
     with shapes.tracing():
         # Copies, so that what the function does to their metadata happens once.
         with shapes.mode:
-            probes = [_twin(fake) for fake in fakes]
+            probes = [blank(fake.shape, fake.stride(), fake) for fake in fakes]
         with shapes.rehearsing():
             first = watcher.call(function, probes)
         leaves, tree = pytree.tree_flatten(first)
+        _check_gradients_are_traced(leaves)
         computed = [n for n, leaf in enumerate(leaves) if isinstance(leaf, (torch.Tensor, *SYMBOLIC))]
         captured = [real for real, _ in watcher.stand_ins.values()]
         probes += [fake for _, fake in watcher.stand_ins.values()]
@@ -73,10 +74,17 @@ def _extent(size: Any, shapes: Shapes) -> Extent:
     return extent if bounds(extent)[0] >= 0 else sympy.Max(maximum(extent, 0), 0)
 
 
-def _twin(fake: torch.Tensor) -> torch.Tensor:
-    with torch.inference_mode(False):
-        twin = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
-        return twin.requires_grad_(fake.requires_grad)
+def _check_gradients_are_traced(results: Sequence[Any]) -> None:
+    """`autograd.Function.apply` shows its arguments to no mode, so a captured one would lose its gradient."""
+    pending = [result.grad_fn for result in results if isinstance(result, torch.Tensor)]
+    seen = set()
+    while pending:
+        step: Any = pending.pop()
+        if step is not None and step not in seen:
+            seen.add(step)
+            pending += [earlier for earlier, _ in step.next_functions]
+            if hasattr(step, "variable") and not torch_private.is_traced(step.variable):
+                raise TraceError("an autograd.Function takes a captured tensor; pass it as an argument instead")
 
 
 def _static_fake(real: torch.Tensor) -> torch.Tensor:
@@ -122,7 +130,7 @@ class _Watcher(TorchFunctionMode):
         if not isinstance(value, torch.Tensor) or torch_private.is_traced(value):
             return value
         if id(value) not in self.stand_ins:
-            self.stand_ins[id(value)] = value, _twin(_static_fake(value))
+            self.stand_ins[id(value)] = value, _static_fake(value)
         return self.stand_ins[id(value)][1]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -23,8 +23,9 @@ MAX_QUOTED_LINES = 4
 
 def is_reserved(name: str) -> bool:
     """Whether host programs use the name themselves, so that a symbol cannot have it."""
-    own = "args|result|call|constants|variants|tensors|math|torch|triton|tl|max|min|int|conform|empty|strided"
-    return re.fullmatch(rf"{own}|(inner|outer)_class|(run|tfuse|_)_?\w*_.*|\w*_\d+", name) is not None
+    words = "args|result|call|constants|variants|tensors|math|torch|triton|tl|max|min|int|conform|empty|strided"
+    numbered = r"(arg|buffer|in|out|partial|size|stride|item)_\d.*|.*_by_\d+|u\d+"
+    return re.fullmatch(rf"{words}|{numbered}|(inner|outer)_class|(run|tfuse)_.*", name) is not None
 
 
 def source_lines(step: Step) -> list[str]:
