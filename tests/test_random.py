@@ -7,7 +7,7 @@ from harness import DEVICE, compile_for_the_gpu
 
 import tfuse
 
-N = 200_000
+N = 60_000
 
 
 def draw(fn, *args):

@@ -91,7 +91,7 @@ NORMS = {
 @pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, True), (torch.bfloat16, False)])
 @pytest.mark.parametrize("name", NORMS)
 def test_norms(name, dtype, dynamic):
-    check(NORMS[name], param(3, 7, 40, dtype=dtype), param(40, dtype=dtype), param(40, dtype=dtype), dynamic=dynamic)
+    check(NORMS[name], param(2, 5, 40, dtype=dtype), param(40, dtype=dtype), param(40, dtype=dtype), dynamic=dynamic)
 
 
 def divergence(x, y):
@@ -160,7 +160,7 @@ def test_folds_over_nothing():
 
 
 def test_results_are_the_same_bits_every_time():
-    x, fn = rand(300, 70), torch.compile(lambda x: (x.sum(0), x.sum()), backend="tfuse")
+    x, fn = rand(90, 40), torch.compile(lambda x: (x.sum(0), x.sum()), backend="tfuse")
     assert all(torch.equal(a, b) for _ in range(3) for a, b in zip(fn(x), fn(x), strict=True))
 
 

@@ -131,6 +131,7 @@ def _exact_quotient(a: Extent, b: Extent) -> Extent | None:
     return canonical(quotient) if quotient.is_integer else None
 
 
+@_cached
 def floor_divide(a: Extent, b: Extent) -> Extent:
     if b == 0:  # Only sizes of empty tensors get here, and nothing is addressed with them.
         return 0

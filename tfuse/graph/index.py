@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tfuse.graph.extents import Extent, bounds, canonical, exact_quotient, floor_divide, hint, known_le
@@ -114,18 +114,19 @@ class Index:
 
     def substitute(self, replace: Substitution) -> Index:
         """Put `replace(leaf)` in the place of each leaf for which it is not None."""
-        parts: list[tuple[Index, Extent]] = []
-        changed = False
-        for atom, coefficient in self.terms.items():
+        changed: dict[Atom, Index] = {}
+        for atom in self.terms:
             if isinstance(atom, Div | Mod):
                 operand = atom.operand.substitute(replace)
                 new = None if operand is atom.operand else operand.divmod(atom.divisor)[isinstance(atom, Mod)]
             else:
                 new = replace(atom)
-            changed |= new is not None
-            parts.append((Index.of(atom) if new is None else new, coefficient))
+            if new is not None:
+                changed[atom] = new
+        parts = ((changed.get(atom) or Index.of(atom), coefficient) for atom, coefficient in self.terms.items())
         return Index.sum(parts, self.constant) if changed else self
 
+    @lru_cache(maxsize=1 << 14)  # noqa: B019 - bounded, and equal indices are many
     def divmod(self, divisor: Extent) -> tuple[Index, Index]:
         """Quotient and remainder, with as little as possible left under a div or a mod."""
         if divisor == 1 or divisor == 0:
@@ -223,6 +224,7 @@ ALWAYS: Guards = frozenset()
 NEVER: Guards = frozenset([Guard(ZERO, "<", 0)])
 
 
+@lru_cache(maxsize=1 << 14)
 def guard(index: Index, relation: Relation, bound: Extent, tail: bool = False) -> Guards:
     """The condition `index relation bound`, decided here if the ranges of the axes decide it."""
     if relation == "==":

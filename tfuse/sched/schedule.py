@@ -143,7 +143,8 @@ class Schedule:
             extent = power_of_two(int(most)) if role == "lane" else max(int(most), 1)
         padded = Axis(axis, extent)
         limited = self if extent == leaf.axis.extent else self._limiting(leaf)
-        return limited._replacing({leaf: [leaf._replace(axis=padded, role=role)]}, {leaf.axis: Index.of(padded)}, step)
+        indices = {} if padded == leaf.axis else {leaf.axis: Index.of(padded)}
+        return limited._replacing({leaf: [leaf._replace(axis=padded, role=role)]}, indices, step)
 
     def unswitch(self, axis: str) -> Schedule:
         """For each value of `axis`, test once whether any tile inside it overhangs, and if none does, drop the masks.
