@@ -5,11 +5,12 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, check, check_fused, duplicate, kernels, meta, param, rand
+from harness import DEVICE, check, check_fused, compare, duplicate, kernels, meta, param, rand
 from torch import nn
 
 import tfuse
 from tfuse import Input
+from tfuse.segment import pricing
 
 
 def add_norm(x, residual, weight):
@@ -103,6 +104,32 @@ def test_a_custom_backward_is_kept_or_refused_but_never_lost():
     assert torch.equal(x.grad, torch.full_like(x, 6))
     with pytest.raises(tfuse.TraceError, match="pass it as an argument"):
         tfuse.fuse(lambda y: StraightThrough.apply(x) * y)(rand(4))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_hook_may_give_backward_its_saved_tensors_in_another_layout(dynamic):
+    def fn(x, w):
+        return (x * w).sin()
+
+    x, w = param(5, 7), rand(7, 1).expand(7, 5).t()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.t().contiguous().t(), lambda t: t):
+        y = torch.compile(fn, backend="tfuse", dynamic=dynamic)(x, w)
+    torch.testing.assert_close(*(torch.autograd.grad(result.sum(), x) for result in (y, fn(x, w))))
+
+
+def test_a_size_class_that_no_one_kernel_serves_is_cut_again(monkeypatch):
+    def fn(x, total):
+        y = (x * 2).softmax(1)
+        total.add_(y.sum(0))
+        return y.exp()
+
+    fused = tfuse.fuse(fn)
+    compare(fused, fn, rand(3, 5), rand(5))
+    assert fused.plan(rand(3, 5), rand(5)).launches == 1
+    monkeypatch.setattr(pricing, "MAX_NODES", 2)
+    with tfuse.record() as plans:
+        compare(fused, fn, rand(9, 77), rand(77))
+    assert plans == [fused.plan(rand(3, 5), rand(5))]
 
 
 def test_inference_mode_and_autocast():

@@ -42,6 +42,8 @@ def compile_module(
     def compiler(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
         try:
             imported = import_graph(graph, options, names)
+            # Backward is compiled second, and hooks on saved tensors may hand it copies in another layout.
+            imported.inputs_may_move = bool(plans)
             with torch_private.real_tensors():
                 plan = Plan(imported, options.schedule)
         except (Error, torch_private.RestartAnalysis) as error:

@@ -145,12 +145,14 @@ class Graph:
         effects: Iterable[Node],
         defined: Mapping[sympy.Symbol, Node],
         hints: Mapping[sympy.Symbol, int],
+        inputs_may_move: bool = False,
     ) -> None:
         self.inputs = tuple(inputs)  # tensors, sizes, and None for arguments that nothing reads
         self.outputs = tuple(outputs)  # nodes, sizes and Python constants
         self.effects = tuple(effects)  # writes and calls that run though no output needs them
         self.defined = dict(defined)  # symbols that only the result of a call gives
         self.hints = dict(hints)
+        self.inputs_may_move = inputs_may_move  # whether no guard holds the inputs to their traced strides
         self.dag: nx.DiGraph[Node] = nx.DiGraph()
         wanted = [self.defined[s] for s in symbols_in(self.outputs) if s in self.defined]
         pending = [n for n in (*self.outputs, *self.effects, *wanted) if isinstance(n, Node)]

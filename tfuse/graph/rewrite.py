@@ -50,4 +50,5 @@ def simplify(graph: Graph) -> Graph:
         return new.get(value, value) if isinstance(value, Node) else value
 
     defined = {symbol: renamed(node) for symbol, node in graph.defined.items()}
-    return Graph(graph.inputs, map(renamed, graph.outputs), map(renamed, graph.effects), defined, graph.hints)
+    outputs, effects = map(renamed, graph.outputs), map(renamed, graph.effects)
+    return Graph(graph.inputs, outputs, effects, defined, graph.hints, graph.inputs_may_move)

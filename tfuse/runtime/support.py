@@ -104,4 +104,6 @@ def conform(tensor: torch.Tensor | None, strides: tuple[int, ...]) -> torch.Tens
         return tensor
     if all(n == 1 or a == b for n, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True)):
         return tensor
-    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    distinct = tensor[tuple(slice(None) if stride else slice(1) for stride in strides)]
+    copy = torch.empty_strided(distinct.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(distinct)
+    return copy.expand(tensor.shape)

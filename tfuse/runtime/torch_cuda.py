@@ -1,4 +1,4 @@
-"""Adapts torch's private fast paths for the current stream and for allocation, and reads the GPU."""
+"""Adapts torch's private fast path to the current stream, and reads the GPU."""
 
 from functools import cache
 from typing import Any

@@ -73,7 +73,13 @@ class Host:
             elif given is not None:
                 known.insert(0, (given, name))
         needed = symbols_in(graph.outputs).union(*(node.symbols for node in graph.nodes)) - graph.defined.keys()
-        return lines + bind_symbols(known, needed)
+        lines += bind_symbols(known, needed)
+        written = {node.storage for node in graph.effects if node.op == "write"}
+        for node in graph.nodes if graph.inputs_may_move else ():
+            if node.op == "input" and node.shape and node not in written:
+                name = self._names[node]
+                lines.append(f"{name} = conform({name}, {as_tuple(map(python, node.layout))})")
+        return lines
 
     def _launch(self, step: Step, function: str) -> list[str]:
         arguments = [*map(self._name, launcher.parameters(step)), *map(python, launcher.symbols(step))]
@@ -84,9 +90,7 @@ class Host:
         call = node.attr
         arguments = [self._argument(arg, node) for arg in call.args]
         arguments += [f"{name}={self._argument(arg, node)}" for name, arg in call.kwargs]
-        is_op = isinstance(call.target, torch._ops.OpOverload) and all(
-            map(str.isidentifier, str(call.target).split("."))
-        )
+        is_op = hasattr(call.target, "overloadpacket") and all(map(str.isidentifier, str(call.target).split(".")))
         text = f"{f'torch.ops.{call.target}' if is_op else self._constant(call.target)}({', '.join(arguments)})"
         if not step.roots:
             return [text]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from tfuse.frontend.torch_private import OpOverload
+from tfuse.frontend.torch_private import OpOverload, is_mutable
 from tfuse.graph.build import Builder
 from tfuse.graph.extents import Shape
 from tfuse.graph.node import Node, Origin
@@ -55,7 +55,7 @@ def lowers(*ops: Any, elementwise: bool = True) -> Callable[[Function], Function
 
 
 def _overloads(packet: Any) -> list[Any]:
-    return [op for op in (getattr(packet, name) for name in packet.overloads()) if not op._schema.is_mutable]
+    return [op for op in (getattr(packet, name) for name in packet.overloads()) if not is_mutable(op)]
 
 
 def wrap_dim(dim: int, node: Node) -> int:
