@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from pathlib import Path
 
@@ -19,9 +20,10 @@ def chromium() -> Chrome:
         raise UsageError("chromium and chromedriver must be on PATH; on Debian, install chromium and chromium-driver")
     options = ChromeOptions()
     options.binary_location = browser
-    # Chromium's sandbox cannot start as root, as in a container, and the only page opened is our own file.
-    for flag in ("--headless=new", "--no-sandbox", "--disable-dev-shm-usage", "--disable-gpu", "--hide-scrollbars"):
+    for flag in ("--headless=new", "--disable-dev-shm-usage", "--disable-gpu", "--hide-scrollbars"):
         options.add_argument(flag)
+    if os.geteuid() == 0:  # Chromium's sandbox cannot start as root, as in a container.
+        options.add_argument("--no-sandbox")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     opened = Chrome(options, ChromeService(driver))
     size = {"width": WIDTH, "height": HEIGHT, "deviceScaleFactor": 1, "mobile": False}

@@ -14,7 +14,7 @@ const axis = (title, more = {}) => ({
   ...more,
 });
 
-const RATIO_TICKS = [0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 20, 50, 100];
+const RATIO_TICKS = [0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 10, 20, 50, 100];
 const ratioAxis = (title, more = {}) =>
   axis(title, { type: "log", tickvals: RATIO_TICKS, ticktext: RATIO_TICKS.map((tick) => `${tick}×`), ...more });
 

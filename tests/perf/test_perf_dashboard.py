@@ -1,6 +1,8 @@
 """The dashboard in headless Chromium, on a synthetic history."""
 
+import os
 import shlex
+import shutil
 from urllib.parse import urlencode
 
 import pytest
@@ -47,6 +49,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def chromium():
+    if not (shutil.which("chromium") and shutil.which("chromedriver")) and not os.environ.get("CI"):
+        pytest.skip("chromium and chromedriver are not installed")
     with browser.chromium() as opened:
         opened.set_network_conditions(offline=True, latency=0, throughput=0)
         yield opened
@@ -138,6 +142,7 @@ def test_an_empty_history_says_how_to_fill_it(chromium, tmp_path):
     assert "python -m perf run" in chromium.find_element(By.TAG_NAME, "main").text
 
 
+@pytest.mark.usefixtures("chromium")
 def test_the_screenshot_is_a_png(folder, tmp_path):
     files = ["--out", str(tmp_path / "page.html"), "--screenshot", str(tmp_path / "page.png")]
     assert main(["dashboard", "--history", str(folder), *files]) == 0
