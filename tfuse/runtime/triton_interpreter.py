@@ -31,6 +31,7 @@ LOCK = threading.RLock()
 _BUILDER = interpreter.interpreter_builder
 _Handle = interpreter.TensorHandle
 _NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+_ASSEMBLY = {"cvt.rn.bf16x2.f32": lambda x: x.to(tl.bfloat16).to(tl.float32)}
 # The libdevice functions that torch has under another name.
 _RENAMED = {"nearbyint": "round", "div_rn": "div"}
 _LIBDEVICE = {
@@ -65,6 +66,7 @@ def _patched() -> Iterator[Any]:
         scope.set_attr(JITFunction, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs))
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(tl, "range", _range)
+        scope.set_attr(tl, "inline_asm_elementwise", lambda text, _, args, *__: _ASSEMBLY[text.split()[0]](*args))
         scope.set_attr(_BUILDER, "options", replace(_BUILDER.options, debug=True, sanitize_overflow=False))
         scope.set_attr(_BUILDER, "create_assert", _assert)
         scope.set_attr(_BUILDER, "binary_op", _binary)

@@ -42,6 +42,7 @@ from tfuse.graph.index import ALWAYS, NEVER, ZERO, Axis, Guards, Index, Loaded, 
 from tfuse.graph.pointwise import NARROW_FLOATS, OPS, compute_dtype
 
 NO_AXES: frozenset[Axis] = frozenset()
+LOOK_BACK = 5  # how many ops deep a value's range or digits are looked for
 _FOLDED: dict[str, Callable[..., Any]] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "maximum": max}
 
 
@@ -141,6 +142,10 @@ def apply(op: str, *sources: Value) -> Value:
         return const(_FOLDED[op](*(source.arg for source in sources)), sources[0].dtype)
     if op == "mul" and (is_const(sources[0], 1) or is_const(sources[1], 1)):
         return sources[is_const(sources[0], 1)]
+    hoisted = op == "div" and sources[1].dtype == torch.float32 and NO_AXES < sources[1].axes < sources[0].axes
+    if hoisted and _least(sources[1], LOOK_BACK) >= torch.finfo(torch.float32).tiny:
+        # The GPU multiplies by a reciprocal anyway, after two steps that only a subnormal divisor needs.
+        return apply("mul", sources[0], apply("reciprocal", sources[1]))
     return Value("map", torch.bool if OPS[op].predicate else sources[-1].dtype, op, sources)
 
 
@@ -155,12 +160,31 @@ def convert(value: Value, dtype: torch.dtype) -> Value:
 
 def rounded(value: Value, dtype: torch.dtype) -> Value:
     """What a tensor of `dtype` would hold of a value that was computed for it."""
-    held = value.arg if value.op == "round" else value.buffer.dtype if value.op == "load" else None
-    if dtype not in NARROW_FLOATS or held == dtype:
+    if dtype not in NARROW_FLOATS or _fits(value, dtype, LOOK_BACK):
         return value
     if _is_number(value):
         return const(_rounded(value.arg, dtype), dtype)
     return Value("round", value.dtype, dtype, (value,))
+
+
+def _fits(value: Value, dtype: torch.dtype, depth: int) -> bool:
+    """Whether the value is known to need no rounding."""
+    if value.op in ("round", "load"):
+        return dtype == (value.arg if value.op == "round" else value.buffer.dtype)
+    picks = value.op == "part" or (value.op in ("map", "fold") and value.arg in ("abs", "neg", "maximum", "minimum"))
+    return picks and depth > 0 and all(_fits(source, dtype, depth - 1) for source in value.sources)
+
+
+def _least(value: Value, depth: int) -> float:
+    """A number that the value is not below, unless it is NaN."""
+    if _is_number(value):
+        return float(value.arg)
+    if value.op != "map" or not depth:
+        return -math.inf
+    a, b = (_least(source, depth - 1) for source in (value.sources[0], value.sources[-1]))
+    if value.arg in ("mul", "div") and _is_number(value.sources[1]) and b > 0:
+        return a * b if value.arg == "mul" else a / b
+    return {"abs": 0.0, "maximum": max(a, b), "add": a + b, "sqrt": math.sqrt(max(a, 0))}.get(value.arg, -math.inf)
 
 
 def test(guards: Guards) -> Value:

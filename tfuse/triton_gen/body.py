@@ -260,6 +260,8 @@ class Printer:
                     torch.int16,
                 )
                 text = f"{source.text}{'.to(tl.int32)' * wraps}.to({_type(value.dtype)})"
+            case "round" if value.arg == torch.bfloat16:
+                text = f"rounded_to_bfloat16({source.text})"
             case "round":
                 text = f"{_narrowed(source.text, value.arg)}.to(tl.float32)"
             case "checked":

@@ -58,9 +58,14 @@ def random_bits(seed, position):
         key += 0x9E3779B9
     return ((high.to(tl.uint64) << 32) | low.to(tl.uint64)).to(tl.int64)
 
+def rounded_to_bfloat16(x):
+    # Paired with a zero, the result is a float32 already. A lone conversion issues at a quarter of this rate.
+    return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1)
+
 def to_float8_e4m3fn(x):
-    # The instruction saturates, where eager gives NaN.
-    return tl.where(tl.abs(x) > 464.0, float("nan"), x).to(tl.float8e4nv)
+    # The instruction saturates, where eager gives NaN. This sum overflows just above 464, and is cheaper than a select.
+    overflowing = tl.abs(x) * 2.0**119 + (3.0 * 2.0**123 - 2.0**104)
+    return (x - overflowing * 0.0).to(tl.float8e4nv)
 
 def to_float8_e5m2(x):
     # The instruction saturates, where eager gives an infinity: the next code after the largest number.
