@@ -1,54 +1,69 @@
-"""The first step of an automatic schedule: the order of a domain's axes, and which of them merge."""
+"""The first step of an automatic schedule: the order of a domain's axes, and which of them merge or are peeled."""
 
 from __future__ import annotations
 
 import itertools
-import math
+from collections.abc import Iterator
+from contextlib import suppress
 
+from tfuse.errors import ScheduleError
 from tfuse.graph.extents import canonical, divisibility, hint
 from tfuse.graph.index import Axis, Div, Index, Mod
 from tfuse.sched.domain import Domain
 from tfuse.sched.profile import stride
 from tfuse.sched.schedule import Schedule
 
+# A shorter row would be a quarter edge.
+LEAST_PEELED = 64
 
-def arrangements(domain: Domain) -> list[Schedule]:
-    """Axes in the order of memory, merged where that is free, and merged where it is free for the bulk of the data."""
-    weights = {
-        a: math.prod(hint(axis.extent) for axis in a.index.axes) * a.buffer.dtype.itemsize for a in domain.accesses
-    }
-    heaviest = max(weights.values(), default=0)
-    heavy = [access for access, weight in weights.items() if weight * 6 >= heaviest]
+
+def arrangements(domain: Domain) -> Iterator[Schedule]:
+    """Axes in the order of memory, and merged where that is free. Awkward rows are also peeled, or merged at a cost."""
+    start = _in_memory_order(Schedule._of(domain))
+    free = _merged(start, _indices(domain))
+    innermost = free._leaves[-1].axis if free._leaves else Axis("", 1)
+    if innermost in domain.axes and hint(innermost.extent) >= LEAST_PEELED:
+        with suppress(ScheduleError):
+            peeled = start.reset().peel(innermost.name)
+            yield _merged(_in_memory_order(peeled), _indices(peeled._domain))
+    yield free
+    if hint(innermost.extent) < 256 or divisibility(innermost.extent) % 8:
+        bulk = _merged(start, [access.index for access in domain.heavy])
+        yield from [bulk] * (bulk.axes != free.axes)
+
+
+def _indices(domain: Domain) -> list[Index]:
+    return [
+        index for value in domain.values for index in (value.index, *(g.index for g in value.guards)) if index.terms
+    ]
+
+
+def _in_memory_order(schedule: Schedule) -> Schedule:
+    domain = schedule._domain
 
     def closeness(axis: Axis) -> float:
+        if axis == domain.edge:  # It stays next to its body.
+            return closeness(domain.axes[domain.axes.index(axis) + 1])
         steps = [
-            (abs(stride(access.index, axis)[0]), weights[access] * (1.01 if access.op == "store" else 1))
-            for access in heavy
+            (abs(stride(access.index, axis)[0]), size * (1.01 if access.op == "store" else 1))
+            for access, size in domain.heavy.items()
         ]
-        steps = steps if any(step for step, _ in steps) else [(abs(stride(a.index, axis)[0]), 1) for a in weights]
+        if not any(step for step, _ in steps):
+            steps = [(abs(stride(access.index, axis)[0]), 1) for access in domain.accesses]
         total = sum(weight for step, weight in steps if step)
         return sum(weight / step for step, weight in steps if step) / total if total and axis.extent != 1 else 0
 
     ordered = sorted(domain.axes, key=closeness)
-    start = Schedule._of(domain)
-    if ordered != list(domain.axes):
-        start = start.reorder(*(axis.name for axis in ordered))
-    everything = [index for value in domain.values for index in (value.index, *(g.index for g in value.guards))]
-    free = _merged(start, ordered, [index for index in everything if index.terms])
-    innermost = free._leaves[-1].axis.extent if free._leaves else 1
-    if hint(innermost) >= 256 and divisibility(innermost) % 8 == 0:
-        return [free]
-    bulk = _merged(start, ordered, [access.index for access in heavy])
-    return [free] if bulk.axes == free.axes else [free, bulk]
+    return schedule if ordered == list(domain.axes) else schedule.reorder(*(axis.name for axis in ordered))
 
 
-def _merged(schedule: Schedule, axes: list[Axis], indices: list[Index]) -> Schedule:
+def _merged(schedule: Schedule, indices: list[Index]) -> Schedule:
     """Merge each run of axes that all of the indices walk as one."""
     domain = schedule._domain
     nested = {
         axis for index in indices for atom in index.terms if isinstance(atom, Div | Mod) for axis in atom.operand.axes
     }
-    axes = [axis for axis in axes if axis.extent != 1]
+    axes = [leaf.axis for leaf in schedule._leaves if leaf.axis.extent != 1]
     name = axes[0].name if axes else ""
     for outer, inner in itertools.pairwise(axes):
         contiguous = all(i.terms.get(outer, 0) == canonical(i.terms.get(inner, 0) * inner.extent) for i in indices)

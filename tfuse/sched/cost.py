@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tfuse.graph.extents import hint
-from tfuse.sched.device import WARP, Device
+from tfuse.sched.device import VECTOR_BYTES, WARP, Device
 from tfuse.sched.nest import Nest
-from tfuse.sched.profile import VECTOR_BYTES, Access, Names, Profile, profile
+from tfuse.sched.profile import Access, Names, Profile, profile
 from tfuse.sched.values import Buffer
 
 SECTOR, LINE, L1_RESIDENT = 32, 128, 32768  # bytes
@@ -318,7 +318,7 @@ def _dram_bytes(
         if (access.buffer, access.is_store) not in work.footprints:
             lanes = (lane for _, lane in access.strides)
             partials += math.prod(shape.extents[n] for n in (*nested, *lanes)) * access.buffer.dtype.itemsize
-        elif not access.is_store:
+        elif not access.is_store and access.sweep is not None:
             between, count = work.footprints[access.buffer, False], 1.0
             for name in nested:
                 if name in access.varies:
@@ -334,7 +334,7 @@ def _dram_bytes(
     total, wasted = partials, partials * k.partial_factor
     for (buffer, is_store), distinct in work.footprints.items():
         if (buffer, is_store) in waste:
-            first, *again = [1.0] if is_store else passes[buffer].values()
+            first, *again = [1.0] if is_store else passes[buffer].values() or [1.0]
             moved = distinct * (first + sum(again) * missed_by_sweeps)
             total += moved
             wasted += moved * waste[buffer, is_store] * (k.partial_factor if isinstance(buffer.slot, str) else 1)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 WARP = 32
+VECTOR_BYTES = 16  # the widest load or store
 
 
 @dataclass(frozen=True)

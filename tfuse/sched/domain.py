@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -34,6 +34,8 @@ class Domain:
 
     axes: tuple[Axis, ...]
     stores: tuple[Value, ...]
+    edge: Axis | None = None  # of a peeled domain: the few elements of each row that its aligned body leaves
+    unpeeled: Domain | None = field(default=None, compare=False)
 
     @cached_property
     def values(self) -> list[Value]:
@@ -42,6 +44,15 @@ class Domain:
     @cached_property
     def accesses(self) -> list[Value]:
         return [value for value in self.values if value.op in ("load", "store")]
+
+    @cached_property
+    def heavy(self) -> dict[Value, int]:
+        """The accesses that move the bulk of the data, with their bytes, from the largest."""
+        sizes = {
+            a: math.prod(hint(axis.extent) for axis in a.index.axes) * a.buffer.dtype.itemsize for a in self.accesses
+        }
+        ordered = sorted(sizes, key=lambda access: -sizes[access])
+        return {access: sizes[access] for access in ordered if sizes[access] * 6 >= sizes[ordered[0]]}
 
     @cached_property
     def folds(self) -> list[Value]:

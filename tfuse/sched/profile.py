@@ -12,13 +12,13 @@ from typing import NamedTuple
 from tfuse.graph.extents import divisibility, hint
 from tfuse.graph.index import Axis, Div, Guard, Index, Loaded, Mod
 from tfuse.graph.pointwise import OPS
+from tfuse.sched.device import VECTOR_BYTES
 from tfuse.sched.domain import Domain
 from tfuse.sched.nest import Block, Nest
 from tfuse.sched.values import Buffer, Value
 
 Names = tuple[str, ...]
 SCATTERED = 1 << 30  # the stride of an address that depends on loaded values
-VECTOR_BYTES = 16
 
 
 class Access(NamedTuple):
@@ -26,7 +26,7 @@ class Access(NamedTuple):
     is_store: bool
     is_atomic: bool
     loops: Names  # around it
-    sweep: int  # tells apart the loops at the top of the kernel
+    sweep: int | None  # tells apart the loops at the top of the kernel; a peeled edge belongs to none
     varies: frozenset[str]  # the leaves in its address
     strides: tuple[tuple[int, str], ...]  # of its lanes, in elements, from the smallest
     vector: int  # elements that one instruction may move
@@ -84,6 +84,7 @@ def profile(nest: Nest) -> Profile:
     work: dict[tuple[Names, Names], float] = defaultdict(float)
     accesses, reductions = [], []
     seen: set[object] = set()
+    edge = nest.schedule._domain.edge
     for (value, around), sweep in zip(steps, sweep_of, strict=True):
         loops = tuple(axis.name for axis in around)
         work[lanes(value.axes), loops] += _instructions(value)
@@ -94,7 +95,8 @@ def profile(nest: Nest) -> Profile:
                 cost = 0.5 if isinstance(part, Guard) else 3 if isinstance(part.divisor, int) else 20
                 work[lanes(index.axes), loops] += cost
         if _is_access(value):
-            accesses.append(_access(value, nest.lanes, loops, sweep))
+            on_edge = edge is not None and any(axis.name.startswith(edge.name) for axis in value.axes)
+            accesses.append(_access(value, nest.lanes, loops, None if on_edge else sweep))
         elif value.op in ("reduce", "scan"):
             over = lanes(value.over)
             reductions.append(Reduction(over, lanes(value.axes - value.over), loops, value.op == "scan"))
@@ -163,7 +165,7 @@ def _alignment(index: Index, axis: Axis) -> int:
     return math.gcd(VECTOR_BYTES, divisibility(index.constant), *map(divisibility, others))
 
 
-def _access(value: Value, lanes: tuple[Axis, ...], loops: Names, sweep: int) -> Access:
+def _access(value: Value, lanes: tuple[Axis, ...], loops: Names, sweep: int | None) -> Access:
     moves = {axis: stride(value.index, axis) for axis in lanes if axis in value.axes}
     vector = interior = 1
     unit = next((axis for axis, (step, _) in moves.items() if step == 1), None)

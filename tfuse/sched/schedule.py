@@ -11,6 +11,7 @@ from tfuse.errors import ScheduleError
 from tfuse.graph.extents import Extent, bounds, canonical, ceil_divide, power_of_two
 from tfuse.graph.index import Axis, Index
 from tfuse.sched.domain import Domain
+from tfuse.sched.peeling import peeled
 
 Role = Literal["grid", "loop", "unroll", "lane"]
 
@@ -73,7 +74,16 @@ class Schedule:
 
     def reset(self) -> Schedule:
         """The schedule that no primitive was applied to: one program, and a loop for each axis."""
-        return Schedule._of(self._domain)
+        return Schedule._of(self._domain.unpeeled or self._domain)
+
+    def peel(self, axis: str) -> Schedule:
+        """Start `axis` where its largest tensor reaches a 16-byte boundary, so that rows of any length load as vectors.
+
+        j < 1001   ->   j.edge < 9,  j < 992
+        """
+        if self._steps:
+            raise ScheduleError(f"cannot peel {axis!r} after other primitives; start from schedule.reset()")
+        return replace(Schedule._of(peeled(self._domain, self._leaf(axis).axis)), _steps=(f".peel({axis!r})",))
 
     def split(self, axis: str, factor: int, *, inner: bool = True) -> Schedule:
         """Split `axis` in two. `factor` is the extent of the inner part, or else of the outer one.

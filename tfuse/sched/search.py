@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ MAX_FOLD_KINDS = 5
 DESCENTS = 3  # how many of the most promising structures are tuned
 GOOD_ENOUGH = 1.07  # times the floor; no further structure is tried then
 MAX_UNROLLED = 8
+WORTH_TIMING = 1.5  # times the best estimate
 
 
 class Stage(NamedTuple):
@@ -83,10 +85,30 @@ def best_stages(domain: Domain, device: Device) -> tuple[Stage, ...]:
     return best
 
 
-def structures(domain: Domain, device: Device) -> Iterator[Structure]:
+def best_few(domain: Domain, device: Device, count: int) -> list[tuple[Stage, ...]]:
+    """The model's choice, and then the schedules that it ranks next: each structure's best, and their neighbours."""
+    tuned = []
+    for structure in structures(domain, device):
+        with suppress(ScheduleError):
+            tuned.append(structure.descend(structure.seed()))
+    tuned.sort(key=lambda entry: entry[0])
+    near = [
+        (own.estimate(other), own, other) for _, own, tiling in tuned[:DESCENTS] for other in own.neighbours(tiling)
+    ]
+    found = {repr(best[0].nest.schedule): best for best in [best_stages(domain, device)]}
+    for estimate, structure, tiling in (*tuned[: count // 4], *sorted(near, key=lambda entry: entry[0])):
+        if len(found) < count and estimate < tuned[0][0] * WORTH_TIMING:
+            with suppress(ScheduleError):
+                schedule = structure.schedule(tiling)
+                found.setdefault(repr(schedule), stages_of(schedule, device))
+    return list(found.values())
+
+
+def structures(whole: Domain, device: Device) -> Iterator[Structure]:
     """The likeliest first."""
-    switched = {axis for value in domain.values for g in value.guards if g.relation == "==" for axis in g.index.axes}
-    for arranged in arrangements(domain):
+    switched = {axis for value in whole.values for g in value.guards if g.relation == "==" for axis in g.index.axes}
+    for arranged in arrangements(whole):
+        domain = arranged._domain
         options: dict[object, list[Mode]] = {}
         kinds: list[object] = []
         for leaf in arranged._leaves:
@@ -94,9 +116,9 @@ def structures(domain: Domain, device: Device) -> Iterator[Structure]:
             scanned = any(fold.op == "scan" and fold.over & leaf.roots for fold in domain.folds)
             members = [other.axis for other in arranged._leaves if folds and _folds_over(domain, other.roots) == folds]
             kinds.append(folds or leaf.axis)
-            if leaf.axis.extent == 1:
+            if leaf.axis.extent == 1 or leaf.axis == domain.edge:
                 kinds[-1] = leaf.axis
-                options[leaf.axis] = ["grid"]
+                options[leaf.axis] = ["grid" if leaf.axis.extent == 1 else "edge"]
             elif folds:
                 options[folds] = _fold_modes(members, scanned, device)
             else:

@@ -14,13 +14,14 @@ from typing import Literal, NamedTuple
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import bounds, hint, power_of_two
 from tfuse.sched.cost import Shape, interior_fraction, price
-from tfuse.sched.device import WARP, Device
+from tfuse.sched.device import VECTOR_BYTES, WARP, Device
 from tfuse.sched.nest import lower
-from tfuse.sched.profile import VECTOR_BYTES, Profile, footprints, profile
+from tfuse.sched.profile import Profile, footprints, profile
 from tfuse.sched.schedule import Schedule
 
 # grid: grid x lane.  resident: [unroll x] lane.  loop: loop x lane.  shared: loop x grid x lane.
-Mode = Literal["grid", "resident", "tiled", "unroll", "loop", "shared"]
+# edge: lanes that never meet the body's, and so add nothing to the tile.
+Mode = Literal["grid", "resident", "tiled", "unroll", "loop", "shared", "edge"]
 
 # A smaller gain is below what the model can tell, and chasing it only leads to unusual tiles.
 LEAST_GAIN, LEAST_GAIN_IN_LAUNCHES = 0.006, 0.08
@@ -124,6 +125,8 @@ class Structure:
         for n, (axis, size, lanes) in enumerate(zip(self.axes, self.sizes, tiling.lanes, strict=True)):
             blocks = -(-size // lanes)
             extents |= {axis.name: lanes, f"{axis.name}.inner": lanes, f"{axis.name}.outer": blocks}
+            if self.modes[n] == "edge":
+                extents[axis.name] = self.widest[n]
             if n in shares:
                 extents |= {f"{axis.name}.outer.inner": shares[n], f"{axis.name}.outer.outer": -(-blocks // shares[n])}
         return extents
@@ -132,8 +135,8 @@ class Structure:
         schedule, shares = self.arranged, self._shares(tiling)
         for n, (axis, mode, lanes) in enumerate(zip(self.axes, self.modes, tiling.lanes, strict=True)):
             name = axis.name
-            if mode in ("resident", "unroll") or axis.extent == 1:
-                schedule = schedule.parallelize(name, "lane" if mode == "resident" else mode)  # type: ignore[arg-type]
+            if mode in ("resident", "edge", "unroll") or axis.extent == 1:
+                schedule = schedule.parallelize(name, "lane" if mode in ("resident", "edge") else mode)  # type: ignore[arg-type]
                 continue
             schedule = schedule.split(name, lanes).parallelize(f"{name}.inner", "lane")
             if mode == "shared":
