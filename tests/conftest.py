@@ -31,3 +31,8 @@ def tiny_device(monkeypatch):
 def any_device(request):
     if request.param == "tiny":
         request.getfixturevalue("tiny_device")
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFUSE_CACHE_DIR", str(tmp_path / "cache"))

@@ -390,7 +390,7 @@ def test_a_fault_of_our_own_raises_with_a_script_that_meets_it_again(monkeypatch
         patch.setattr(tfuse.runtime.plan, "simplify", broken)
         with pytest.raises(tfuse.InternalError, match="planted") as raised:
             tfuse.fuse(lambda x: x.softmax(0).view(-1))(rand(4, 3))
-        (script,) = tmp_path.glob("*.py")
+        (script,) = tmp_path.rglob("*.py")
         assert str(script) in str(raised.value)
         with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="planted"):
             exec(script.read_text(), {})

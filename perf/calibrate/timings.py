@@ -6,13 +6,12 @@ import copyreg
 import multiprocessing
 import pickle
 import random
-import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -20,16 +19,14 @@ from perf.measure.gpu import Cuda
 from perf.suites import Entry
 from tfuse import Schedule, ScheduleError, explain
 from tfuse.graph.index import Index
-from tfuse.runtime.support import Launchable, execute
+from tfuse.runtime import tuning
+from tfuse.runtime.torch_cuda import architecture
 from tfuse.sched import search
 from tfuse.sched.device import H100
-from tfuse.sched.domain import Domain
 from tfuse.sched.nest import lower
-from tfuse.sched.values import Buffer, Value
-from tfuse.triton_gen import launcher
+from tfuse.sched.values import Value
 from tfuse.triton_gen.kernel import Kernel, kernel
 
-SAMPLES = 5
 # A schedule that the model already puts this far behind the best teaches it little.
 WIDEST_GAP = 2.2
 
@@ -47,7 +44,7 @@ class Timing(NamedTuple):
 
 def candidates(chosen: Schedule, count: int, rng: random.Random) -> list[Schedule]:
     tuned = []
-    for structure in search.structures(chosen._domain, H100):
+    for structure in search.structures(chosen.reset()._domain, H100):
         with suppress(ScheduleError):
             tuned.append(structure.descend(structure.seed()))
     tuned.sort(key=lambda entry: entry[0])
@@ -63,39 +60,30 @@ def candidates(chosen: Schedule, count: int, rng: random.Random) -> list[Schedul
     return list(found.values())
 
 
-def _launchable(schedule: Schedule) -> tuple[Kernel, Launchable]:
-    made = kernel([lower(schedule)], "candidate", lambda _, buffer: buffer)
-    return made, execute(launcher.module([launcher.Launcher("", "", (made,))]))[made.name]
+def _kernel(schedule: Schedule) -> Kernel:
+    return kernel([lower(schedule)], "candidate", lambda _, buffer: buffer, contract=True)
 
 
-def _compiled(entry: Entry, count: int, seed: int) -> list[list[Schedule]]:
-    """The candidates for each kernel of a workload, now in Triton's cache."""
+def _compiled(entry: Entry, count: int, seed: int) -> list[list[Timing]]:
+    """The candidates for each kernel of a workload, now in the cache, and yet to be timed."""
     workload = entry.load()
     plans = explain(workload.fn, *workload.arguments("meta")).plans
     chains = (chain for plan in plans for step in plan._steps for part in step.parts for chain in part.chains)
-    chosen = {stage.nest.schedule._domain: stage.nest.schedule for chain in chains for stage in chain}
-    found = [candidates(schedule, count, random.Random(seed)) for schedule in list(chosen.values())[:8]]
-    for schedule in (schedule for schedules in found for schedule in schedules):
-        _launchable(schedule)[1].load(0)
-    return found
+    chosen = {stage.nest.schedule.reset(): stage.nest.schedule for chain in chains for stage in chain}
+
+    def compiled(schedule: Schedule) -> Timing:
+        function = tuning.unchecked(_kernel(schedule))
+        function.binary(architecture(0)).result()
+        report = function.report(f"sm_{architecture(0)}")
+        return Timing(schedule, 0.0, report.registers, report.spills)
+
+    return [list(map(compiled, candidates(own, count, random.Random(seed)))) for own in list(chosen.values())[:8]]
 
 
-def _filled(buffer: Buffer, domain: Domain) -> torch.Tensor:
-    if buffer.dtype.is_floating_point:
-        return (torch.rand(buffer.span, device="cuda", dtype=torch.bfloat16) + 0.1).to(buffer.dtype)
-    limit = min((value.arg[0] for value in domain.values if value.op == "checked"), default=100)
-    return torch.randint(limit, (buffer.span,), device="cuda").to(buffer.dtype)
-
-
-def _timed(schedules: Sequence[Schedule]) -> Iterator[Timing]:
-    tensors: dict[Any, torch.Tensor] = {}
-    for schedule in schedules:
-        made, function = _launchable(schedule)
-        buffers: Any = made.tensors
-        tensors |= {buffer: _filled(buffer, schedule._domain) for buffer in buffers if buffer not in tensors}
-        samples = Cuda().gpu_us(partial(function, made.programs, *map(tensors.__getitem__, buffers)), SAMPLES)
-        report = function.report("sm_{}{}".format(*torch.cuda.get_device_capability()))
-        yield Timing(schedule, statistics.median(samples), report.registers, report.spills)
+def _timed(timings: Sequence[Timing]) -> list[Timing]:
+    kernels = [[_kernel(timing.schedule)] for timing in timings]
+    seconds = tuning.seconds(kernels, timings[0].schedule._domain, torch.device("cuda", 0))
+    return [timing._replace(microseconds=own * 1e6) for timing, own in zip(timings, seconds, strict=True)]
 
 
 def measure(entries: Sequence[Entry], count: int, seed: int, file: Path) -> None:
@@ -103,7 +91,7 @@ def measure(entries: Sequence[Entry], count: int, seed: int, file: Path) -> None
     static = [entry for entry in entries if not entry.load().dynamic]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         found = list(pool.map(partial(_compiled, count=count, seed=seed), static))
-    kernels = [list(_timed(schedules)) for workload in found for schedules in workload]
+    kernels = [_timed(timings) for workload in found for timings in workload]
     file.write_bytes(pickle.dumps(kernels))
     print(f"timed {sum(map(len, kernels))} schedules of {len(kernels)} kernels on {device}")
 

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 import sympy
 import torch
 
-from tfuse.errors import Error, OptionError
-from tfuse.frontend import torch_private
+from tfuse.errors import Error
+from tfuse.frontend import torch_aot, torch_cudagraphs, torch_private
 from tfuse.frontend.decompositions import early_decompositions
 from tfuse.frontend.importer import import_graph
+from tfuse.frontend.lines import line_of
 from tfuse.frontend.options import Options
 from tfuse.frontend.reproduce import internal_error
 from tfuse.frontend.saving import choose_saved
-from tfuse.runtime.plan import Plan
+from tfuse.frontend.torch_cudagraphs import Capture
+from tfuse.runtime import cache as disk
+from tfuse.runtime import torch_cuda
+from tfuse.runtime.plan import Plan, note_use
 
 
 def backend(
@@ -27,47 +32,84 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    if mode not in (None, "default"):
-        raise OptionError(f"mode {mode!r} is not supported; the only mode is 'default'")
-    return compile_module(module, example_inputs, Options.parse(options or {}), {})[0]
+    return compile_module(module, example_inputs, Options.parse(options or {}, mode), {}, will_run=True)[0]
+
+
+@dataclass
+class _Pass:
+    """A plan as AOTAutograd calls it, and caches it."""
+
+    plan: Plan
+    capture: Capture | None
+    warns: bool
+    _run: Callable[[list[Any]], Any] | None = field(default=None, init=False)
+
+    def __call__(self, args: list[Any]) -> Any:
+        note_use(self.plan)
+        if self._run is None:
+            if self.warns:
+                _warn_of_the_interpreter()
+            call = self.plan._call
+            self._run = torch_cudagraphs.replayed(call, self.capture, args) if self.capture else call
+        return self._run(args)
 
 
 def compile_module(
-    module: torch.nn.Module, inputs: Sequence[Any], options: Options, names: Mapping[sympy.Symbol, str]
+    module: torch.nn.Module,
+    inputs: Sequence[Any],
+    options: Options,
+    names: Mapping[sympy.Symbol, str],
+    will_run: bool = False,
+    static: Sequence[int] = (),
 ) -> tuple[Callable[..., Any], list[Plan]]:
-    """The differentiable callable, and the plans of its forward and, if it has one, its backward."""
-    plans: list[Plan] = []
+    """The differentiable callable, and the plans of its forward and, if it has one, its backward.
+
+    With `will_run`, forward's kernels compile while backward is planned. The `static` inputs keep their addresses.
+    """
     failures: list[Exception] = []
 
-    def compiler(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
+    def compiler(graph: torch.fx.GraphModule, earlier: list[_Pass], is_inference: bool) -> _Pass:
         try:
-            imported = import_graph(graph, options, names)
-            # Backward is compiled second, and hooks on saved tensors may hand it copies in another layout.
-            imported.inputs_may_move = bool(plans)
+            imported = import_graph(graph, options, names, is_backward=bool(earlier))
             with torch_private.real_tensors():
-                plan = Plan(imported, options.schedule)
+                plan = Plan(imported, options.settings())
         except (Error, torch_private.RestartAnalysis) as error:
             failures.append(error)
             raise
         except Exception as error:
             failures.append(internal_error(graph, error))
             raise failures[-1] from error
-        plans.append(plan)
-        warns = options.cpu is None and plan.device.type == "cpu" and plan.launches > 0
+        if will_run:
+            plan._start_compiling()
+        capture, forward = None, earlier[0].capture if earlier else None
+        if options.cudagraphs and plan.device.type == "cuda" and (forward or not earlier):
+            fixed = [*static, *torch_aot.static_inputs()]
+            capture = torch_cudagraphs.plan_capture(graph, imported, fixed, forward, is_inference)
+        return _Pass(plan, capture, options.cpu is None and plan.device.type == "cpu" and plan.launches > 0)
 
-        def run(args: list[Any]) -> Any:
-            if warns:
-                _warn_of_the_interpreter()
-            return plan._run(args)
-
-        return run
-
-    compiled = torch_private.compile_with_autograd(
-        module, inputs, compiler, early_decompositions(options), choose_saved
+    compiled, passes = torch_aot.compile_with_autograd(
+        module, inputs, compiler, _decompositions(options), choose_saved, _cache_key(module, options)
     )
     if failures:  # AOTAutograd only logs a failure to compile backward.
         raise failures[0]
-    return compiled, plans
+    return compiled, [own.plan for own in passes]
+
+
+def _decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
+    table = early_decompositions(options)
+    if options.eager_rounding:  # Their own casts then round, as the user's do.
+        del table[torch.ops.aten._to_copy.default]
+    drawing = [op for op in table if options.eager_random and torch.Tag.nondeterministic_seeded in op.tags]
+    return {op: decomposition for op, decomposition in table.items() if op not in drawing}
+
+
+def _cache_key(module: Any, options: Options) -> str | None:
+    """What a plan depends on besides the graph. A `schedule` function may do anything, and so is never cached."""
+    if options.schedule is not None or not torch_aot.can_cache(module):
+        return None
+    gpus = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
+    devices = [torch_cuda.describe(device) for device in (torch.device("cpu"), *gpus)]
+    return disk.key(options, devices, [line_of(node) for node in module.graph.nodes])
 
 
 @cache

@@ -40,9 +40,12 @@ class Traced:
     base: Traced | None = None
 
 
-def import_graph(module: fx.GraphModule, options: Options, names: Mapping[sympy.Symbol, str]) -> Graph:
+def import_graph(
+    module: fx.GraphModule, options: Options, names: Mapping[sympy.Symbol, str], is_backward: bool = False
+) -> Graph:
     """`names` replaces torch's names for symbols."""
-    return _Importer(module, options, names).run()
+    # Hooks on saved tensors may hand backward copies in another layout.
+    return _Importer(module, options, names).run(inputs_may_move=is_backward)
 
 
 class _Importer:
@@ -56,7 +59,7 @@ class _Importer:
         self.origin = Origin()
         self.coarse = False
 
-    def run(self) -> Graph:
+    def run(self, inputs_may_move: bool) -> Graph:
         values: dict[fx.Node, Any] = {}
         inputs: list[Any] = []
         for node in self.module.graph.nodes:
@@ -77,7 +80,7 @@ class _Importer:
                 values[node] = fake  # Arithmetic on sizes is in their expressions.
             else:
                 values[node] = self.operation(node.target, args, kwargs, fake)
-        return Graph(inputs, outputs, self.effects, self.defined, self.hints)
+        return Graph(inputs, outputs, self.effects, self.defined, self.hints, inputs_may_move)
 
     # Numbers and tensors
 

@@ -9,25 +9,47 @@ from typing import Any, Literal
 import torch
 
 from tfuse.errors import OptionError
-from tfuse.runtime.plan import ScheduleHook
+from tfuse.runtime.plan import ScheduleHook, Settings
+
+MODES: dict[str, dict[str, bool]] = {
+    "default": {},
+    "lite": {},
+    "reduce-overhead": {"cudagraphs": True},
+    "max-autotune": {"autotune": True, "cudagraphs": True},
+    "max-autotune-no-cudagraphs": {"autotune": True},
+}
 
 
 @dataclass(frozen=True)
 class Options:
+    autotune: bool = False
+    cudagraphs: bool = False
     schedule: ScheduleHook | None = None
+    eager_rounding: bool = False
+    eager_random: bool = False
+    batch_invariant: bool = False
     cpu: Literal["interpret", "eager"] | None = None
 
     @staticmethod
-    def parse(given: Mapping[str, Any]) -> Options:
-        known = [field.name for field in fields(Options)]
-        if unknown := [name for name in given if name not in known]:
-            raise OptionError(f"unknown option {unknown[0]!r}; the options are {', '.join(known)}")
-        options = Options(**given)
+    def parse(given: Mapping[str, Any], mode: str | None = None) -> Options:
+        if mode is not None and mode not in MODES:
+            raise OptionError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
+        known = {field.name: field.default for field in fields(Options)}
+        for name, value in given.items():
+            if name not in known:
+                raise OptionError(f"unknown option {name!r}; the options are {', '.join(known)}")
+            if isinstance(known[name], bool) and not isinstance(value, bool):
+                raise OptionError(f"{name}={value!r} is not valid; give True or False")
+        options = Options(**{**MODES[mode or "default"], **given})
         if options.cpu not in (None, "interpret", "eager"):
             raise OptionError(f"cpu={options.cpu!r} is not valid; give 'interpret' or 'eager'")
         if options.schedule is not None and not callable(options.schedule):
             raise OptionError("schedule must be a function from a segment to a Schedule or None")
         return options
+
+    def settings(self) -> Settings:
+        contract = not (self.eager_rounding or self.batch_invariant)
+        return Settings(self.schedule, self.autotune, contract, self.batch_invariant)
 
     def fuses_on(self, device: torch.device) -> bool:
         """Whether work on the device goes to generated kernels."""

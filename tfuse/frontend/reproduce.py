@@ -1,8 +1,5 @@
 """Turns a fault of tfuse's own into an error with a script that reproduces it."""
 
-import hashlib
-import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +7,7 @@ import torch
 from tfuse.errors import InternalError
 from tfuse.frontend.torch_private import hint_of
 from tfuse.graph.extents import DEFAULT_HINT
+from tfuse.runtime import cache
 
 _SCRIPT = """\
 import math
@@ -34,20 +32,15 @@ torch.compile(lambda *args: forward(None, *args), backend="tfuse", dynamic={dyna
 """
 
 
-def cache_dir() -> Path:
-    return Path(os.environ.get("TFUSE_CACHE_DIR") or Path.home() / ".cache" / "tfuse")
-
-
 def internal_error(graph: torch.fx.GraphModule, cause: Exception) -> InternalError:
     values = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
     dynamic = any(
         isinstance(n, torch.SymInt) for v in values for n in (v.shape if isinstance(v, torch.Tensor) else [v])
     )
     script = _SCRIPT.format(code=graph.code.strip() + "\n", args=",\n    ".join(map(_example, values)), dynamic=dynamic)
-    path = cache_dir() / f"reproduce_{hashlib.sha256(script.encode()).hexdigest()[:12]}.py"
     message = f"a fault in tfuse ({type(cause).__name__}: {cause}). This script reproduces it"
     try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path = cache.folder("reproduce") / f"fault_{cache.key(script)[:12]}.py"
         path.write_text(script, encoding="utf-8")
     except OSError:
         return InternalError(f"{message}:\n{script}")

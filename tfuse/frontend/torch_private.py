@@ -1,4 +1,4 @@
-"""Adapts torch's private tracing machinery: AOTAutograd, fake tensors, symbolic shapes, decompositions."""
+"""Adapts torch's private tracing machinery: fake tensors, symbolic shapes, decompositions."""
 
 from __future__ import annotations
 
@@ -8,20 +8,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, reduce
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
 import torch._decomp
 import torch._dynamo
-import torch._functorch.config
 from torch._C._dynamo.eval_frame import reset_code
 from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
-from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.source import ConstantSource
-from torch._functorch import partitioners
-from torch._functorch._aot_autograd import graph_compile
 from torch._guards import TracingContext, tracing
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
@@ -54,7 +49,6 @@ __all__ = [
 OpOverload = torch._ops.OpOverload
 DATA_DEPENDENT = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-Compiler = Callable[[torch.fx.GraphModule, Sequence[Any]], Callable[[list[Any]], Any]]
 
 
 def decompositions_of(*ops: Any) -> dict[Any, Callable[..., Any]]:
@@ -97,43 +91,6 @@ def reparametrized(modules: Sequence[tuple[torch.nn.Module, dict[str, torch.Tens
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
-
-
-def compile_with_autograd(
-    module: torch.nn.Module,
-    inputs: Sequence[Any],
-    compiler: Compiler,
-    decompositions: Mapping[Any, Callable[..., Any]],
-    choose_saved: Callable[[torch.fx.Graph, set[torch.fx.Node], set[torch.fx.Node]], list[torch.fx.Node]],
-) -> Callable[..., Any]:
-    """`choose_saved` gets the joint graph, the nodes that forward needs, and those that need a gradient."""
-
-    def choose(graph: torch.fx.Graph, info: Any, **_: Any) -> list[torch.fx.Node]:
-        return choose_saved(graph, set(info.required_fw_nodes), set(info.required_bw_nodes))
-
-    def partition(*args: Any, **kwargs: Any) -> Any:
-        with mock.patch.object(partitioners, "choose_saved_values_set", choose):
-            return partitioners.min_cut_rematerialization_partition(*args, **kwargs)
-
-    def boxed(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
-        run = compiler(graph, examples)
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
-
-    backend = aot_autograd(
-        fw_compiler=boxed,
-        partition_fn=partition,
-        decompositions=dict(decompositions),
-        keep_inference_input_mutations=True,
-    )
-    # Importing a graph can add shape guards, and they only count while forward is still being compiled.
-    # Traced floats become kernel arguments as they are, so torch need not turn their arithmetic into CPU tensors.
-    with (
-        torch._functorch.config.patch(force_non_lazy_backward_lowering=True, guess_tangent_strides_as_outputs=True),
-        mock.patch.object(graph_compile, "tensorify_python_scalars", return_value=None),
-    ):
-        compiled: Callable[..., Any] = backend(module, inputs)  # type: ignore[arg-type]
-    return compiled
 
 
 @contextmanager

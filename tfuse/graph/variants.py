@@ -80,5 +80,10 @@ class Variant:
             self._memo[extent] = substitute(extent, self.values)
         return self._memo[extent]
 
+    def hints(self, sizes: Mapping[sympy.Symbol, int]) -> dict[sympy.Symbol, int]:
+        """The values of the variant's own symbols in a call with these sizes."""
+        known = ((q, sizes[symbol] // divisor) for q, (symbol, divisor) in self.quotients.items() if symbol in sizes)
+        return {q: min(max(value, q.low), q.high) for q, value in known}
+
     def shape(self, extents: tuple[Extent, ...]) -> tuple[Extent, ...]:
         return tuple(map(self, extents))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -17,8 +18,10 @@ from tfuse.graph.node import Graph, Node
 from tfuse.graph.rewrite import simplify
 from tfuse.graph.variants import inner_class, inner_symbols, outer_class
 from tfuse.runtime import torch_cuda
+from tfuse.runtime.launchable import Launchable
 from tfuse.runtime.segment import Segment
-from tfuse.runtime.support import Launchable, execute, load_all
+from tfuse.runtime.support import execute
+from tfuse.runtime.tuning import tuned
 from tfuse.sched.schedule import Schedule
 from tfuse.sched.search import stages_of
 from tfuse.segment.pricing import Part, Pricer
@@ -27,6 +30,18 @@ from tfuse.triton_gen import launcher
 from tfuse.triton_gen.host import Host
 
 ScheduleHook = Callable[[Segment], Schedule | None]
+Sizes = Mapping[sympy.Symbol, int]
+Classes = tuple[tuple[int, int, int], ...]
+
+
+class Settings(NamedTuple):
+    """The options that concern a plan."""
+
+    hook: ScheduleHook | None = None
+    autotune: bool = False
+    contract: bool = True  # whether a product and a sum may be rounded only once
+    batch_invariant: bool = False
+
 
 _recordings: list[list[Plan]] = []
 _recording_lock = threading.Lock()
@@ -45,11 +60,18 @@ def record() -> Iterator[list[Plan]]:
             _recordings[:] = [other for other in _recordings if other is not plans]
 
 
+def note_use(plan: Plan) -> None:
+    if _recordings:
+        with _recording_lock:
+            for plans in _recordings:
+                plans += [plan] * (plan not in plans)
+
+
 class Plan:
     """How tfuse runs one graph."""
 
-    def __init__(self, graph: Graph, hook: ScheduleHook | None = None) -> None:
-        self._graph, self._hook = simplify(graph), hook
+    def __init__(self, graph: Graph, settings: Settings) -> None:
+        self._graph, self._settings = simplify(graph), settings
         devices = [node.device for node in self._graph.nodes] or [torch.device("cpu")]
         self.device: torch.device = next((device for device in devices if device.type == "cuda"), devices[0])
         inner = inner_symbols(self._graph)
@@ -57,19 +79,35 @@ class Plan:
         self._classify = {s: inner_class if s in inner else outer_class for s in symbols if s.is_integer}
         classes = {s: classify(graph.hints.get(s, DEFAULT_HINT - 1)) for s, classify in self._classify.items()}
         self._price = Pricer(torch_cuda.describe(self.device), classes)
-        self._steps = segment(self._graph, self._price, partial(self._reschedule, self._price))
+        self._steps = segment(self._graph, self._price, partial(self._reschedule, self._price, graph.hints))
+        self._cut = [_unscheduled(step) for step in self._steps]
         self._output_shapes = [node.shape for node in self._graph.outputs if isinstance(node, Node)]
 
-        self._launchers: dict[Hashable, tuple[launcher.Launcher, str]] = {}
-        self._tables: list[str] = []
         self._symbolic: list[Step] = []
-        self._host = Host(self._graph, self._steps, self._function)
-        functions = (function for function, _ in self._launchers.values())
-        self.source: str = launcher.module(functions, *self._tables, self._host.source)
+        functions: dict[Hashable, _Function] = {}
+        host = Host(self._graph, self._steps, partial(self._function, functions))
+        self._texts, self._constants = host.texts, host.constants
+        tables = (function.table for function in functions.values() if function.table)
+        self.source: str = launcher.module((function.launcher for function in functions.values()), *tables, host.source)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Schedules are left out, and found again if asked for. Nodes go first, in order, to spare recursion."""
+        left_out = ("_steps", "segments", "_namespace")
+        return {
+            "_nodes": self._graph.nodes,
+            **{name: value for name, value in vars(self).items() if name not in left_out},
+        }
+
+    @cached_property
+    def _steps(self) -> list[Step]:
+        def scheduled(part: Part, reason: str) -> Part:
+            return self._reschedule(self._price, self._graph.hints, self._price(part.fragment), reason)
+
+        return [replace(step, parts=tuple(scheduled(part, step.reason) for part in step.parts)) for step in self._cut]
 
     @cached_property
     def segments(self) -> tuple[Segment, ...]:
-        return tuple(map(partial(self._segment, self._price), self._steps, self._host.texts))
+        return tuple(map(partial(self._segment, self._price, self._graph.hints), self._steps, self._texts))
 
     @property
     def output_shapes(self) -> tuple[tuple[sympy.Expr, ...], ...]:
@@ -84,11 +122,11 @@ class Plan:
     @property
     def fallbacks(self) -> tuple[str, ...]:
         """The ATen ops that are left to PyTorch, library calls aside."""
-        calls = (step.call.attr for step in self._steps if step.call)
+        calls = (step.call.attr for step in self._cut if step.call)
         return tuple(dict.fromkeys(str(call.target) for call in calls if call.kind == "fallback"))
 
     def __repr__(self) -> str:
-        return f"<Plan for {self.device}: {len(self._steps)} segments, {self.launches} launches>"
+        return f"<Plan for {self.device}: {len(self._cut)} segments, {self.launches} launches>"
 
     def __str__(self) -> str:
         summary = f"plan for {self.device}: {self.launches} launches, fallbacks: {', '.join(self.fallbacks) or 'none'}"
@@ -96,76 +134,95 @@ class Plan:
             [summary, *(f"{n:>3} {segment}".replace("\n", "\n  ") for n, segment in enumerate(self.segments))]
         )
 
-    def _run(self, args: list[Any]) -> list[Any]:
-        if _recordings:
-            with _recording_lock:
-                for plans in _recordings:
-                    plans += [self] * (self not in plans)
-        return self._call(args)
-
     @cached_property
+    def _namespace(self) -> dict[str, Any]:
+        return self._load(self.source)
+
+    @property
     def _call(self) -> Callable[[list[Any]], list[Any]]:
-        call: Callable[[list[Any]], list[Any]] = self._load(self.source)["call"]
+        """The host program. It empties the list of arguments that it is given."""
+        call: Callable[[list[Any]], list[Any]] = self._namespace["call"]
         return call
 
-    def _load(self, source: str) -> dict[str, Any]:
-        namespace = execute(source, constants=self._host.constants, variants=partial(_Variants, self))
+    def _start_compiling(self) -> None:
         if self.device.type == "cuda":
-            load_all((v for v in namespace.values() if isinstance(v, Launchable)), self.device.index or 0)
+            self._namespace  # noqa: B018
+
+    def _load(self, source: str) -> dict[str, Any]:
+        namespace = execute(source, constants=self._constants, variants=partial(_Variants, self))
+        for value in namespace.values() if self.device.type == "cuda" else ():
+            if isinstance(value, Launchable):
+                value.binary(torch_cuda.architecture(self.device.index or 0))
         return namespace
 
-    def _segment(self, price: Pricer, step: Step, text: str = "") -> Segment:
-        classes = price.classes if step.call else {s: price.classes[s] for s in launcher.key_symbols(step)}
-        return Segment(step, price.device, Pricer(price.device, classes).variant, self._graph.hints, text)
+    def _segment(self, price: Pricer, sizes: Sizes, step: Step, text: str = "") -> Segment:
+        variant = price.variant if step.call else price.variant_for(launcher.key_symbols(step))
+        return Segment(step, price.device, variant, sizes, text, self._settings.contract)
 
-    def _function(self, step: Step) -> str:
+    def _function(self, functions: dict[Hashable, _Function], step: Step) -> str:
         """The expression for a step's launcher. Equal steps share one, and symbolic ones pick a variant."""
         key = launcher.structure(step)
-        if key not in self._launchers:
-            name = expression = f"run_{launcher.label(step)}_{len(self._launchers)}"
-            symbols = launcher.key_symbols(step)
+        if key not in functions:
+            name = expression = f"run_{launcher.label(step)}_{len(functions)}"
+            symbols, table = launcher.key_symbols(step), ""
             if symbols:
                 classes = launcher.as_tuple(self._price.classes[s] for s in symbols)
-                self._tables.append(f"{name} = variants({len(self._symbolic)}, {{{classes}: {name}}})\n")
-                self._symbolic.append(step)
+                table = f"{name} = variants({len(self._symbolic)}, {{{classes}: {name}}})\n"
+                self._symbolic.append(_unscheduled(step))
                 expression += f"[{launcher.as_tuple(f'{self._classify[s].__name__}({s.name})' for s in symbols)}]"
-            variant = self._segment(self._price, step)._variant
-            self._launchers[key] = launcher.launcher(name, step, [step], variant), expression
-        return self._launchers[key][1]
+            made = launcher.launcher(name, step, [step], self._price.variant_for(symbols), self._settings.contract)
+            functions[key] = _Function(made, table, expression)
+        return functions[key].expression
 
-    def _variant(self, number: int, key: tuple[tuple[int, int, int], ...]) -> Callable[..., Any]:
+    def _variant(self, number: int, key: Classes, arguments: Sequence[Any]) -> Callable[..., Any]:
+        """The launcher of a symbolic step for the classes in `key`, whose first call has these arguments."""
         step = self._symbolic[number]
         price = Pricer(self._price.device, dict(zip(launcher.key_symbols(step), key, strict=True)))
-        steps = variant_steps(self._graph, step, price, partial(self._reschedule, price))
-        function: Callable[..., Any] = self._load(
-            launcher.module([launcher.launcher("run", step, steps, price.variant)])
-        )["run"]
+        sizes = dict(zip(launcher.symbols(step), arguments[len(launcher.parameters(step)) :], strict=True))
+        steps = variant_steps(self._graph, step, price, partial(self._reschedule, price, sizes))
+        made = launcher.launcher("run", step, steps, price.variant, self._settings.contract)
+        function: Callable[..., Any] = self._load(launcher.module([made]))["run"]
         return function
 
-    def _reschedule(self, price: Pricer, part: Part, reason: str) -> Part:
-        """Show the user's hook each domain as a segment of its own."""
-        if self._hook is None:
-            return part
-        chains = []
-        for chain in part.chains:
-            alone = Step((Part(part.fragment, (chain,)),), None, part.fragment.roots, part.fragment.loads, reason)
-            schedule = self._hook(self._segment(price, alone))
-            if schedule is not None and not isinstance(schedule, Schedule):
+    def _reschedule(self, price: Pricer, sizes: Sizes, part: Part, reason: str) -> Part:
+        """Time each domain's schedules if that is asked for, and show it to the user's hook as a segment of its own."""
+        hook, fragment, chains = self._settings.hook, part.fragment, list(part.chains)
+        gpu = fragment.roots[0].device
+        # Only the sizes of a real call are known to keep every address inside its buffer.
+        if self._settings.autotune and gpu.type == "cuda" and fragment.size_symbols <= sizes.keys():
+            hints = price.variant.hints(sizes)
+            chains = [tuned(chain, price.device, gpu, hints, self._settings.contract) for chain in chains]
+        for number, chain in enumerate(chains if hook else ()):
+            alone = Step((Part(fragment, (chain,)),), None, fragment.roots, fragment.loads, reason)
+            schedule = hook(self._segment(price, sizes, alone))  # type: ignore[misc]
+            if schedule is None:
+                continue
+            if not isinstance(schedule, Schedule):
                 raise ScheduleError(
                     f"the schedule option must return a Schedule or None, not {type(schedule).__name__}"
                 )
-            if schedule is not None and schedule._domain != chain[0].nest.schedule._domain:
+            if schedule.reset() != chain[0].nest.schedule.reset():
                 raise ScheduleError("the schedule belongs to another segment; derive it from segment.schedule")
-            chains.append(chain if schedule is None else stages_of(schedule, price.device))
-        return Part(part.fragment, tuple(chains))
+            chains[number] = stages_of(schedule, price.device)
+        return Part(fragment, tuple(chains))
 
 
-class _Variants(dict[Any, Callable[..., Any]]):
+def _unscheduled(step: Step) -> Step:
+    return replace(step, parts=tuple(Part(part.fragment, ()) for part in step.parts))
+
+
+class _Function(NamedTuple):
+    launcher: launcher.Launcher
+    table: str  # of its variants, if its shapes are symbolic
+    expression: str
+
+
+class _Variants(dict[Classes, Callable[..., Any]]):
     """A step's launchers by the classes of its symbols. A missing one is planned on first use."""
 
-    def __init__(self, plan: Plan, number: int, first: dict[Any, Callable[..., Any]]) -> None:
+    def __init__(self, plan: Plan, number: int, first: dict[Classes, Callable[..., Any]]) -> None:
         super().__init__(first)
         self._plan, self._number = plan, number
 
-    def __missing__(self, key: Any) -> Callable[..., Any]:
-        return self.setdefault(key, self._plan._variant(self._number, key))
+    def __missing__(self, key: Classes) -> Callable[..., Any]:
+        return lambda *arguments: self.setdefault(key, self._plan._variant(self._number, key, arguments))(*arguments)

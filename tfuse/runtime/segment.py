@@ -42,15 +42,22 @@ class Segment:
     """Kernels that tfuse generates, or one call of PyTorch. With symbolic shapes it shows the traced sizes' variant."""
 
     def __init__(
-        self, step: Step, device: Device, variant: Variant, sizes: Mapping[sympy.Symbol, int], call_text: str
+        self,
+        step: Step,
+        device: Device,
+        variant: Variant,
+        sizes: Mapping[sympy.Symbol, int],
+        call_text: str,
+        contract: bool,
     ) -> None:
         self._step, self._device, self._variant, self._call_text = step, device, variant, call_text
-        quotients = variant.quotients.items()
-        self._hints = {q: min(max(sizes[s] // divisor, q.low), q.high) for q, (s, divisor) in quotients if s in sizes}
+        self._hints, self._contract = variant.hints(sizes), contract
 
     @cached_property
     def _parts(self) -> list[Part]:
         """Priced at the traced sizes, where the schedules were chosen for their whole class."""
+        if not self._hints:
+            return list(self._step.parts)
         with hinting(self._hints):
             return [
                 Part(fragment, tuple(tuple(Stage(s.nest, cost_of(s.nest, self._device)) for s in c) for c in chains))
@@ -111,7 +118,8 @@ class Segment:
 
     @cached_property
     def _launcher(self) -> launcher.Launcher:
-        return launcher.launcher(f"run_{launcher.label(self._step)}", self._step, [self._step], self._variant)
+        name = f"run_{launcher.label(self._step)}"
+        return launcher.launcher(name, self._step, [self._step], self._variant, self._contract)
 
     @property
     def source(self) -> str:

@@ -4,77 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import linecache
-import os
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 
-from tfuse.runtime import triton_compiler
-from tfuse.runtime.torch_cuda import raw_stream
-from tfuse.runtime.triton_compiler import KernelReport
-from tfuse.runtime.triton_interpreter import LOCK, interpret
+from tfuse.runtime.launchable import launchable
+from tfuse.runtime.torch_cuda import current_device, empty_on_current_device
 
-
-class Launchable:
-    """`kernel(programs, *tensors, *scalars)` runs a Triton function on the tensors' device."""
-
-    def __init__(self, function: Any, types: Sequence[str], warps: int, asserts: bool) -> None:
-        self.function, self.types, self.warps, self.asserts = function, types, warps, asserts
-        self.pointers = sum(kind.startswith("*") for kind in types)
-        self._loaded: dict[tuple[int, tuple[bool, ...] | None], tuple[Any, tuple[Any, ...]]] = {}
-
-    def __call__(self, programs: int, *args: Any) -> None:
-        if programs <= 0:
-            return
-        index = args[0].get_device()
-        if index < 0:
-            interpret(self.function, self.types, programs, args)
-            return
-        if index != torch.cuda.current_device():
-            with torch.cuda.device(index):
-                return self(programs, *args)
-        addresses = [tensor.data_ptr() for tensor in args[: self.pointers]]
-        low_bits = 0
-        for address in addresses:
-            low_bits |= address
-        key = index, tuple(not address & 15 for address in addresses) if low_bits & 15 else None
-        if key not in self._loaded:
-            with LOCK:
-                self.load(*key)
-        run, handles = self._loaded[key]
-        run(programs, 1, 1, raw_stream(index), *handles, *addresses, *args[self.pointers :])
-
-    def compile(self, arch: int, aligned: Sequence[bool] | None = None) -> Any:
-        aligned = aligned or [True] * self.pointers
-        return triton_compiler.compile_kernel(self.function, self.types, aligned, self.warps, self.asserts, arch)
-
-    def load(self, index: int, aligned: tuple[bool, ...] | None = None) -> None:
-        """The caller holds `LOCK`."""
-        if (index, aligned) not in self._loaded:
-            major, minor = torch.cuda.get_device_capability(index)
-            with torch.cuda.device(index):
-                self._loaded[index, aligned] = triton_compiler.load(self.compile(major * 10 + minor, aligned))
-
-    def report(self, target: str) -> KernelReport:
-        with LOCK:
-            return triton_compiler.report(self.compile(triton_compiler.capability(target)))
-
-
-# A kernel's name holds a hash of its source, so plans with equal kernels share what is compiled.
-_kernels: WeakValueDictionary[str, Launchable] = WeakValueDictionary()
-
-
-def launchable(types: str, warps: int, asserts: bool = False) -> Callable[[Any], Launchable]:
-    return lambda function: _kernels.setdefault(function.__name__, Launchable(function, types.split(), warps, asserts))
-
-
-def load_all(kernels: Iterable[Launchable], index: int) -> None:
-    """Compile kernels side by side. Triton releases the GIL."""
-    with LOCK, ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        list(pool.map(lambda kernel: kernel.load(index), kernels))
+__all__ = ["conform", "empty", "execute", "launchable", "strided"]
 
 
 def execute(source: str, **names: Any) -> dict[str, Any]:
@@ -86,12 +24,15 @@ def execute(source: str, **names: Any) -> dict[str, Any]:
     return namespace
 
 
-def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: str) -> torch.Tensor:
-    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    if device == "cpu":
+def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, gpu: int | None) -> torch.Tensor:
+    if gpu is None:
         # The interpreter is for checking, so an element that no kernel writes should show: as a NaN, or as -1.
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
         tensor.untyped_storage().fill_(0xFF)  # type: ignore[attr-defined]
-    return tensor
+        return tensor
+    if gpu == current_device():
+        return empty_on_current_device(shape, strides, dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", gpu))
 
 
 def strided(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:

@@ -1,5 +1,6 @@
-"""Adapts torch's private fast path to the current stream, and reads the GPU."""
+"""Adapts torch's private fast paths to the current device, stream and allocator, and reads the GPU."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -11,8 +12,17 @@ from tfuse.sched.device import H100, Device
 COPY_EFFICIENCY = 0.91
 
 
-def raw_stream(index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(index)
+# A build of torch without CUDA lacks these, and never calls them.
+raw_stream: Callable[[int], int] = vars(torch._C).get("_cuda_getCurrentRawStream")  # type: ignore[assignment]
+current_device: Callable[[], int] = vars(torch._C).get("_cuda_getDevice")  # type: ignore[assignment]
+empty_on_current_device: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda
+
+
+@cache
+def architecture(index: int) -> int:
+    """90 for sm_90."""
+    major, minor = torch.cuda.get_device_capability(index)
+    return major * 10 + minor
 
 
 def describe(device: torch.device) -> Device:

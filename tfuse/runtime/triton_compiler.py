@@ -1,11 +1,11 @@
-"""Adapts Triton's compiler and launcher, whose entry points below `kernel[grid]` are private."""
+"""Adapts Triton's compiler, whose entry points below `kernel[grid]` are private."""
 
 from __future__ import annotations
 
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tfuse.errors import OptionError
+from tfuse.runtime.cuda_driver import Binary
+from tfuse.sched.device import WARP
 
 
 @dataclass(frozen=True)
@@ -34,18 +36,18 @@ def capability(target: str) -> int:
 
 
 def compile_kernel(
-    function: Any, types: Sequence[str], aligned: Sequence[bool], warps: int, asserts: bool, arch: int
+    function: Any, types: Sequence[str], aligned: Sequence[bool], options: Mapping[str, Any], arch: int
 ) -> Any:
     attrs = {(n,): [["tt.divisibility", 16]] for n, is_aligned in enumerate(aligned) if is_aligned}
     source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), {}, attrs)
-    options = {"num_warps": warps, "debug": asserts, "sanitize_overflow": False}
-    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
+    defaults = {"debug": False, "sanitize_overflow": False, "enable_fp_fusion": True}
+    return triton.compile(source, target=GPUTarget("cuda", arch, WARP), options={**defaults, **options})
 
 
-def load(compiled: Any) -> tuple[Any, tuple[Any, ...]]:
-    """On the current device: the launcher, and its arguments between the stream and the kernel's own."""
-    compiled._init_handles()
-    return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+def binary(compiled: Any) -> Binary:
+    parameters = compiled.asm["ptx"].partition(".entry ")[2].partition(")")[0].count(".param")
+    metadata = compiled.metadata
+    return Binary(compiled.name, compiled.asm["cubin"], metadata.num_warps * WARP, metadata.shared, parameters)
 
 
 def report(compiled: Any) -> KernelReport:

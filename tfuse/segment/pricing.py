@@ -77,6 +77,10 @@ class Pricer:
         self.device, self.classes = device, classes
         self.variant = _variant(frozenset(classes.items()))
 
+    def variant_for(self, symbols: Iterable[sympy.Symbol]) -> Variant:
+        """The variant that knows only these symbols."""
+        return _variant(frozenset((s, self.classes[s]) for s in symbols if s in self.classes))
+
     def __call__(self, fragment: Fragment) -> Part:
         """Raises `ScheduleError` if no kernel can compute the fragment."""
         if len(fragment.body) > MAX_NODES and sum(node.op == "map" for node in fragment.body) > MAX_NODES:

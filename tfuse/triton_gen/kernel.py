@@ -23,8 +23,11 @@ class Kernel(NamedTuple):
     scalars: tuple[Extent, ...]
 
 
-def kernel(nests: Sequence[Nest], label: str, tensor: Callable[[int, Buffer], Hashable]) -> Kernel:
-    """`tensor(n, buffer)` identifies a buffer of nest `n`. The name ends in a hash of the source."""
+def kernel(nests: Sequence[Nest], label: str, tensor: Callable[[int, Buffer], Hashable], contract: bool) -> Kernel:
+    """`tensor(n, buffer)` identifies a buffer of nest `n`. With `contract`, a product and a sum may round only once.
+
+    The kernel's name ends in a hash of its source.
+    """
     counts = [product(axis.extent for axis in nest.grid) for nest in nests]
     total = canonical(sum(counts))
     writer = Writer(any(map(_needs_64_bits, nests)))
@@ -40,8 +43,10 @@ def kernel(nests: Sequence[Nest], label: str, tensor: Callable[[int, Buffer], Ha
             printer.print(f"(program - {writer.size(start)})")
         start = end
     parameters = [*writer.pointers.values(), *((name, kind) for (_, kind), name in writer.scalars.items())]
-    checks = ", asserts=True" * any("tl.device_assert" in line for line in writer.lines)
-    decorator = f'@launchable("{" ".join(kind for _, kind in parameters)}", warps={nests[0].schedule._warps}{checks})'
+    options = f"num_warps={nests[0].schedule._warps}"
+    options += ", debug=True" * any("tl.device_assert" in line for line in writer.lines)
+    options += ", enable_fp_fusion=False" * (not contract)
+    decorator = f'@launchable("{" ".join(kind for _, kind in parameters)}", {options})'
     text = f"({', '.join(name for name, _ in parameters)}):\n" + "\n".join(writer.lines) + "\n"
     name = f"tfuse_{label}_{hashlib.sha256((decorator + text).encode()).hexdigest()[:10]}"
     source = f"{decorator}\n@triton.jit\ndef {name}{text}"

@@ -82,19 +82,19 @@ def as_tuple(items: Iterable[Any]) -> str:
     return f"({texts[0]},)" if len(texts) == 1 else f"({', '.join(texts)})"
 
 
-def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant) -> Launcher:
+def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, contract: bool) -> Launcher:
     """The function for `whole`, which `steps` compute under the variant."""
     names: dict[Hashable, str] = {node: f"in_{n}" for n, node in enumerate(parameters(whole))}
     lines = [f"def {name}({', '.join([*names.values(), *map(python, symbols(whole))])}):"]
     lines += [
         f"{q.name} = {symbol.name} // {divisor}" for q, (symbol, divisor) in variant.quotients.items() if divisor > 1
     ]
-    device, kernels = str(whole.roots[0].device), []
+    gpu, kernels = (whole.roots[0].device.index or 0) if whole.roots[0].device.type == "cuda" else None, []
 
     def allocate(key: Hashable, stem: str, shape: Iterable[Extent], strides: Iterable[Extent], dtype: object) -> None:
         names[key] = f"{stem}_{len(names)}"
         sizes = as_tuple(map(python, shape)), as_tuple(map(python, strides))
-        lines.append(f"{names[key]} = empty({', '.join(sizes)}, {dtype}, {device!r})")
+        lines.append(f"{names[key]} = empty({', '.join(sizes)}, {dtype}, {gpu})")
 
     for number, step in enumerate(steps):
         for node in results(step):
@@ -110,7 +110,7 @@ def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant) ->
                     allocate(key, "partial", [buffer.span], [1], buffer.dtype)
                 return key
 
-            made = kernel([piece.stage.nest for piece in launch], label(step), tensor)
+            made = kernel([piece.stage.nest for piece in launch], label(step), tensor, contract)
             arguments = [python(made.programs), *(names[key] for key in made.tensors), *map(python, made.scalars)]
             lines.append(f"{made.name}({', '.join(arguments)})")
             kernels.append(made)

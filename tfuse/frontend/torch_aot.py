@@ -1,0 +1,180 @@
+"""Adapts AOTAutograd, which traces forward and backward, and its cache, which spares a later process that work."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any, Protocol
+from unittest import mock
+
+import torch
+import torch._functorch.config
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import partitioners
+from torch._functorch._aot_autograd import graph_compile
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
+from torch._guards import TracingContext
+from torch._inductor.codecache import sha256_hash
+from torch._inductor.output_code import OutputCode
+
+from tfuse.runtime import cache
+
+
+class Pass(Protocol):
+    """A compiled forward or backward. It empties the list of arguments, and is pickled into the cache."""
+
+    def __call__(self, args: list[Any]) -> Any: ...
+
+
+ChooseSaved = Callable[[torch.fx.Graph, set[torch.fx.Node], set[torch.fx.Node]], list[torch.fx.Node]]
+
+_codes: ContextVar[list[_Code]] = ContextVar("codes")
+
+
+class _Code(OutputCode):
+    def __init__(self, run: Pass, bare_inputs: int | None) -> None:
+        self.run, self.bare_inputs = run, bare_inputs
+        self._boxed_call = True  # Dynamo's wrappers copy only an instance's own attributes.
+
+    def __call__(self, inputs: Any) -> Any:
+        return self.run(inputs)
+
+    def prepare_for_serialization(self) -> None:
+        stream = io.BytesIO()
+        _Pickler(stream).dump(self.run)
+        self.run = stream.getvalue()  # type: ignore[assignment]
+
+    def post_compile(self, *_: Any, **__: Any) -> None:
+        """Called on an entry that was found in the cache."""
+        self.run = pickle.loads(self.run)  # type: ignore[arg-type]
+        _codes.get([]).append(self)
+
+    def set_triton_bundle(self, triton_bundle: Any) -> None:
+        """Kernels have a cache of their own."""
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch._ops.OpOverload):
+            return _operator, tuple(str(value).split("."))
+        return NotImplemented
+
+
+def _operator(namespace: str, name: str, overload: str) -> Any:
+    return getattr(getattr(getattr(torch.ops, namespace), name), overload)
+
+
+def compile_with_autograd(
+    module: torch.nn.Module,
+    inputs: Sequence[Any],
+    compiler: Callable[[torch.fx.GraphModule, list[Any], bool], Pass],
+    decompositions: Mapping[Any, Callable[..., Any]],
+    choose_saved: ChooseSaved,
+    cache_key: str | None,
+) -> tuple[Callable[..., Any], list[Any]]:
+    """The differentiable callable, and its passes: forward, and then backward if it has one.
+
+    `compiler` gets a graph, the passes before it, and whether it is the only one. `choose_saved` gets
+    the joint graph, the nodes that forward needs, and those that need a gradient.
+    """
+    codes: list[_Code] = []
+
+    def choose(graph: torch.fx.Graph, info: Any, **_: Any) -> list[torch.fx.Node]:
+        return choose_saved(graph, set(info.required_fw_nodes), set(info.required_bw_nodes))
+
+    def partition(*args: Any, **kwargs: Any) -> Any:
+        with mock.patch.object(partitioners, "choose_saved_values_set", choose):
+            return partitioners.min_cut_rematerialization_partition(*args, **kwargs)
+
+    def compile_pass(graph: torch.fx.GraphModule, examples: Sequence[Any], inference: bool = False) -> _Code:
+        run = compiler(graph, [code.run for code in codes], inference)
+        codes.append(_Code(run, len(examples) if inference and _needs_no_wrapper(inputs) else None))
+        return codes[-1]
+
+    def wrapped(function: Callable[..., _Code]) -> Any:
+        return function if cache_key is None else SerializableAOTDispatchCompiler(_Code, function)
+
+    backend = aot_autograd(
+        fw_compiler=wrapped(compile_pass),
+        bw_compiler=wrapped(compile_pass),
+        inference_compiler=wrapped(lambda graph, examples: compile_pass(graph, examples, inference=True)),
+        partition_fn=partition,
+        decompositions=dict(decompositions),
+        keep_inference_input_mutations=True,
+    )
+    with ExitStack() as stack:
+        stack.callback(_codes.reset, _codes.set(codes))
+        # Importing a graph can add shape guards, and they only count while forward is still being compiled.
+        settings = {"force_non_lazy_backward_lowering": True, "guess_tangent_strides_as_outputs": True}
+        stack.enter_context(torch._functorch.config.patch(settings))
+        # Traced floats become kernel arguments as they are, so torch need not turn their arithmetic into CPU tensors.
+        stack.enter_context(mock.patch.object(graph_compile, "tensorify_python_scalars", return_value=None))
+        if cache_key is not None:
+            stack.enter_context(_caching(cache_key))
+        compiled: Callable[..., Any] = backend(module, inputs)  # type: ignore[arg-type]
+    passes = [code.run for code in codes]
+    if codes and codes[0].bare_inputs == len(inputs):
+        return lambda *args: passes[0](list(args)), passes
+    return compiled, passes
+
+
+def _needs_no_wrapper(inputs: Sequence[Any]) -> bool:
+    """Whether AOTAutograd's wrapper, which takes as long as a launch, would only pass the call on."""
+    about: Any = TracingContext.get().fw_metadata
+    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+    return not (
+        torch._C._is_any_autocast_enabled()
+        or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        or any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors)
+        or not all(isinstance(value, torch.Tensor | torch.SymInt) for value in inputs)
+        or any(info.mutates_data or info.mutates_metadata for info in about.input_info)
+        or any(info.output_type.name != "non_alias" for info in about.output_info)
+        or about.grad_enabled_mutation is not None
+        or about.tokens
+    )
+
+
+def static_inputs() -> list[int]:
+    """While forward is being compiled: its parameters and buffers, whose addresses stay."""
+    about: Any = TracingContext.get().fw_metadata
+    return list(about.static_input_indices)
+
+
+def can_cache(module: torch.nn.Module) -> bool:
+    """The cache keeps the guards on sizes, but not those on a traced float."""
+    if not isinstance(module, torch.fx.GraphModule) or torch.compiler.config.force_disable_caches:
+        return False
+    nodes = (node for own in module.modules() if isinstance(own, torch.fx.GraphModule) for node in own.graph.nodes)
+    return not any(isinstance(node.meta.get("example_value"), torch.SymFloat) for node in nodes)
+
+
+@contextmanager
+def _caching(key: str) -> Iterator[None]:
+    """AOTAutograd's own key leaves out the backend, and its entries go in tfuse's folder."""
+    save = AOTAutogradCache.save
+
+    def whole_entries(name: str) -> str:
+        folder = cache.folder("graphs") / name
+        for entry in folder.glob("[!.]*"):
+            if entry.name != sha256_hash(entry.read_bytes()):
+                entry.unlink(missing_ok=True)
+        return str(folder)
+
+    def save_if_possible(*args: Any, **kwargs: Any) -> None:
+        with mock.patch.object(AOTAutogradCache, "_handle_save_error", _not_saved):
+            save(*args, **kwargs)
+
+    with (
+        torch._functorch.config.patch(bundled_autograd_cache=True),
+        torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag} {key}"),
+        mock.patch.multiple(AOTAutogradCache, _get_tmp_dir_for_key=whole_entries, save=save_if_possible),
+    ):
+        yield
+
+
+def _not_saved(error: Exception, *_: Any, **__: Any) -> None:
+    cache.log.info("a graph is not cached: %s", error)

@@ -1,0 +1,98 @@
+"""A generated kernel, from its source to its launch: compiled in the background, cached on disk, or interpreted."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any
+from weakref import WeakSet, WeakValueDictionary
+
+import torch
+
+from tfuse.runtime import cache as disk
+from tfuse.runtime import triton_compiler
+from tfuse.runtime.cuda_driver import Binary, Function
+from tfuse.runtime.torch_cuda import architecture, current_device, raw_stream
+from tfuse.runtime.triton_compiler import KernelReport
+from tfuse.runtime.triton_interpreter import LOCK, interpret
+
+Aligned = tuple[bool, ...] | None  # for each pointer, whether it is a multiple of 16; None if all are
+
+_address = torch.Tensor.data_ptr
+_compiling: WeakSet[Future[Binary]] = WeakSet()
+
+
+@cache
+def _compilers(process: int) -> ThreadPoolExecutor:
+    """Triton releases the GIL. A forked process needs threads of its own."""
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "tfuse")
+
+
+@dataclass(eq=False)
+class Launchable:
+    """`kernel(programs, *tensors, *scalars)` runs a Triton function on the tensors' device."""
+
+    function: Any
+    types: Sequence[str]
+    options: dict[str, Any]  # of Triton's compiler
+    _binaries: dict[tuple[int, Aligned], Future[Binary]] = field(default_factory=dict, init=False)
+    _loaded: dict[int | tuple[int, Aligned], Function] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def _pointers(self) -> int:
+        return sum(kind.startswith("*") for kind in self.types)
+
+    def __call__(self, programs: int, *args: Any) -> None:
+        if programs <= 0:
+            return
+        index, count = args[0].get_device(), self._pointers
+        if index < 0:
+            with LOCK:
+                wait(list(_compiling))
+                return interpret(self.function, self.types, programs, args)
+        if index != current_device():
+            with torch.cuda.device(index):
+                return self(programs, *args)
+        arguments = list(map(_address, args[:count]))
+        aligned = None if math.gcd(16, *arguments) == 16 else tuple(not address & 15 for address in arguments)
+        key = index if aligned is None else (index, aligned)
+        if key not in self._loaded:
+            self._loaded[key] = Function(self.binary(architecture(index), aligned).result(), self.types, index)
+        arguments += args[count:]
+        self._loaded[key].launch(programs, raw_stream(index), arguments)
+
+    def binary(self, arch: int, aligned: Aligned = None) -> Future[Binary]:
+        """Start compiling, unless that has been done."""
+        with LOCK:
+            if (arch, aligned) not in self._binaries:
+                self._binaries[arch, aligned] = _compilers(os.getpid()).submit(self._build, arch, aligned)
+                _compiling.add(self._binaries[arch, aligned])
+            return self._binaries[arch, aligned]
+
+    def _build(self, arch: int, aligned: Aligned) -> Binary:
+        name = disk.key(self.function.__name__, self.options, arch, aligned)
+        binary: Binary | None = disk.read("kernels", name)
+        if binary is None:
+            binary = triton_compiler.binary(self.compile(arch, aligned))
+            disk.write("kernels", name, binary)
+        return binary
+
+    def compile(self, arch: int, aligned: Aligned = None) -> Any:
+        attributes = aligned or [True] * self._pointers
+        return triton_compiler.compile_kernel(self.function, self.types, attributes, self.options, arch)
+
+    def report(self, target: str) -> KernelReport:
+        with LOCK:
+            return triton_compiler.report(self.compile(triton_compiler.capability(target)))
+
+
+# A kernel's name holds a hash of its source, so plans with equal kernels share what is compiled.
+_kernels: WeakValueDictionary[str, Launchable] = WeakValueDictionary()
+
+
+def launchable(types: str, **options: Any) -> Callable[[Any], Launchable]:
+    return lambda function: _kernels.setdefault(function.__name__, Launchable(function, types.split(), options))

@@ -1,0 +1,103 @@
+"""The `autotune` option: time the model's best few schedules, and remember the winner on disk.
+
+Candidates run on buffers of their own, filled from a generator of their own, so the user's tensors
+and random state are never touched.
+"""
+
+from __future__ import annotations
+
+import logging
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+
+from tfuse.graph.extents import hint, hinting
+from tfuse.runtime import cache, torch_cuda
+from tfuse.runtime.launchable import Launchable
+from tfuse.runtime.support import execute
+from tfuse.sched.device import Device
+from tfuse.sched.domain import Domain
+from tfuse.sched.search import Stage, best_few
+from tfuse.sched.values import Buffer
+from tfuse.triton_gen import launcher
+from tfuse.triton_gen.kernel import Kernel, kernel
+
+log = logging.getLogger(__name__)
+
+CANDIDATES, SAMPLES = 16, 7
+LEAST_GAIN = 0.01  # below it, timings tell noise apart and not schedules
+
+Chain = tuple[Stage, ...]
+
+
+def tuned(chain: Chain, device: Device, gpu: torch.device, hints: Mapping[sympy.Symbol, int], contract: bool) -> Chain:
+    """The fastest way to compute the chain's domain, at the sizes in `hints`."""
+    domain = chain[0].nest.schedule.reset()._domain
+    chains = best_few(domain, device, CANDIDATES)
+    kernels = [[kernel([stage.nest], "tuned", lambda _, b: b, contract) for stage in stages] for stages in chains]
+    name = cache.key([[made.name for made in own] for own in kernels], torch.cuda.get_device_name(gpu))
+    winner = cache.read("tuned", name)
+    if winner is None:
+        if torch.cuda.is_current_stream_capturing():
+            return chain
+        try:
+            with hinting(hints):
+                times = seconds(kernels, domain, gpu)
+        except torch.OutOfMemoryError:
+            log.warning("there is no memory to time schedules in, so the model's choice stands")
+            return chain
+        winner = min(range(len(chains)), key=lambda n: times[n] * (1 + LEAST_GAIN * bool(n)))
+        cache.write("tuned", name, winner)
+    return chains[int(winner)]
+
+
+def unchecked(made: Kernel) -> Launchable:
+    """Made-up indices may be out of range. They are never followed, and must not trip an assertion."""
+    own: Launchable = execute(launcher.module([launcher.Launcher("", "", (made,))]))[made.name]
+    return replace(own, options=own.options | {"debug": False})
+
+
+def seconds(candidates: Sequence[Sequence[Kernel]], domain: Domain, gpu: torch.device) -> list[float]:
+    """The median time of each sequence of kernels, starting from a cold L2 cache."""
+    functions = {made: unchecked(made) for kernels in candidates for made in kernels}
+    for function in functions.values():
+        function.binary(torch_cuda.architecture(gpu.index))
+    generator = torch.Generator(gpu)
+    buffers: list[Any] = [buffer for made in functions for buffer in made.tensors]
+    tensors = {buffer: _filled(buffer, domain, generator) for buffer in dict.fromkeys(buffers)}
+
+    def runner(kernels: Sequence[Kernel]) -> Callable[[], object]:
+        calls = [(functions[k], hint(k.programs), *map(tensors.get, k.tensors), *map(hint, k.scalars)) for k in kernels]
+        return lambda: [function(*arguments) for function, *arguments in calls]
+
+    with torch.cuda.device(gpu):
+        # Reading this evicts the cache, and keeps the GPU busy while the host enqueues the next launches.
+        filler = torch.zeros(2 * torch_cuda.describe(gpu).l2_bytes, dtype=torch.float32, device=gpu)
+        return [_median_seconds(runner(kernels), filler) for kernels in candidates]
+
+
+def _filled(buffer: Buffer, domain: Domain, generator: torch.Generator) -> torch.Tensor:
+    narrow = buffer.dtype.is_floating_point and buffer.dtype.itemsize == 1
+    tensor = torch.empty(hint(buffer.span), dtype=torch.uint8 if narrow else buffer.dtype, device=generator.device)
+    if tensor.is_floating_point():
+        return tensor.uniform_(0.1, 1.1, generator=generator)
+    if tensor.element_size() < 4:
+        return tensor.random_(2, generator=generator)
+    limit = min((hint(value.arg[0]) for value in domain.values if value.op == "checked"), default=2)
+    return tensor.random_(min(max(limit, 1), 2**31 - 1), generator=generator)
+
+
+def _median_seconds(run: Callable[[], object], filler: torch.Tensor) -> float:
+    run()
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(SAMPLES)]
+    for start, stop in events:
+        filler.max()
+        start.record()
+        run()
+        stop.record()
+    events[-1][1].synchronize()
+    return float(statistics.median(start.elapsed_time(stop) for start, stop in events)) / 1e3
