@@ -101,10 +101,10 @@ def test_every_primitive_takes_an_extent_that_turns_out_to_be_zero(name):
 
 
 def test_an_empty_grid_is_not_launched(monkeypatch):
-    from tfuse.runtime import support
+    from tfuse.runtime import launchable
 
-    monkeypatch.setattr(support, "interpret", None)
-    monkeypatch.setattr(support, "raw_stream", None)
+    monkeypatch.setattr(launchable, "interpret", None)
+    monkeypatch.setattr(launchable, "raw_stream", None)
     assert tfuse.fuse(lambda x: x[20:] + 1)(rand(20, 5)).shape == (0, 5)
 
 

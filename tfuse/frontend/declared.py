@@ -82,7 +82,7 @@ class Declaration:
         with shapes.mode:
             device = planned_device(torch.device("meta"))
             fakes = [torch.empty([sizes.get(n, n) for n in i.shape], dtype=i.dtype, device=device) for i in self.inputs]
-        self.generic = trace(function, fakes, shapes, options)
+        self.generic = trace(function, fakes, shapes, options, len(fakes))
         return self.generic
 
     def _learn(self, shapes: Shapes, hints: dict[str, int], line: str) -> bool:

@@ -13,10 +13,10 @@ from typing import Any, overload
 import torch
 
 from tfuse.errors import ArgumentError
-from tfuse.frontend import torch_private
+from tfuse.frontend import torch_cudagraphs, torch_private
 from tfuse.frontend.declared import Declaration, Input
 from tfuse.frontend.options import Options
-from tfuse.frontend.signature import TensorKey, fake_tensor, tensor_key
+from tfuse.frontend.signature import TensorKey, exact_key, fake_tensor, tensor_key
 from tfuse.frontend.torch_private import Shapes, pytree
 from tfuse.frontend.tracer import Trace, trace
 from tfuse.graph.extents import symbols_in
@@ -27,6 +27,7 @@ Holds = Callable[[Sequence[torch.Tensor]], bool]
 
 # Tracing switches process-wide settings of torch.
 _tracing = threading.RLock()
+MAX_SHORTCUTS = 1024
 
 
 @overload
@@ -48,7 +49,9 @@ class Fused:
         if not callable(fn):
             raise ArgumentError(f"tfuse.fuse takes a function or a module, not {type(fn).__name__}")
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._options, self._static = fn, options, static
+        # A CUDA graph holds its sizes, so each needs a trace of its own.
+        self._fn, self._options, self._static = fn, options, static or options.cudagraphs
+        self._shortcuts: dict[Hashable, Callable[..., Any]] = {}  # for calls just like an earlier one
         self._declared = None if inputs is None else Declaration(inputs)
         self._traces: dict[Hashable, list[tuple[Holds, Trace]]] = {}
 
@@ -58,6 +61,9 @@ class Fused:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self._fn(*args, **kwargs)
+        exact = None if kwargs else exact_key(args)
+        if (known := self._shortcuts.get(exact)) is not None:
+            return known(*args)
         call = _Call(self._fn, args, kwargs)
         if any(map(torch_private.is_traced, call.tensors)):
             return self._fn(*args, **kwargs)
@@ -67,6 +73,12 @@ class Fused:
         tensors = [*call.tensors, *found.captured]
         if found.mutated:
             _check_no_overlap(tensors, found.mutated, call)
+        if self._options.cudagraphs:
+            torch_cudagraphs.begin_step()
+        elif exact is not None and not (call.modules or found.captured or found.mutated):
+            if len(self._shortcuts) >= MAX_SHORTCUTS:
+                self._shortcuts.clear()
+            self._shortcuts[exact] = _shortcut(found, args)
         return found.rebuild(found.run(*tensors))
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
@@ -120,13 +132,21 @@ class Fused:
 
         with shapes.mode:
             fakes = list(map(fake, itertools.count(), keys, call.tensors))
-        found = trace(call.on, fakes, shapes, self._options)
+        found = trace(call.on, fakes, shapes, self._options, call.argument_count)
         guards = [guard for guard in dict.fromkeys(shapes.guards) if guard.free_symbols]
         reads = "".join(f"    {s.name} = {sources[s.name]}\n" for s in symbols_in(guards))
         namespace: dict[str, Any] = {}
         condition = " and ".join(f"({python(guard)})" for guard in guards) or "True"
         exec(f"import math, torch\ndef holds(tensors):\n{reads}    return {condition}", namespace)
         return namespace["holds"], found
+
+
+def _shortcut(found: Trace, args: Sequence[Any]) -> Callable[..., Any]:
+    run, rebuild = found.run, found.rebuild
+    positions = [n for n, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
+    if len(positions) == len(args):
+        return lambda *args: rebuild(run(*args))
+    return lambda *args: rebuild(run(*[args[n] for n in positions]))
 
 
 class _Call:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
+
+from tfuse.frontend.torch_aot import is_autocasting, is_deterministic
+
+_PLAIN_TENSORS = frozenset([torch.Tensor, torch.nn.Parameter])
+_PLAIN_CONSTANTS = frozenset([bool, int, float, str, torch.dtype, type(None)])
 
 # How a stride is known: as a constant, as the product of a dimension's stride and size, or not at all.
 Stride = int | tuple[int] | None
@@ -32,6 +37,20 @@ def tensor_key(tensor: torch.Tensor, static: bool = False) -> TensorKey:
     shape, strides = tuple(tensor.shape), tensor.stride()
     layout = (shape, strides) if static else pattern(shape, strides)
     return TensorKey(tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_leaf, *layout)
+
+
+def exact_key(args: Sequence[Any]) -> Hashable:
+    """All that picking a trace looks at, for plain tensors and constants, in a microsecond. Otherwise None."""
+    key: list[Any] = [torch.is_grad_enabled(), torch.get_default_dtype(), is_deterministic()]
+    for arg in args:
+        kind = type(arg)
+        if kind in _PLAIN_TENSORS and arg.layout is torch.strided:
+            key += arg.shape, arg.stride(), arg.dtype, arg.device, arg.requires_grad, arg.is_leaf
+        elif kind in _PLAIN_CONSTANTS:
+            key.append(repr(arg))
+        else:
+            return None
+    return None if is_autocasting() else tuple(key)
 
 
 @lru_cache(maxsize=4096)

@@ -32,6 +32,9 @@ class Pass(Protocol):
 
 ChooseSaved = Callable[[torch.fx.Graph, set[torch.fx.Node], set[torch.fx.Node]], list[torch.fx.Node]]
 
+is_autocasting = torch._C._is_any_autocast_enabled
+is_deterministic = torch._C._get_deterministic_algorithms
+
 _codes: ContextVar[list[_Code]] = ContextVar("codes")
 
 
@@ -127,7 +130,7 @@ def _needs_no_wrapper(inputs: Sequence[Any]) -> bool:
     about: Any = TracingContext.get().fw_metadata
     tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
     return not (
-        torch._C._is_any_autocast_enabled()
+        is_autocasting()
         or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
         or any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors)
         or not all(isinstance(value, torch.Tensor | torch.SymInt) for value in inputs)

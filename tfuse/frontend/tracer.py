@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,8 +36,13 @@ class Trace:
     mutated: list[int]
 
 
-def trace(function: Callable[..., Any], fakes: Sequence[torch.Tensor], shapes: Shapes, options: Options) -> Trace:
-    """`function` takes the fake tensors and returns any tree. A first run finds what it captures and returns."""
+def trace(
+    function: Callable[..., Any], fakes: Sequence[torch.Tensor], shapes: Shapes, options: Options, arguments: int
+) -> Trace:
+    """`function` takes the fake tensors and returns any tree. A first run finds what it captures and returns.
+
+    The first `arguments` tensors are the caller's, and the rest are the state of modules.
+    """
     watcher = _Watcher(shapes)
     with shapes.tracing():
         # Copies, so that what the function does to their metadata happens once.
@@ -53,7 +59,7 @@ def trace(function: Callable[..., Any], fakes: Sequence[torch.Tensor], shapes: S
             inputs = [*fakes, *(_static_fake(real) for real in captured)]
         module = _Flat(function, watcher, len(fakes), computed)
         with fx_traceback.preserve_node_meta():
-            run, plans = compile_module(module, inputs, options, shapes.names)
+            run, plans = compile_module(module, inputs, options, shapes.names, static=range(arguments, len(inputs)))
     results = (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
     plans[0]._output_shapes = [tuple(_extent(size, shapes) for size in result.shape) for result in results]
     template = [None if n in computed else leaf for n, leaf in enumerate(leaves)]
@@ -65,7 +71,10 @@ def trace(function: Callable[..., Any], fakes: Sequence[torch.Tensor], shapes: S
         return tree.unflatten(filled)
 
     mutated = [n for n, probe in enumerate(probes) if torch_private.version(probe)]
-    return Trace(run, rebuild, plans, captured, [tensor_key(real, static=True) for real in captured], mutated)
+    keys = [tensor_key(real, static=True) for real in captured]
+    return Trace(
+        run, operator.itemgetter(0) if computed and tree.is_leaf() else rebuild, plans, captured, keys, mutated
+    )
 
 
 def _extent(size: Any, shapes: Shapes) -> Extent:
