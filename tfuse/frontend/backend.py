@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import sympy
@@ -13,8 +13,10 @@ import torch
 
 from tfuse.errors import Error
 from tfuse.frontend import torch_aot, torch_cudagraphs, torch_private
+from tfuse.frontend.attention import simplify_masks
 from tfuse.frontend.decompositions import early_decompositions
 from tfuse.frontend.importer import import_graph
+from tfuse.frontend.library import rewrite_around_calls
 from tfuse.frontend.lines import line_of
 from tfuse.frontend.options import Options
 from tfuse.frontend.reproduce import internal_error
@@ -32,7 +34,10 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    return compile_module(module, example_inputs, Options.parse(options or {}, mode), {}, will_run=True)[0]
+    parsed = Options.parse(options or {}, mode)
+    if not (parsed.eager_rounding or parsed.eager_random):  # Another kernel rounds and draws otherwise.
+        simplify_masks(module)
+    return compile_module(module, example_inputs, parsed, {}, will_run=True)[0]
 
 
 @dataclass
@@ -87,8 +92,9 @@ def compile_module(
             capture = torch_cudagraphs.plan_capture(graph, imported, fixed, forward, is_inference)
         return _Pass(plan, capture, options.cpu is None and plan.device.type == "cpu" and plan.launches > 0)
 
+    rewrite = partial(rewrite_around_calls, options=options)
     compiled, passes = torch_aot.compile_with_autograd(
-        module, inputs, compiler, _decompositions(options), choose_saved, _cache_key(module, options)
+        module, inputs, compiler, _decompositions(options), rewrite, choose_saved, _cache_key(module, options)
     )
     if failures:  # AOTAutograd only logs a failure to compile backward.
         raise failures[0]

@@ -76,24 +76,28 @@ def compile_with_autograd(
     inputs: Sequence[Any],
     compiler: Callable[[torch.fx.GraphModule, list[Any], bool], Pass],
     decompositions: Mapping[Any, Callable[..., Any]],
+    rewrite: Callable[[torch.fx.GraphModule], None],
     choose_saved: ChooseSaved,
     cache_key: str | None,
 ) -> tuple[Callable[..., Any], list[Any]]:
     """The differentiable callable, and its passes: forward, and then backward if it has one.
 
-    `compiler` gets a graph, the passes before it, and whether it is the only one. `choose_saved` gets
-    the joint graph, the nodes that forward needs, and those that need a gradient.
+    `compiler` gets a graph, the passes before it, and whether it is the only one. `rewrite` changes
+    the joint graph in place. `choose_saved` gets it then, with the nodes that forward needs, and those that need a gradient.
     """
     codes: list[_Code] = []
 
     def choose(graph: torch.fx.Graph, info: Any, **_: Any) -> list[torch.fx.Node]:
         return choose_saved(graph, set(info.required_fw_nodes), set(info.required_bw_nodes))
 
-    def partition(*args: Any, **kwargs: Any) -> Any:
+    def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        rewrite(joint)
         with mock.patch.object(partitioners, "choose_saved_values_set", choose):
-            return partitioners.min_cut_rematerialization_partition(*args, **kwargs)
+            return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
 
     def compile_pass(graph: torch.fx.GraphModule, examples: Sequence[Any], inference: bool = False) -> _Code:
+        if inference:
+            rewrite(graph)
         run = compiler(graph, [code.run for code in codes], inference)
         codes.append(_Code(run, len(examples) if inference and _needs_no_wrapper(inputs) else None))
         return codes[-1]

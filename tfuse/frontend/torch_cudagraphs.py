@@ -26,6 +26,7 @@ class Capture(NamedTuple):
     static: tuple[int, ...] | None  # the inputs whose addresses stay, so that they are not copied
     mutated: tuple[int, ...]
     placeholders: tuple[Any, ...]
+    stack_traces: list[str | None]  # of the outputs, for the error when an overwritten one is read
 
 
 def plan_capture(
@@ -44,7 +45,9 @@ def plan_capture(
     copies = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
     mutated = tuple(inputs.index(node.args[0]) for node in copies if node.args[0] in inputs)
     placeholders = tuple(get_placeholder_info(module.graph))
-    return Capture(gpu, forward is not None, is_inference, tuple(static), mutated, placeholders)
+    (outputs,) = module.graph.output_node().args
+    stack_traces = [getattr(output, "stack_trace", None) for output in outputs]  # type: ignore[union-attr]
+    return Capture(gpu, forward is not None, is_inference, tuple(static), mutated, placeholders, stack_traces)
 
 
 def _obstacle(module: torch.fx.GraphModule, graph: Graph) -> str | None:
@@ -76,6 +79,7 @@ def replayed(run: Run, capture: Capture, args: list[Any]) -> Run:
             is_backward=capture.is_backward,
             is_inference=capture.is_inference,
             placeholders=capture.placeholders,
+            stack_traces=capture.stack_traces,
             mutated_input_idxs=capture.mutated,
         )
 

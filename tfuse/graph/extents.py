@@ -37,6 +37,9 @@ class Bounded(sympy.Symbol):  # type: ignore[misc]
         self.low, self.high = low, high
         return self
 
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return Bounded, (self.name, self.low, self.high)
+
     def _hashable_content(self) -> tuple[Any, ...]:
         return (*super()._hashable_content(), self.low, self.high)
 

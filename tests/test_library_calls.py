@@ -1,0 +1,87 @@
+"""What happens around matrix products, convolutions and attention."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import DEVICE, check, kernels, meta, param, rand
+
+import tfuse
+from tfuse.frontend import library
+
+
+def products(plan):
+    return [segment for segment in plan.segments if segment.kind == "library"]
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (F.linear, [(6, 16), (13, 16), (13,)]),
+        (F.linear, [(6, 13), (16, 13)]),
+        (torch.matmul, [(2, 5, 11), (2, 11, 9)]),
+        (lambda a, b: a.mT @ b.mT, [(2, 11, 5), (2, 9, 11)]),
+    ],
+)
+def test_a_padded_product_is_the_same_product(fn, shapes, monkeypatch):
+    monkeypatch.setattr(library, "WASTE_PER_BYTE", 0)
+    forward, _ = check(fn, *(param(*shape, dtype=torch.bfloat16) for shape in shapes))
+    assert forward.launches
+
+
+def test_only_products_that_gain_are_padded_and_a_gradient_is_padded_once():
+    def loss(x, w, labels):
+        return F.cross_entropy(F.linear(x, w).float(), labels)
+
+    labels = meta(8192, dtype=torch.int64)
+    forward, backward = tfuse.explain(loss, meta(8192, 512, grad=True), meta(30011, 512, grad=True), labels).plans
+    logits = 8192 * 30016 * 2
+    assert "30016" in forward.source
+    assert sum(segment.bytes for segment in kernels(forward)) < 1.2 * logits
+    assert sum(segment.bytes for segment in kernels(backward)) < 2.3 * logits
+    assert tfuse.explain(F.linear, meta(1, 512), meta(30011, 512)).plans[0].launches == 0
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_convolutions_bias_joins_the_next_kernel(layout):
+    x = rand(2, 3, 6, 6).contiguous(memory_format=layout).requires_grad_()
+    forward, backward = check(lambda x, w, b: F.conv2d(x, w, b).relu(), x, param(4, 3, 3, 3), param(4))
+    assert forward.launches == 1
+    assert "in_1" in kernels(forward)[0].source
+    assert "False]" in products(backward)[0].source
+
+
+def test_nothing_is_copied_between_two_calls():
+    (plan,) = check(lambda x, w: F.dropout(x @ w, 0.0).clone() @ w, rand(4, 4), rand(4, 4))
+    assert plan.launches == 0
+
+
+def positions(n):
+    return torch.arange(n, device=DEVICE)
+
+
+def updated(q):
+    mask = positions(8)[:, None] >= positions(8)
+    mask[0] |= q[0, 0, 0, :8] > 0
+    return mask
+
+
+MASKS = {
+    "open": (lambda q: (positions(8)[:, None] >= 0).expand(2, 1, 8, 8), False),
+    "causal": (lambda q: positions(8)[:, None] >= positions(8), False),
+    "additive": (lambda q: torch.full((8, 8), -torch.inf, device=DEVICE).triu(1), False),
+    "window": (lambda q: (positions(8)[:, None] - positions(8)).abs() < 3, True),
+    "of the input": (lambda q: (q[..., :1] < 100).expand(2, 2, 8, 8), True),
+    "updated in place": (updated, True),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_constant_mask_that_the_kernel_can_do_without_is_dropped(name):
+    mask, stays = MASKS[name]
+
+    def fn(x):
+        q = x.transpose(1, 2)
+        return F.scaled_dot_product_attention(q, q, q, mask(q))
+
+    (plan,) = check(fn, rand(2, 8, 2, 16))
+    assert any("where" in segment.ops for segment in kernels(plan)) == stays

@@ -1,0 +1,117 @@
+"""Keeps attention on its fused kernels. It works on Dynamo's graph, before PyTorch picks a kernel by the mask.
+
+Libraries cannot look at a mask while they are traced, so they pass one where eager would pass none.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn.functional import scaled_dot_product_attention
+
+from tfuse.frontend import torch_private
+from tfuse.frontend.torch_private import TorchDispatchMode
+
+_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+
+
+def simplify_masks(module: fx.GraphModule) -> None:
+    """Drop a constant mask that hides nothing, name one that is causal, and lay out one that the kernels refuse."""
+    kinds: dict[fx.Node, str | None] = {}
+    for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
+        given: dict[str, Any] = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
+        mask = given.get("attn_mask")
+        if mask is None or given.get("is_causal", False) is not False or not _is_plain(mask) or not _is_plain(node):
+            continue
+        if mask not in kinds:
+            kinds[mask] = _kind(mask)
+        shape = _example(mask).shape
+        whole = shape[-2:] == (_example(given["query"]).size(-2), _example(given["key"]).size(-2)) if kinds[mask] else 0
+        if kinds[mask] == "open" or (kinds[mask] == "causal" and whole):
+            given |= {"attn_mask": None, "is_causal": kinds[mask] == "causal"}
+        elif shape and torch_private.hint_of(_example(mask).stride(-1)) not in (1, None):
+            with module.graph.inserting_before(node):
+                given["attn_mask"] = module.graph.call_method("contiguous", (mask,))
+        else:
+            continue
+        node.args, node.kwargs = (), given
+        if not all(map(_ignores_layout, node.users)):
+            _keep_layout(node)
+    module.recompile()
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _is_plain(node: fx.Node) -> bool:
+    return isinstance(_example(node), Tensor) and torch_private.is_traced(_example(node))
+
+
+def _kind(mask: fx.Node) -> str | None:
+    """Whether the mask is always "open" or "causal"."""
+    value = _constant(mask)
+    if value is None or not value.numel():
+        return None
+    if value.is_floating_point():
+        if not bool(((value == 0) | (value == -torch.inf)).all()):
+            return None
+        value = value == 0
+    if bool(value.all()):
+        return "open"
+    causal = value.dim() > 1 and bool((value == value.new_ones(value.shape[-2:]).tril()).all())
+    return "causal" if causal and value.size(-1) == value.size(-2) else None
+
+
+def _constant(goal: fx.Node) -> Tensor | None:
+    """The node's value, if it depends on no input and nothing updates its ingredients in place."""
+    needed, pending = {goal}, [goal]
+    while pending:
+        node = pending.pop()
+        if node.op not in ("call_function", "call_method") or not _is_plain(node):
+            return None
+        if torch_private.version(_example(node)) or _example(node).requires_grad or _example(node).is_inference():
+            return None
+        pending += [operand for operand in node.all_input_nodes if operand not in needed]
+        needed.update(node.all_input_nodes)
+    interpreter = fx.Interpreter(goal.graph.owning_module)  # type: ignore[arg-type]
+    try:
+        with torch_private.real_tensors(), _Repeatable():
+            for node in sorted(needed):
+                interpreter.env[node] = interpreter.run_node(node)
+    except _NotConstant:
+        return None
+    value: Tensor = interpreter.env[goal]
+    return value
+
+
+class _NotConstant(Exception):
+    pass
+
+
+class _Repeatable(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags or "empty" in op.__name__:
+            raise _NotConstant
+        return op(*args, **(kwargs or {}))
+
+
+def _ignores_layout(user: fx.Node) -> bool:
+    name = user.target if isinstance(user.target, str) else getattr(user.target, "__name__", "")
+    if name in ("transpose", "permute"):
+        return all(map(_ignores_layout, user.users))
+    return name == "contiguous" or (name == "reshape" and _example(user).dim() < _example(user.args[0]).dim())  # type: ignore[arg-type]
+
+
+def _keep_layout(node: fx.Node) -> None:
+    """Another kernel may lay its result out otherwise, and the code after it was traced for this layout."""
+    strides = [torch_private.hint_of(stride) or 0 for stride in _example(node).stride()]
+    order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+    users, back = list(node.users), [order.index(dim) for dim in range(len(order))]
+    with node.graph.inserting_before(node.next):
+        dense = node.graph.call_method("contiguous", (node.graph.call_method("permute", (node, order)),))
+        restored = node.graph.call_method("permute", (dense, back))
+    for user in users:
+        user.replace_input_with(node, restored)

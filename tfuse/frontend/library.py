@@ -1,0 +1,144 @@
+"""Rewrites around library calls, on the ATen graph before it is split into forward and backward.
+
+What they add (a pad, a slice, a bias) is fused into the kernels on either side.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from tfuse.frontend import ops, torch_private
+from tfuse.frontend.options import Options
+from tfuse.frontend.torch_private import hint_of
+from tfuse.graph.extents import DEFAULT_HINT
+from tfuse.runtime import torch_cuda
+from tfuse.sched.device import VECTOR_BYTES
+
+aten = torch.ops.aten
+
+# The operations that a misaligned product wastes in the time that one byte takes to move. On an H100 aligned
+# products reach 200 for each byte of bandwidth, and misaligned ones take 2.7 to 6 times as long.
+WASTE_PER_BYTE = 200 / 1.7
+
+
+def rewrite_around_calls(module: fx.GraphModule, options: Options) -> None:
+    rewriter = _Rewriter(module.graph)
+    rules = {
+        aten.mm.default: rewriter.product,
+        aten.bmm.default: rewriter.product,
+        aten.addmm.default: rewriter.product,
+        aten.convolution.default: rewriter.convolution,
+        aten.convolution_backward.default: rewriter.convolution_backward,
+        aten.clone.default: rewriter.clone,
+    }
+    for node in list(module.graph.nodes):
+        if node.target in rules and options.fuses_on(_fake(node.args[0]).device):
+            rewriter.origin = node
+            with module.graph.inserting_before(node):
+                new = rules[node.target](node)
+            if new is not None:
+                node.replace_all_uses_with(new)
+                module.graph.erase_node(node)
+    module.recompile()
+
+
+def _fake(node: Any) -> Any:
+    return node.meta["val"]
+
+
+def _likely(size: Any) -> int:
+    return DEFAULT_HINT if hint_of(size) is None else int(hint_of(size))
+
+
+class _Rewriter:
+    """Each rule returns the node that takes the place of the old one, or None."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self.origin: Any = None
+        self.pads: dict[tuple[fx.Node, tuple[int, ...]], fx.Node] = {}
+
+    def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        node = self.graph.call_function(op, args, kwargs)
+        fakes, named = fx.map_arg((args, kwargs), _fake)
+        with torch_private.fake_mode_of([fakes[0]]), torch_private.python_dispatcher(), torch.no_grad():
+            node.meta = {**self.origin.meta, "val": op(*fakes, **named)}
+        node.meta.pop("tensor_meta", None)
+        return node
+
+    def product(self, node: fx.Node) -> fx.Node | None:
+        """Pad the contiguous dimensions of a product to 16 bytes, which the tensor cores' fast kernels need."""
+        *bias, a, b = node.args
+        left, right, result = _fake(a), _fake(b), _fake(node)
+        rounded = result.dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest"
+        if not (rounded or result.dtype in (torch.bfloat16, torch.float16)) or any(_fake(x).dim() != 1 for x in bias):
+            return None
+        sizes = {"m": left.size(-2), "k": left.size(-1), "n": right.size(-1)}
+        contiguous = {"n", "km"[hint_of(left.stride(-1)) != 1], "nk"[hint_of(right.stride(-1)) != 1]}
+        width = VECTOR_BYTES // result.element_size()
+        m, k, n = (-size % width if name in contiguous and isinstance(size, int) else 0 for name, size in sizes.items())
+        copied = [tensor for tensor, grows in ((left, m or k), (right, k or n), (result, m or n)) if grows]
+        device = torch_cuda.describe(result.device)
+        cost = sum(2 * _likely(t.numel()) * t.element_size() + device.launch_seconds * device.bandwidth for t in copied)
+        if not copied or 2 * _likely(result.numel()) * _likely(sizes["k"]) < cost * WASTE_PER_BYTE:
+            return None
+        if bias and hint_of(_fake(bias[0]).size(0)) != hint_of(sizes["n"]):
+            return None
+        operands = [*(self.padded(x, (0, n)) for x in bias), self.padded(a, (0, k, 0, m)), self.padded(b, (0, n, 0, k))]
+        whole = self.call(node.target, *operands, **node.kwargs)
+        for dim, name, extra in ((-2, "m", m), (-1, "n", n)):
+            whole = self.call(aten.slice.Tensor, whole, dim, 0, sizes[name]) if extra else whole
+        return self.call(aten.clone.default, whole, memory_format=torch.contiguous_format) if m or n else whole
+
+    def padded(self, x: Any, widths: tuple[int, ...]) -> Any:
+        """Padded in its own layout, and once for all the products that take it or its transpose."""
+        if not any(widths):
+            return x
+        fake = _fake(x)
+        if fake.dim() > 1 and hint_of(fake.stride(-1)) != 1 and hint_of(fake.stride(-2)) == 1:
+            source = x.args[0] if x.target is aten.t.default else self.call(aten.transpose.int, x, -1, -2)
+            return self.call(aten.transpose.int, self.padded(source, (*widths[2:], *widths[:2])), -1, -2)
+        while x.target is aten.t.default and x.args[0].target is aten.t.default:
+            x = x.args[0].args[0]
+        if (x, widths) not in self.pads:
+            self.pads[x, widths] = self.call(aten.constant_pad_nd.default, x, list(widths))
+        return self.pads[x, widths]
+
+    def convolution(self, node: fx.Node) -> fx.Node | None:
+        """PyTorch adds a convolution's bias in a kernel of its own."""
+        x, weight, bias, *rest = node.args
+        if bias is None or _fake(bias).dtype != _fake(node).dtype:
+            return None
+        plain = self.call(node.target, x, weight, None, *rest)
+        return self.call(aten.add.Tensor, plain, self.call(aten.view.default, bias, [-1] + [1] * (_fake(x).dim() - 2)))
+
+    def convolution_backward(self, node: fx.Node) -> None:
+        *rest, wanted = node.args
+        for user in [
+            user for user in node.users if user.target is operator.getitem and user.args[1] == 2 and wanted[2]
+        ]:  # type: ignore[index]
+            dims = [0, *range(2, _fake(rest[0]).dim())]
+            user.replace_all_uses_with(self.call(aten.sum.dim_IntList, rest[0], dims))
+            self.graph.erase_node(user)
+            node.args = (*rest, [*wanted[:2], False])  # type: ignore[index, misc]
+            node.meta["val"] = (*_fake(node)[:2], None)
+
+    def clone(self, node: fx.Node) -> Any:
+        """A copy of a call's result in the same layout, as a dropout of 0 leaves, serves nothing unless it is returned."""
+        source = base = node.args[0]
+        while ops.is_view(base.target) or base.target is operator.getitem:  # type: ignore[union-attr]
+            base = base.args[0]  # type: ignore[union-attr]
+        old, new = (_fake(x) for x in (source, node))
+        same = [*map(str, old.stride()), str(old.storage_offset())] == [*map(str, new.stride()), "0"]
+        return source if same and ops.is_library(base.target) and _only_read(node) else None  # type: ignore[union-attr]
+
+
+def _only_read(node: fx.Node) -> bool:
+    return all(
+        _only_read(user) if ops.is_view(user.target) else ops.is_library(user.target) or ops.is_fusible(user.target)
+        for user in node.users
+    )
