@@ -100,9 +100,9 @@ class _Repeatable(TorchDispatchMode):
 
 def _ignores_layout(user: fx.Node) -> bool:
     name = user.target if isinstance(user.target, str) else getattr(user.target, "__name__", "")
-    if name in ("transpose", "permute"):
+    if name in ("transpose", "permute", "reshape"):
         return all(map(_ignores_layout, user.users))
-    return name == "contiguous" or (name == "reshape" and _example(user).dim() < _example(user.args[0]).dim())  # type: ignore[arg-type]
+    return name in ("contiguous", "linear")
 
 
 def _keep_layout(node: fx.Node) -> None:

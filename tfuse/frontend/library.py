@@ -128,7 +128,7 @@ class _Rewriter:
             node.meta["val"] = (*_fake(node)[:2], None)
 
     def clone(self, node: fx.Node) -> Any:
-        """A copy of a call's result in the same layout, as a dropout of 0 leaves, serves nothing unless it is returned."""
+        """A copy of a call's result in the same layout, as a dropout of 0 leaves, matters only if it is returned."""
         source = base = node.args[0]
         while ops.is_view(base.target) or base.target is operator.getitem:  # type: ignore[union-attr]
             base = base.args[0]  # type: ignore[union-attr]

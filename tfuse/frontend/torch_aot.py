@@ -83,7 +83,8 @@ def compile_with_autograd(
     """The differentiable callable, and its passes: forward, and then backward if it has one.
 
     `compiler` gets a graph, the passes before it, and whether it is the only one. `rewrite` changes
-    the joint graph in place. `choose_saved` gets it then, with the nodes that forward needs, and those that need a gradient.
+    the joint graph in place. `choose_saved` gets it then, with the nodes that forward needs
+    and those that need a gradient.
     """
     codes: list[_Code] = []
 
