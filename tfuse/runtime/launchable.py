@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
@@ -21,6 +21,8 @@ from tfuse.runtime.triton_compiler import KernelReport
 from tfuse.runtime.triton_interpreter import LOCK, interpret
 
 Aligned = tuple[bool, ...] | None  # for each pointer, whether it is a multiple of 16; None if all are
+
+HARMLESS_SPILL_BYTES = 16
 
 _address = torch.Tensor.data_ptr
 _compiling: WeakSet[Future[Binary]] = WeakSet()
@@ -83,7 +85,12 @@ class Launchable:
 
     def compile(self, arch: int, aligned: Aligned = None) -> Any:
         attributes = aligned or [True] * self._pointers
-        return triton_compiler.compile_kernel(self.function, self.types, attributes, self.options, arch)
+        compile_with = partial(triton_compiler.compile_kernel, self.function, self.types, attributes, arch=arch)
+        compiled = compile_with(self.options)
+        # The allowance of registers comes from an estimate, and spilling costs more than occupancy gains.
+        if "maxnreg" in self.options and triton_compiler.report(compiled).spills > HARMLESS_SPILL_BYTES:
+            return compile_with(self.options | {"maxnreg": None})
+        return compiled
 
     def report(self, target: str) -> KernelReport:
         with LOCK:

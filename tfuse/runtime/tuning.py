@@ -38,7 +38,7 @@ def tuned(chain: Chain, device: Device, gpu: torch.device, hints: Mapping[sympy.
     """The fastest way to compute the chain's domain, at the sizes in `hints`."""
     domain = chain[0].nest.schedule.reset()._domain
     chains = best_few(domain, device, CANDIDATES)
-    kernels = [[kernel([stage.nest], "tuned", lambda _, b: b, contract) for stage in stages] for stages in chains]
+    kernels = [[kernel([stage], "tuned", lambda _, b: b, contract) for stage in stages] for stages in chains]
     name = cache.key([[made.name for made in own] for own in kernels], torch.cuda.get_device_name(gpu))
     winner = cache.read("tuned", name)
     if winner is None:

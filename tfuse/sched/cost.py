@@ -16,11 +16,13 @@ from typing import NamedTuple
 from tfuse.graph.extents import hint
 from tfuse.sched.device import VECTOR_BYTES, WARP, Device
 from tfuse.sched.nest import Nest
-from tfuse.sched.profile import Access, Names, Profile, profile
+from tfuse.sched.profile import Access, Names, Profile, Reduction, profile
 from tfuse.sched.values import Buffer
 
 SECTOR, LINE, L1_RESIDENT = 32, 128, 32768  # bytes
 MAX_THREAD_REGISTERS, MAX_RESIDENT_PROGRAMS = 255, 32
+# With this much room for their loads, 402 unpipelined loops ran 8% faster on an H100, and a tenth of them 40%.
+BATCHING_MARGIN, LEAST_BATCHING_REGISTERS = 1.2, 40
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,9 @@ class Constants:
 
     smoothness: float = 3.77  # the exponent of the smooth maximum
     ramp: float = 0.448  # of one program's time: the last ones run on a nearly empty GPU
+    ending: float = 0.5  # of the work outside a program's loops
+    drift: float = 0.4  # the share of a last wave that hides in the one before
+    pipeline_loss: float = 0.01
     crowding: float = 0.0741  # the mean loss at 128 registers, to layouts that Triton converts between
 
     # Seconds
@@ -59,19 +64,26 @@ class Constants:
     l1_rate: float = 0.559  # lines a cycle and processor
     scattered_lines: float = 0.243  # for each element of an access that is not coalesced
     scattered_sectors: float = 0.241
+    skipping_lines: float = 1.0
+    shuffle_lines: float = 0.3
+    exchange_lines: float = 1.0
+    passing_lines: float = 4.0
+    transposing_lines: float = 2.0
     relayout_lines: float = 0.221
 
     # Instructions
     issue_rate: float = 160.0  # not fitted: 128 a cycle and processor, of which a quarter fuse a multiply and an add
     thread_cycles: float = 1.28  # between two instructions of one thread
     access_instructions: float = 16.9
+    scalar_instructions: float = 8.0
+    masked_instructions: float = 3.0
     uniform_instructions: float = 0.1  # for a load that is the same across lanes
     relayout_instructions: float = 0.211
     pipeline_instructions: float = 0.372
     shuffle_instructions: float = 2.0  # not fitted
     exchange_instructions: float = 12.4  # to pass one value between warps
     exchange_warps: float = 0.759  # more for each warp
-    passing_instructions: float = 158.0
+    passing_instructions: float = 60.0
     scan_instructions: float = 2.82
     spill_instructions: float = 111.0
     program_instructions: float = 3.67
@@ -99,7 +111,9 @@ class Cost(NamedTuple):
     seconds: float  # without the launch
     busy_seconds: float  # of its busiest resource: what it adds to a launch that other work fills
     bytes: float  # to and from DRAM
-    registers: float
+    registers: float  # of a thread
+    allowance: int = 0  # the most registers that would cost no occupancy
+    batched: bool = False  # whether the assembler should be told of that
 
 
 def cost_of(nest: Nest, device: Device) -> Cost:
@@ -157,88 +171,115 @@ def price(work: Profile, shape: Shape, device: Device, k: Constants = CONSTANTS)
     if programs == 0:
         return Cost(0.0, 0.0, 0.0, 0.0)
     layout = _Layout(work, shape)
+    trips = {loops: math.prod(map(extents.__getitem__, loops)) for loops in work.loop_nests}
 
-    def trips(loops: Names) -> int:
-        return math.prod(map(extents.__getitem__, loops))
-
-    instructions = sum(count * layout.held(lanes) * trips(loops) for lanes, loops, count in work.work)
-    barriers = 0.0
-    for over, kept, loops, is_scan in work.reductions:
-        rounds = math.log2(math.prod(layout.in_warp[lane] for lane in over))
-        warps = math.prod(layout.across_warps[lane] for lane in over)
-        crosses = warps > 1
-        # A scan exchanges once for each run of elements that a thread holds, and reads every warp's share.
-        runs = max(layout.held(over) // (layout.vector if layout.innermost in over else 1), 1)
-        exchanges = layout.held(kept) * (runs if is_scan else 1)
-        between = k.scan_instructions * warps if is_scan else k.exchange_instructions + k.exchange_warps * warps
-        steps = rounds * k.shuffle_instructions + crosses * between
-        instructions += (layout.held(over + kept) * (1 + is_scan) + exchanges * steps) * trips(loops)
-        # Every warp's partial results pass through shared memory, and are dealt out again to be joined.
-        passed = crosses * warps * math.prod(extents[lane] for lane in kept) / layout.threads
-        instructions += passed * k.passing_instructions * trips(loops)
-        barriers += (crosses + rounds / 10) * trips(loops)
-
-    lines = l2_bytes = staged = scalar_words = 0.0
+    # Of one program, by the loops around them: a thread's instructions, and the lines that pass through L1.
+    instructions, lines = dict.fromkeys(trips, 0.0), dict.fromkeys(trips, 0.0)
+    barriers = l2_bytes = staged = scalar_words = 0.0
+    for lanes, loops, count in work.work:
+        instructions[loops] += count * layout.held(lanes)
+    for reduction in work.reductions:
+        joined = _joining(reduction, shape, layout, k)
+        instructions[reduction.loops] += joined.instructions
+        lines[reduction.loops] += joined.lines
+        barriers += joined.barriers * trips[reduction.loops]
     waste: dict[tuple[Buffer, bool], float] = {}
     for access in work.accesses:
         moved = _traffic(access, work, shape, layout, k)
-        times = trips(access.loops)
-        instructions += moved.instructions * times
-        barriers += moved.barriers * times
-        lines += moved.lines * times
-        l2_bytes += moved.l2_bytes * times
+        instructions[access.loops] += moved.instructions
+        lines[access.loops] += moved.lines
+        barriers += moved.barriers * trips[access.loops]
+        l2_bytes += moved.l2_bytes * trips[access.loops]
         staged += moved.staged
         scalar_words = max(scalar_words, moved.scalar_words)
         key = access.buffer, access.is_store
         waste[key] = min(waste.get(key, math.inf), moved.waste)
+    issued, passed = (sum(count * trips[loops] for loops, count in own.items()) for own in (instructions, lines))
 
+    stages = shape.stages if staged else 1  # Loads of under four bytes cannot be copied asynchronously.
+    looping = max(trips.values()) > 1
     live = max((sum(words * layout.held(lanes) for lanes, words in phase.live) for phase in work.phases), default=0)
     registers = k.base_registers + k.register_factor * live + k.scalar_registers * scalar_words
     allowed = min(MAX_THREAD_REGISTERS, device.registers // layout.threads)
     if registers > allowed:
-        spilled = (registers - allowed) * max((trips(phase.loops) for phase in work.phases), default=1)
-        instructions += spilled * k.spill_instructions
+        spilled = (registers - allowed) * max(trips.values())
+        issued += spilled * k.spill_instructions
         l2_bytes += spilled * 8 * layout.threads
-    stages = shape.stages if staged else 1  # Loads of under four bytes cannot be copied asynchronously.
     shared = staged * (stages - 1)
     # Reductions and changes of layout need shared memory too, up to a float32 tile of it.
     if shared and shared + layout.elements * 4 > device.shared_bytes:
         return Cost(math.inf, math.inf, 0.0, registers)
+    # Unless it is given an allowance, the assembler saves registers by issuing a loop's loads one after another.
+    batched = looping and stages == 1
+    used = min(max(registers * BATCHING_MARGIN, LEAST_BATCHING_REGISTERS) if batched else registers, allowed)
     slots = min(
         MAX_RESIDENT_PROGRAMS,
         device.threads // layout.threads,
-        device.registers // (layout.threads * math.ceil(min(registers, allowed) / 8) * 8),
+        device.registers // (layout.threads * math.ceil(used / 8) * 8),
         device.shared_bytes // (shared + 1024),
+        math.ceil(programs / device.processors),
     )
-    resident = max(slots, 1) * device.processors
+    slots = max(int(slots), 1)
+    resident = slots * device.processors
 
     dram, wasted = _dram_bytes(work, shape, min(resident / programs, 1), device, k, waste)
     waiting = k.program_latency + barriers * k.barrier_latency * (1 + k.barrier_warps * shape.warps)
     for phase in work.phases:
         latency = phase.waits * (k.dram_latency if phase.streams else k.l2_latency)
-        waiting += latency * (1 + (trips(phase.loops) - 1) / (1 + k.pipeline_overlap * (stages - 1)))
-    iterations = sum(trips(loops) + 2 * (shape.stages - 1) for loops in {phase.loops for phase in work.phases} if loops)
-    instructions += k.program_instructions + k.loop_instructions * iterations
-    issue = instructions * layout.threads / (k.issue_rate * device.clock)
-    computing = max(issue, instructions * k.thread_cycles / device.clock)
+        waiting += latency * (1 + (trips[phase.loops] - 1) / (1 + k.pipeline_overlap * (stages - 1)))
+    iterations = sum(count + 2 * (shape.stages - 1) for loops, count in trips.items() if loops)
+    issued += k.program_instructions + k.loop_instructions * iterations
+    per_instruction, per_line = layout.threads / (k.issue_rate * device.clock), 1 / (k.l1_rate * device.clock)
+    computing = max(issued * per_instruction, issued * k.thread_cycles / device.clock)
     transfer = l2_bytes / k.program_bandwidth
     alone = waiting + (max(computing, transfer) if stages > 1 else computing + transfer)
-    rounds_each = math.ceil(programs / device.processors)
-    limits = (
-        wasted / (device.bandwidth * k.dram_speedup),
-        l2_bytes * programs / (device.bandwidth * k.l2_speedup),
-        l2_bytes * rounds_each / (k.processor_bytes * device.clock),
-        lines * rounds_each / (k.l1_rate * device.clock),
-        issue * rounds_each,
-        alone * math.ceil(programs / resident),
-        programs * k.program_interval,
-    )
-    seconds = sum(limit**k.smoothness for limit in limits) ** (1 / k.smoothness) + k.ramp * min(
-        alone, k.dram_latency * 8
-    )
-    seconds *= 1 + k.crowding * (min(registers, allowed) / 128) ** 2
-    busy = max(*limits[:2], issue * programs / device.processors, alone * programs / resident)
-    return Cost(seconds, busy, dram, registers)
+    # What each program takes of the whole GPU, and of its own processor.
+    dram_time = wasted / programs / (device.bandwidth * k.dram_speedup)
+    l2_time = l2_bytes / (device.bandwidth * k.l2_speedup)
+    local = l2_bytes / (k.processor_bytes * device.clock), passed * per_line, issued * per_instruction
+
+    def wave(count: int) -> float:
+        each = math.ceil(count / device.processors)
+        limits = count * dram_time, count * l2_time, count * k.program_interval, alone, *(each * t for t in local)
+        return float(sum(limit**k.smoothness for limit in limits) ** (1 / k.smoothness))
+
+    full, rest = divmod(programs, resident)
+    seconds = full * wave(resident) if full else 0.0
+    if rest:  # Programs drift apart, so a last, thin wave partly overlaps the one before.
+        drift = k.drift if full else 0.0
+        seconds += drift * seconds / max(full, 1) * rest / resident + (1 - drift) * wave(rest)
+    # The last programs run on a nearly empty GPU. If they looped, they all finish their folds while memory idles.
+    seconds += k.ramp * min(alone, k.dram_latency * 8)
+    seconds += k.ending * looping * slots * (instructions[()] * per_instruction + lines[()] * per_line)
+    seconds *= 1 + k.crowding * (min(registers, allowed) / 128) ** 2 + k.pipeline_loss * (stages > 1)
+    busy = programs * max(dram_time, l2_time, local[2] / device.processors, alone / resident)
+    allowance = min(allowed, device.registers // (slots * layout.threads) // 8 * 8)
+    return Cost(seconds, busy, dram, registers, allowance, batched)
+
+
+class _Joining(NamedTuple):
+    """Of one execution of a reduction or a scan by one program."""
+
+    instructions: float  # a thread
+    barriers: float
+    lines: float  # Shuffles and shared memory take their turns in L1.
+
+
+def _joining(reduction: Reduction, shape: Shape, layout: _Layout, k: Constants) -> _Joining:
+    over, kept, _, is_scan = reduction
+    rounds = math.log2(math.prod(layout.in_warp[lane] for lane in over))
+    warps = math.prod(layout.across_warps[lane] for lane in over)
+    crosses = warps > 1
+    # A scan exchanges once for each run of elements that a thread holds, and reads every warp's share.
+    runs = max(layout.held(over) // (layout.vector if layout.innermost in over else 1), 1)
+    exchanges = layout.held(kept) * (runs if is_scan else 1)
+    between = k.scan_instructions * warps if is_scan else k.exchange_instructions + k.exchange_warps * warps
+    steps = rounds * k.shuffle_instructions + crosses * between
+    # Every warp's partial results pass through shared memory, and are dealt out again to be joined.
+    passed = crosses * warps * math.prod(shape.extents[lane] for lane in kept) / layout.threads
+    instructions = layout.held(over + kept) * (1 + is_scan) + exchanges * steps + passed * k.passing_instructions
+    lines = exchanges * (rounds * k.shuffle_lines + crosses * k.exchange_lines) + passed * k.passing_lines
+    return _Joining(instructions, crosses + rounds / 10, lines * shape.warps)
 
 
 class _Traffic(NamedTuple):
@@ -279,13 +320,17 @@ def _traffic(access: Access, work: Profile, shape: Shape, layout: _Layout, k: Co
         lines = max(lines, elements * k.scattered_lines)
         sectors = max(sectors, elements * k.scattered_sectors)
     uniform = distinct == 1 < elements
-    instructions = requests * (k.uniform_instructions if uniform else k.access_instructions)
-    # An access that is laid out otherwise than the tile passes through shared memory.
-    other_width = widths[not shape.interior] < layout.vector and (access.is_store or unit is not None)
-    relayout = elements > layout.threads and not uniform and (threaded != layout.innermost or other_width)
+    masked = access.masked * (1 - shape.interior) * k.masked_instructions
+    single = k.scalar_instructions if requests == each else k.access_instructions
+    instructions = requests * (k.uniform_instructions if uniform else single + masked)
+    # A narrower load keeps the tile's layout, and so skips over memory. Anything else passes through shared memory.
+    narrow = widths[not shape.interior] < layout.vector and elements > layout.threads and not uniform
+    if narrow and unit == layout.innermost and not access.is_store:
+        lines *= 1 + k.skipping_lines * layout.vector * size / VECTOR_BYTES
+    relayout = elements > layout.threads and not uniform and (threaded != layout.innermost or narrow & access.is_store)
     if relayout:
         instructions += each * k.relayout_instructions
-        lines += k.relayout_lines * elements * size / LINE
+        lines += elements * (k.relayout_lines * size + k.transposing_lines * (threaded != layout.innermost)) / LINE
     barriers: float = 2 * relayout + (access.is_store and 1 < elements <= layout.threads < layout.elements)
     pipelined = shape.stages > 1 and access.loops and not access.is_store and access.vector * size >= 4
     if pipelined:

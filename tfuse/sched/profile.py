@@ -31,6 +31,7 @@ class Access(NamedTuple):
     strides: tuple[tuple[int, str], ...]  # of its lanes, in elements, from the smallest
     vector: int  # elements that one instruction may move
     interior_vector: int  # the same, where tail guards are dropped
+    masked: bool  # whether its guards differ between lanes
     share: float  # of the elements that its guards let through
 
 
@@ -54,6 +55,7 @@ class Profile(NamedTuple):
     grid: Names
     lanes: Names
     dimensions: tuple[Names, ...]  # the lanes that share each dimension of the tiles, from the innermost
+    loop_nests: tuple[Names, ...]  # each set of loops that surrounds some code, the empty one too
     accesses: tuple[Access, ...]
     work: tuple[tuple[Names, Names, float], ...]  # lanes, loops, instructions
     reductions: tuple[Reduction, ...]
@@ -107,6 +109,7 @@ def profile(nest: Nest) -> Profile:
             tuple(axis.name for axis, own in nest.depths.items() if own == depth)
             for depth in sorted(set(nest.depths.values()))
         ),
+        loop_nests=tuple(dict.fromkeys([(), *(loops for _, loops in work)])),
         accesses=tuple(accesses),
         work=tuple((*key, count) for key, count in work.items() if count),
         reductions=tuple(reductions),
@@ -183,7 +186,10 @@ def _access(value: Value, lanes: tuple[Axis, ...], loops: Names, sweep: int | No
     strides = tuple(sorted((abs(step), axis.name) for axis, (step, _) in moves.items()))
     varies = frozenset(axis.name for axis in value.axes)
     is_store = value.op == "store"
-    return Access(value.buffer, is_store, atomic, loops, sweep, varies, strides, vector, interior, _share(value))
+    masked = any(not g.index.axes.isdisjoint(lanes) for g in value.guards)
+    return Access(
+        value.buffer, is_store, atomic, loops, sweep, varies, strides, vector, interior, masked, _share(value)
+    )
 
 
 def _phases(nest: Nest, steps: list[tuple[Value, tuple[Axis, ...]]]) -> list[Phase]:

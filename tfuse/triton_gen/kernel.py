@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tfuse.graph.extents import Extent, bounds, canonical, product
 from tfuse.graph.index import Div, Index, Mod
 from tfuse.sched.nest import Nest
+from tfuse.sched.search import Stage
 from tfuse.sched.values import Buffer
 from tfuse.triton_gen.body import Printer
 from tfuse.triton_gen.writer import Writer
@@ -23,11 +24,12 @@ class Kernel(NamedTuple):
     scalars: tuple[Extent, ...]
 
 
-def kernel(nests: Sequence[Nest], label: str, tensor: Callable[[int, Buffer], Hashable], contract: bool) -> Kernel:
+def kernel(stages: Sequence[Stage], label: str, tensor: Callable[[int, Buffer], Hashable], contract: bool) -> Kernel:
     """`tensor(n, buffer)` identifies a buffer of nest `n`. With `contract`, a product and a sum may round only once.
 
     The kernel's name ends in a hash of its source.
     """
+    nests = [stage.nest for stage in stages]
     counts = [product(axis.extent for axis in nest.grid) for nest in nests]
     total = canonical(sum(counts))
     writer = Writer(any(map(_needs_64_bits, nests)))
@@ -44,6 +46,8 @@ def kernel(nests: Sequence[Nest], label: str, tensor: Callable[[int, Buffer], Ha
         start = end
     parameters = [*writer.pointers.values(), *((name, kind) for (_, kind), name in writer.scalars.items())]
     options = f"num_warps={nests[0].schedule._warps}"
+    if any(stage.cost.batched for stage in stages):
+        options += f", maxnreg={max(stage.cost.allowance for stage in stages)}"
     options += ", debug=True" * any("tl.device_assert" in line for line in writer.lines)
     options += ", enable_fp_fusion=False" * (not contract)
     decorator = f'@launchable("{" ".join(kind for _, kind in parameters)}", {options})'

@@ -110,7 +110,7 @@ def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, co
                     allocate(key, "partial", [buffer.span], [1], buffer.dtype)
                 return key
 
-            made = kernel([piece.stage.nest for piece in launch], label(step), tensor, contract)
+            made = kernel([piece.stage for piece in launch], label(step), tensor, contract)
             arguments = [python(made.programs), *(names[key] for key in made.tensors), *map(python, made.scalars)]
             lines.append(f"{made.name}({', '.join(arguments)})")
             kernels.append(made)
