@@ -7,8 +7,8 @@ left to PyTorch as a call. Either way its results keep the shapes, dtypes and st
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,28 +16,24 @@ import sympy
 import torch
 from torch import fx
 
-from tfuse.frontend import ops, torch_private
+from tfuse.frontend import higher_order, ops, torch_private
+from tfuse.frontend.calls import Calls, Traced, identity
 from tfuse.frontend.custom_ops import SEED_RANGE, is_seed
+from tfuse.frontend.in_place import in_place
 from tfuse.frontend.lines import line_of
 from tfuse.frontend.ops.lowering import LOWERINGS, Context, Expected, Unsupported
 from tfuse.frontend.options import Options
 from tfuse.frontend.saving import RECOMPUTED
-from tfuse.frontend.torch_private import SYMBOLIC, OpOverload, TorchDispatchMode, hint_of, pytree
-from tfuse.graph.build import Builder
-from tfuse.graph.extents import Shape, canonical, symbols_in
-from tfuse.graph.node import Call, Graph, Node, Operand, Origin, Result
+from tfuse.frontend.torch_private import SYMBOLIC, OpOverload, TorchDispatchMode, pytree
+from tfuse.graph.build import Builder, Scalar
+from tfuse.graph.node import Graph, Node, Origin, Result
 from tfuse.graph.pointwise import DTYPES, NARROW_FLOATS, compute_dtype
+from tfuse.runtime import torch_cuda
+from tfuse.runtime.plan import Plan
 
 aten = torch.ops.aten
-
-
-@dataclass(frozen=True, eq=False)
-class Traced:
-    """A tensor of the ATen graph. A view has the `base` whose memory it would share in eager."""
-
-    node: Node
-    fake: torch.Tensor
-    base: Traced | None = None
+# The first architecture with instructions for each of these dtypes.
+_NEEDS_ARCHITECTURE = {torch.float8_e4m3fn: 89}
 
 
 def import_graph(
@@ -48,15 +44,11 @@ def import_graph(
     return _Importer(module, options, names).run(inputs_may_move=is_backward)
 
 
-class _Importer:
+class _Importer(Calls):
     def __init__(self, module: fx.GraphModule, options: Options, names: Mapping[sympy.Symbol, str]) -> None:
-        self.module, self.options, self.names = module, options, names
-        self.effects: list[Node] = []
-        self.defined: dict[sympy.Symbol, Node] = {}
-        self.hints: dict[sympy.Symbol, int] = {}
-        self.known: set[sympy.Symbol] = set()
+        super().__init__(names)
+        self.module, self.options = module, options
         self.seeds: dict[torch.device, tuple[Traced, Iterator[int]]] = {}
-        self.origin = Origin()
         self.coarse = False
 
     def run(self, inputs_may_move: bool) -> Graph:
@@ -73,38 +65,32 @@ class _Importer:
             elif node.op == "get_attr":
                 values[node] = self.attribute(operator.attrgetter(node.target)(self.module), fake)
             elif node.op == "output":
-                outputs = [self.output(value) for value in args[0]]
+                outputs = [self.output(value) for value in pytree.tree_leaves(args[0])]
             elif node.target is operator.getitem:
                 values[node] = args[0][args[1]]
+            elif higher_order.handles(node.target):
+                values[node] = higher_order.Use(self, self, node, args, kwargs).imported()
             elif isinstance(fake, (*SYMBOLIC, int, float)) and not self.unknown(fake):
                 values[node] = fake  # Arithmetic on sizes is in their expressions.
             else:
                 values[node] = self.operation(node.target, args, kwargs, fake)
-        return Graph(inputs, outputs, self.effects, self.defined, self.hints, inputs_may_move)
+        return in_place(Graph(inputs, outputs, self.effects, self.defined, self.hints, inputs_may_move))
 
-    # Numbers and tensors
+    def plan(self, module: fx.GraphModule) -> Plan:
+        """For a branch or a loop's body, whose arguments no guard holds to their strides."""
+        graph = _Importer(module, self.options, self.names).run(inputs_may_move=True)
+        with torch_private.real_tensors():
+            return Plan(graph, self.options.settings())
 
-    def number(self, value: Any) -> Any:
-        self.hints |= torch_private.hints_of(value, self.names)
-        return torch_private.to_extent(value, self.names)
-
-    def shape(self, sizes: Sequence[Any]) -> Shape:
-        """A size that was 1 may have been broadcast, and only the constant 1 broadcasts here. `==` adds the guard."""
-        return tuple(1 if hint_of(size) == 1 and size == 1 else self.number(size) for size in sizes)
-
-    def unknown(self, value: Any) -> set[sympy.Symbol]:
-        return symbols_in(self.number(value)) - self.known
-
-    def described(self, op: str, args: Sequence[Node], attr: Any, fake: torch.Tensor) -> Node:
-        strides = tuple(map(self.number, fake.stride())) if fake.layout == torch.strided else None
-        return Node(op, tuple(args), attr, self.shape(fake.shape), fake.dtype, fake.device, self.origin, strides)
+    # Inputs and outputs
 
     def input(self, fake: Any, position: int) -> Any:
         if not isinstance(fake, torch.Tensor):
             self.known |= self.unknown(fake)
             if isinstance(fake, (*SYMBOLIC, int, float)):
                 return fake
-            return Traced(Node("input", (), position, (), torch.bool, torch.device("cpu")), fake)
+            device = fake.device if isinstance(fake, torch.Generator) else torch.device("cpu")
+            return Traced(Node("input", (), position, (), torch.bool, device), fake)
         node = self.described("input", (), position, fake)
         self.known |= node.symbols
         return Traced(node, fake)
@@ -112,7 +98,7 @@ class _Importer:
     def attribute(self, value: Any, fake: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        return self.call(partial(_identity, value), (), {}, fake, "no_op", "it is a constant")
+        return self.call(partial(identity, value), (), {}, fake, "no_op", "it is a constant")
 
     def output(self, value: Any) -> Any:
         if not isinstance(value, Traced):
@@ -120,7 +106,7 @@ class _Importer:
         if value.base is None:
             return value.node
         self.origin = value.node.origin if value.node is not value.base.node else Origin("alias")
-        return self.call(_identity, (value,), {}, value.fake, "no_op", "the output is a view", aliases=True).node
+        return self.call(identity, (value,), {}, value.fake, "no_op", "the output is a view", aliases=True).node
 
     # Ops
 
@@ -130,13 +116,14 @@ class _Importer:
         if ops.is_library(op):
             return self.call(op, args, kwargs, fake, "library", "its library is faster than a generated kernel")
         results = [leaf for leaf in pytree.tree_leaves(fake) if isinstance(leaf, torch.Tensor)]
-        self.coarse = bool(results) and results[0].dtype in NARROW_FLOATS
+        self.coarse = bool(results) and results[0].dtype in NARROW_FLOATS and not self.options.eager_rounding
         try:
             if any(self.unknown(size) for result in results for size in (*result.shape, result.storage_offset())):
                 raise Unsupported("the size of its result depends on data")
             if op is aten.copy_.default:
                 return self.write(*args[:2])
-            return self.fused(op, args, kwargs, fake)
+            made = self.fused(op, args, kwargs, fake)
+            return pytree.tree_map_only(Traced, self.rounded, made) if self.options.eager_rounding else made
         except Unsupported as refusal:
             if ops.is_view(op):
                 return self.call(op, args, kwargs, fake, "no_op", "it is a view", aliases=True)
@@ -146,6 +133,17 @@ class _Importer:
             if not results and (not tensors or (op is aten._local_scalar_dense.default and tensors[0].is_cpu)):
                 return self.call(op, args, kwargs, fake, "no_op", "it only concerns numbers on the host")
             return self.call(op, args, kwargs, fake, "fallback", str(refusal))
+
+    def rounded(self, result: Traced) -> Traced:
+        if result.base or result.node.op != "map" or result.node.dtype not in NARROW_FLOATS:
+            return result
+        return Traced(self.described("map", (result.node,), "cast", result.fake), result.fake)
+
+    def obstacle(self, tensor: torch.Tensor) -> str | None:
+        """Why no generated kernel can touch the tensor."""
+        if not self.options.fuses_on(tensor.device):
+            return f"work on {tensor.device} is left to PyTorch"
+        return _lacks_kernels(tensor, tensor.device)
 
     def write(self, target: Traced, value: Traced) -> Traced:
         if target.node.op != "input":
@@ -178,16 +176,16 @@ class _Importer:
         if not results:
             raise Unsupported("it gives no tensor")
         device = results[0].device
-        if not self.options.fuses_on(device):
-            raise Unsupported(f"work on {device} is left to PyTorch")
+        if obstacle := self.obstacle(results[0]):
+            raise Unsupported(obstacle)
         for tensor in (*results, *(operand.fake for operand in operands)):
-            if tensor.dtype not in DTYPES or tensor.layout != torch.strided or tensor.is_neg():
-                raise Unsupported(f"tfuse has no kernels for {tensor.dtype} tensors of layout {tensor.layout}")
+            if obstacle := _lacks_kernels(tensor, device):
+                raise Unsupported(obstacle)
             if tensor.device != device and (tensor.dim() or tensor.device.type != "cpu"):
                 raise Unsupported("it moves data between devices")
         if op in LOWERINGS:
             expected = [Expected(self.shape(result.shape), result.dtype) for result in results]
-            context = Context(device, self.origin, expected, self.coarse)
+            context = (_Exact if self.options.eager_rounding else Context)(device, self.origin, expected, self.coarse)
             given, named = pytree.tree_map(partial(self.operand, context), (args, kwargs))
             made = LOWERINGS[op](context, *given, **named)
         else:
@@ -227,62 +225,25 @@ class _Importer:
             own = replace(node, args=(target, *node.args[1:]), strides=own.strides)
         return Traced(own, fake)
 
-    # Calls
 
-    def call_node(self, op: Any, args: Any, kwargs: Any, kind: Any, reason: str, aliases: bool = False) -> Node:
-        tensors: list[Node] = []
-
-        def argument(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return tuple(map(argument, value))
-            if not isinstance(value, Traced):
-                return self.number(value)
-            tensors.append((value.base or value).node)
-            if value.base is None:
-                return Operand(len(tensors) - 1)
-            offset = canonical(self.number(value.fake.storage_offset()) - self.number(value.base.fake.storage_offset()))
-            return Operand(
-                len(tensors) - 1, (self.shape(value.fake.shape), tuple(map(self.number, value.fake.stride())), offset)
-            )
-
-        given, named = argument(args), tuple((name, argument(value)) for name, value in kwargs.items())
-        call = Call(op, given, named, kind, reason, aliases, torch_private.is_mutable(op))
-        device = tensors[0].device if tensors else torch.device("cpu")
-        return Node("call", tuple(tensors), call, (), torch.bool, device, self.origin)
-
-    def call(self, op: Any, args: Any, kwargs: Any, fake: Any, kind: Any, reason: str, aliases: bool = False) -> Any:
-        call = self.call_node(op, args, kwargs, kind, reason, aliases)
-        if kind != "no_op" or fake is None:
-            self.effects.append(call)
-        return args[0] if op is aten.copy_.default else self.results(call, fake, ())
-
-    def results(self, call: Node, fake: Any, path: tuple[int, ...]) -> Any:
-        if isinstance(fake, list | tuple):
-            return [self.results(call, item, (*path, n)) for n, item in enumerate(fake)]
-        is_tensor = isinstance(fake, torch.Tensor)
-        numbers = [(fake, "int({})" if isinstance(fake, torch.SymBool) else "{}")]
-        if is_tensor:
-            numbers = [(size, f"{{}}.size({dim})") for dim, size in enumerate(fake.shape)]
-            if fake.layout == torch.strided:
-                numbers += [(stride, f"{{}}.stride({dim})") for dim, stride in enumerate(fake.stride())]
-                numbers.append((fake.storage_offset(), "{}.storage_offset()"))
-        defines = []
-        for number, template in numbers:
-            if len(new := self.unknown(number)) == 1 and (not is_tensor or self.number(number) in new):
-                self.known |= new
-                defines.append((new.pop(), template))
-        how = Result(path, tuple(defines), is_tensor)
-        node = (
-            self.described("result", (call,), how, fake)
-            if is_tensor
-            else replace(call, op="result", args=(call,), attr=how)
-        )
-        self.defined |= {symbol: node for symbol, _ in defines}
-        return Traced(node, fake) if is_tensor else fake
+def _lacks_kernels(tensor: torch.Tensor, device: torch.device) -> str | None:
+    if tensor.dtype not in DTYPES or tensor.layout != torch.strided or tensor.is_neg():
+        return f"tfuse has no kernels for {tensor.dtype} tensors of layout {tensor.layout}"
+    least = _NEEDS_ARCHITECTURE.get(tensor.dtype)
+    if least and device.type == "cuda" and torch.cuda.is_available() and torch_cuda.architecture(device.index) < least:
+        return f"kernels for {tensor.dtype} need sm_{least}"
+    return None
 
 
-def _identity(value: torch.Tensor) -> torch.Tensor:
-    return value
+class _Exact(Context):
+    """Builds no fast forms, and divides with correct rounding."""
+
+    def map(self, op: str, *operands: Node | Scalar) -> Node:
+        if op in ("sigmoid", "fast_sigmoid"):
+            return self.map("reciprocal", self.map("add", self.map("exp", self.map("neg", *operands)), 1))
+        if op == "reciprocal":
+            return self.map("div", 1, *operands)
+        return super().map({"fast_exp": "exp", "div": "exact_div"}.get(op, op), *operands)
 
 
 class _Decomposer(TorchDispatchMode):
@@ -296,8 +257,7 @@ class _Decomposer(TorchDispatchMode):
     def run(self, decomposition: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         args = [list(arg) if isinstance(arg, list) else arg for arg in args]  # A graph's lists are immutable.
         args, kwargs = pytree.tree_map_only(Traced, self.remember, (args, kwargs))
-        mode = torch_private.fake_mode_of([traced.fake for traced in self.traced.values()])
-        with mode, torch_private.python_dispatcher(), torch.no_grad(), self:
+        with torch_private.faking([traced.fake for traced in self.traced.values()]), self:
             result = decomposition(*args, **kwargs)
         if result is NotImplemented:
             raise Unsupported("its decomposition does not cover these arguments")

@@ -74,10 +74,13 @@ def is_traced(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor | FunctionalTensor) or torch._is_functional_tensor(tensor)
 
 
-def fake_mode_of(tensors: Sequence[torch.Tensor]) -> FakeTensorMode:
+@contextmanager
+def faking(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Run ops on these fake tensors."""
     mode = tensors[0].fake_mode if tensors and isinstance(tensors[0], FakeTensor) else TracingContext.get().fake_mode
     assert mode is not None
-    return mode
+    with mode, python_dispatcher(), torch.no_grad():
+        yield
 
 
 @contextmanager

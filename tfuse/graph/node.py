@@ -21,6 +21,8 @@
 | `write`    | input, value              | overwrites the input after all its readers                  |
 | `call`     | operands                  | `Call`: an opaque ATen call on the host                     |
 | `result`   | a call                    | `Result`                                                    |
+
+A buffer's contents are overwritten at most once, by a node that comes after all their direct readers.
 """
 
 from __future__ import annotations
@@ -48,12 +50,21 @@ class Origin(NamedTuple):
     recomputed: bool = False  # whether forward and backward both compute it
 
 
+class View(NamedTuple):
+    """A reshape, a permute or a slice, apart from its source."""
+
+    op: str
+    attr: Any
+    shape: Shape
+
+
 class Indexing(NamedTuple):
     """For each dimension of the indexed tensor: the dimension that it follows, or None for the next index."""
 
     dims: tuple[int | None, ...]
     wrap: bool  # whether a negative index counts from the end
     combine: str | None = None  # of a scatter: the pointwise op that joins old and new
+    through: tuple[View, ...] = ()  # of a scatter: the views that lead from its target to the indexed tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,11 +108,35 @@ class Node:
         return frozenset(symbols_in(self.shape, self.strides, attr))
 
     @property
+    def previous(self) -> Node | None:
+        """If the node updates a buffer in place, what that held before."""
+        if self.op == "result" and self.attr.updates is not None:
+            return self.args[0].args[self.attr.updates]
+        return self.args[0] if self.op in ("write", "scatter") else None
+
+    @property
+    def contents(self) -> Node:
+        """The node that last filled the memory of this node's buffer."""
+        return self.args[0].args[0].contents if self.op == "result" and self.args[0].attr.aliases else self
+
+    @cached_property
     def storage(self) -> Node:
         """The node that owns the memory of this node's buffer."""
-        if self.op == "result" and self.args[0].attr.aliases:
-            return self.args[0].args[0].storage
-        return self.args[0].storage if self.op in ("write", "scatter") else self
+        previous = self.contents.previous
+        return self.contents if previous is None else previous.storage
+
+    @property
+    def overwrites(self) -> list[Node]:
+        """The contents that are gone once the node has run."""
+        if self.op == "call":
+            return list(dict.fromkeys(self.args[position].contents for position in self.attr.mutates))
+        return [self.args[0].contents] if self.op in ("write", "scatter") else []
+
+    def viewed(self, views: Iterable[View]) -> Node:
+        node = self
+        for op, attr, shape in views:
+            node = Node(op, (node,), attr, shape, self.dtype, self.device, self.origin, serial=self.serial)
+        return node
 
 
 class Operand(NamedTuple):
@@ -109,6 +144,12 @@ class Operand(NamedTuple):
 
     position: int
     view: tuple[Shape, Shape, Extent] | None = None  # shape, strides, offset from the buffer's start
+
+
+class Named(NamedTuple):
+    """A dict among a call's arguments."""
+
+    items: tuple[tuple[str, Any], ...]
 
 
 class Call(NamedTuple):
@@ -120,7 +161,8 @@ class Call(NamedTuple):
     kind: Literal["library", "fallback", "no_op"]
     reason: str
     aliases: bool = False  # whether the results are views of the first operand
-    mutates: bool = False  # whether it overwrites the first operand
+    mutates: tuple[int, ...] = ()  # the operands that it overwrites
+    transfer: Literal["starts", "awaits"] | None = None  # between the two, a collective still uses its tensors
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -133,6 +175,7 @@ class Result(NamedTuple):
     path: tuple[int, ...]
     defines: tuple[tuple[sympy.Symbol, str], ...] = ()  # each with a Python template that reads it off the value
     is_tensor: bool = True
+    updates: int | None = None  # or else the value is what the call leaves in this operand
 
 
 class Graph:
@@ -149,7 +192,7 @@ class Graph:
     ) -> None:
         self.inputs = tuple(inputs)  # tensors, sizes, and None for arguments that nothing reads
         self.outputs = tuple(outputs)  # nodes, sizes and Python constants
-        self.effects = tuple(effects)  # writes and calls that run though no output needs them
+        self.effects = tuple(effects)  # updates of inputs, and calls, that run though no output needs them
         self.defined = dict(defined)  # symbols that only the result of a call gives
         self.hints = dict(hints)
         self.inputs_may_move = inputs_may_move  # whether no guard holds the inputs to their traced strides
@@ -165,6 +208,19 @@ class Graph:
                 self.dag.add_edge(needed, node)
         self.nodes: list[Node] = list(nx.lexicographical_topological_sort(self.dag, key=lambda n: n.serial))
         self.position = {node: position for position, node in enumerate(self.nodes)}
+
+    def rebuilt(self, make: Callable[[Node, tuple[Node, ...]], Node]) -> Graph:
+        """The graph with `make(node, its new arguments)` in the place of each node."""
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            new[node] = make(node, tuple(new[arg] for arg in node.args))
+
+        def renamed(value: Any) -> Any:
+            return new.get(value, value) if isinstance(value, Node) else value
+
+        defined = {symbol: renamed(node) for symbol, node in self.defined.items()}
+        outputs, effects = map(renamed, self.outputs), map(renamed, self.effects)
+        return Graph(self.inputs, outputs, effects, defined, self.hints, self.inputs_may_move)
 
     def definitions(self, node: Node) -> Iterator[Node]:
         """The results of other calls that give the node's data-dependent symbols."""

@@ -36,19 +36,11 @@ def simplify(graph: Graph) -> Graph:
     """
     pinned = pinned_nodes(graph)
     first: dict[tuple[Any, ...], Node] = {}
-    new: dict[Node, Node] = {}
-    for old in graph.nodes:
-        args = tuple(new[arg] for arg in old.args)
+
+    def simplified(old: Node, args: tuple[Node, ...]) -> Node:
         narrow = old.origin.recomputed and old not in pinned and old.dtype in NARROW_FLOATS
         widened = narrow and not _fits_its_dtype(old, args)
         node = old if args == old.args and not widened else replace(old, args=args, widened=widened)
-        if old not in pinned:
-            node = first.setdefault((node.signature, args, node.device, widened), node)
-        new[old] = node
+        return node if old in pinned else first.setdefault((node.signature, args, node.device, widened), node)
 
-    def renamed(value: Any) -> Any:
-        return new.get(value, value) if isinstance(value, Node) else value
-
-    defined = {symbol: renamed(node) for symbol, node in graph.defined.items()}
-    outputs, effects = map(renamed, graph.outputs), map(renamed, graph.effects)
-    return Graph(graph.inputs, outputs, effects, defined, graph.hints, graph.inputs_may_move)
+    return graph.rebuilt(simplified)

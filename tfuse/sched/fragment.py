@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import sympy
 
+from tfuse.errors import ScheduleError
 from tfuse.graph import coordinates
 from tfuse.graph.coordinates import Divide, Point
 from tfuse.graph.extents import Extent, canonical, hint, symbols_in
@@ -21,7 +22,10 @@ SECTOR_BYTES = 32
 
 
 class Output(NamedTuple):
-    """Every element of `node` is stored in the buffer of `root`, at the point that `place` gives."""
+    """Every element of `node` is stored in the buffer of `root`, at the point that `place` gives.
+
+    For a scatter, `place` is given the point that its indices address.
+    """
 
     root: Node
     node: Node
@@ -77,7 +81,9 @@ class Fragment:
 
     def outputs(self, variant: Variant) -> Iterator[Output]:
         for root in self.roots:
-            whole = Output(root, root.args[1] if root.op in ("write", "scatter") else root, lambda point, _: point)
+            if root.op == "scatter" and root.args[2:] and any(node.storage is root.storage for node in self.loads):
+                raise ScheduleError("indices may repeat, so a scatter cannot read what it overwrites")
+            whole = Output(root, root.args[1] if root.op in ("write", "scatter") else root, _placing(root, variant))
             pieces = self._pieces(whole, variant) if root.op not in ("write", "scatter") else None
             yield from (out for out in pieces or [whole] if 0 not in variant.shape(out.node.shape))
 
@@ -112,6 +118,21 @@ class Fragment:
         if stride * longest * node.dtype.itemsize < SECTOR_BYTES:
             return None
         return [small for piece in pieces for small in self._pieces(piece, variant) or [piece]]
+
+
+def window(scatter: Node) -> Node:
+    """The view of a scatter's target that its indices address."""
+    return scatter.args[0].viewed(scatter.attr.through)
+
+
+def _placing(root: Node, variant: Variant) -> Callable[[Point, Divide], Point]:
+    def place(point: Point, divide: Divide) -> Point:
+        node = window(root)
+        while node is not target(root):
+            ((node, point, _),) = coordinates.reads(node, point, variant, divide)
+        return point
+
+    return place if root.op == "scatter" else lambda point, _: point
 
 
 def _shift(dim: int, start: Extent) -> Callable[[Point, Divide], Point]:

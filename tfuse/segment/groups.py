@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import networkx as nx
@@ -25,10 +25,12 @@ class Group:
     seconds: float = 0.0
 
     @property
+    def awaits(self) -> bool:
+        return self.call is not None and self.call.attr.transfer == "awaits"
+
+    @property
     def overwrites(self) -> list[Node]:
-        if self.call is not None:
-            return [arg.storage for arg in self.call.args[:1] if self.call.attr.mutates and arg.op == "input"]
-        return [root.storage for root in self.roots if root.op == "write"]
+        return [old for node in ([self.call] if self.call else self.roots) for old in node.overwrites]
 
 
 def needs_of(graph: Graph, part: Part) -> tuple[Node, ...]:
@@ -38,11 +40,33 @@ def needs_of(graph: Graph, part: Part) -> tuple[Node, ...]:
     return tuple(dict.fromkeys([*fragment.loads, *places, *sizes]))
 
 
+def outliving(graph: Graph, nodes: Sequence[Node], stored: set[Node]) -> set[Node]:
+    """The nodes that need a buffer at first, because they are read after what they come from is overwritten."""
+    found, inside = set(), set(nodes)
+    for writer in nodes:
+        for old in writer.overwrites:
+            pending, seen = [old], {old}
+            while pending:
+                node = pending.pop()
+                for user in graph.dag.successors(node):
+                    if user not in inside or user in seen:
+                        continue
+                    if graph.position[user] > graph.position[writer]:
+                        found.add(node)
+                    elif user.op == "call" and user.attr.aliases:
+                        pending.extend(graph.dag.successors(user))
+                    elif user not in stored and user.op != "call":
+                        pending.append(user)
+                        seen.add(user)
+    return found - stored
+
+
 class Partition:
     """A group follows the makers of what it needs, and the other readers of what it overwrites.
 
     Calls that do work also keep their order. That keeps PyTorch's random numbers and collectives
-    in sequence, and lets a search for cycles stop at the first call that it meets.
+    in sequence, and lets a search for cycles stop at the first call that it meets. The wait
+    for a collective is free to move.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -50,7 +74,7 @@ class Partition:
         self.groups: dict[Group, None] = {}
         self.maker: dict[Node, Group] = {}
         self.readers: dict[Node, dict[Group, None]] = defaultdict(dict)
-        self._storage_readers: dict[Node, dict[Group, None]] = defaultdict(dict)
+        self._content_readers: dict[Node, dict[Group, None]] = defaultdict(dict)
         self._writer: dict[Node, Group] = {}
 
     def add(self, group: Group) -> None:
@@ -58,17 +82,17 @@ class Partition:
         self.maker.update(dict.fromkeys(group.roots, group))
         self._writer.update(dict.fromkeys(group.overwrites, group))
         for node in group.needs:
-            self.readers[node][group] = self._storage_readers[node.storage][group] = None
+            self.readers[node][group] = self._content_readers[node.contents][group] = None
 
     def remove(self, group: Group) -> None:
         del self.groups[group]
         for root in group.roots:
             del self.maker[root]
-        for storage in group.overwrites:
-            del self._writer[storage]
+        for contents in group.overwrites:
+            del self._writer[contents]
         for node in group.needs:
             del self.readers[node][group]
-            self._storage_readers[node.storage].pop(group, None)
+            self._content_readers[node.contents].pop(group, None)
 
     def exchange(self, old: Iterable[Group], new: Iterable[Group]) -> None:
         for group in old:
@@ -78,11 +102,11 @@ class Partition:
 
     def before(self, group: Group) -> Iterator[Group]:
         yield from (self.maker[node] for node in group.needs if node in self.maker)
-        yield from (g for storage in group.overwrites for g in self._storage_readers[storage] if g is not group)
+        yield from (g for contents in group.overwrites for g in self._content_readers[contents] if g is not group)
 
     def after(self, group: Group) -> Iterator[Group]:
         yield from (reader for root in group.roots for reader in self.readers[root])
-        writers = (self._writer.get(node.storage) for node in group.needs)
+        writers = (self._writer.get(node.contents) for node in group.needs)
         yield from (writer for writer in writers if writer is not None and writer is not group)
 
     def on_a_cycle(self, group: Group) -> bool:
@@ -116,6 +140,18 @@ class Partition:
         nx.add_path(dag, sorted(filter(_is_ordered, self.groups), key=self.rank))
         return dag
 
+    def in_order(self, dag: nx.DiGraph[Group]) -> list[Group]:
+        """As in the user's program, except that a wait and the kernels behind it run only once something needs them."""
+        order = list(nx.lexicographical_topological_sort(dag, key=self.rank))
+        late: dict[Group, None] = {}
+        for group in order:
+            if group.awaits or (not _is_ordered(group) and any(earlier in late for earlier in dag.pred[group])):
+                late[group] = None
+        due: dict[Group, float] = {group: number for number, group in enumerate(order)}
+        for group in reversed(late):
+            due[group] = min((due[later] for later in dag.succ[group]), default=math.inf)
+        return list(nx.lexicographical_topological_sort(dag, key=lambda g: (due[g], self.rank(g)))) if late else order
+
 
 def _is_ordered(group: Group) -> bool:
-    return group.call is not None and group.call.attr.kind != "no_op"
+    return group.call is not None and group.call.attr.kind != "no_op" and not group.awaits

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import networkx as nx
-
 from tfuse.errors import ScheduleError
 from tfuse.graph.node import Graph, Node
 from tfuse.graph.rewrite import pinned_nodes
@@ -55,7 +53,7 @@ def _steps(search: Search, reschedule: Reschedule) -> list[Step]:
     steps: list[Step] = []
     position: dict[Group, int] = {}
     after_call = 0  # Nothing moves up across a call, which would lengthen the lives of buffers.
-    for group in nx.lexicographical_topological_sort(dag, key=search.partition.rank):
+    for group in search.partition.in_order(dag):
         if group.part is None:
             assert group.call is not None
             step = Step((), group.call, group.roots, group.needs, group.call.attr.reason)
@@ -104,8 +102,10 @@ def _reason(search: Search, group: Group, part: Part) -> str:
 
     def why_stored(root: Node) -> str:
         readers = search.partition.readers[root]
-        if root.op in ("cut", "write", "scatter"):
-            return {"cut": "tfuse.cut forces it", "write": "it updates an input", "scatter": "it scatters"}[root.op]
+        if root.storage.op == "input":
+            return "it updates an input"
+        if root.op in ("cut", "scatter"):
+            return "tfuse.cut forces it" if root.op == "cut" else "it scatters"
         if call := next((reader.call for reader in readers if reader.call), None):
             return f"{call.origin.op} needs it in memory"
         if root in search.pinned and not any(user.op == "scatter" for user in search.graph.dag.successors(root)):

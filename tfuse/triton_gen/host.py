@@ -11,8 +11,7 @@ import sympy
 import torch
 
 from tfuse.graph.extents import Extent, canonical, exact_quotient, symbols_in
-from tfuse.graph.node import Graph, Node, Operand
-from tfuse.sched.fragment import target
+from tfuse.graph.node import Graph, Named, Node, Operand
 from tfuse.segment.steps import Step
 from tfuse.triton_gen import launcher
 from tfuse.triton_gen.launcher import as_tuple
@@ -74,7 +73,7 @@ class Host:
                 known.insert(0, (given, name))
         needed = symbols_in(graph.outputs).union(*(node.symbols for node in graph.nodes)) - graph.defined.keys()
         lines += bind_symbols(known, needed)
-        written = {node.storage for node in graph.effects if node.op == "write"}
+        written = {old.storage for node in graph.nodes for old in node.overwrites}
         for node in graph.nodes if graph.inputs_may_move else ():
             if node.op == "input" and node.shape and node not in written:
                 name = self._names[node]
@@ -92,19 +91,19 @@ class Host:
         arguments += [f"{name}={self._argument(arg, node)}" for name, arg in call.kwargs]
         is_op = hasattr(call.target, "overloadpacket") and all(map(str.isidentifier, str(call.target).split(".")))
         text = f"{f'torch.ops.{call.target}' if is_op else self._constant(call.target)}({', '.join(arguments)})"
-        if not step.roots:
+        roots = [root for root in step.roots if root.previous is None]
+        if not roots:
             return [text]
-        simple = len(step.roots) == 1 and not step.roots[0].attr.defines
+        simple = len(roots) == 1 and not roots[0].attr.defines
         lines = [] if simple else [f"result = {text}"]
-        values = {
-            root: (text if simple else "result") + "".join(f"[{n}]" for n in root.attr.path) for root in step.roots
-        }
+        values = {root: (text if simple else "result") + "".join(f"[{n}]" for n in root.attr.path) for root in roots}
         lines += [f"{s.name} = {how.format(value)}" for root, value in values.items() for s, how in root.attr.defines]
         for root, value in values.items():
             if root.attr.is_tensor:
                 # PyTorch's kernels do not always give the strides that were traced.
                 strides = as_tuple(map(python, root.layout))
-                checked = value if call.kind == "no_op" or not root.shape else f"conform({value}, {strides})"
+                as_it_is = call.kind == "no_op" or call.transfer == "starts" or not root.shape
+                checked = value if as_it_is else f"conform({value}, {strides})"
                 lines.append(f"{self._name(root)} = {checked}")
         return lines + ["del result"] * (not simple)
 
@@ -120,8 +119,11 @@ class Host:
             )
         if isinstance(value, Node):
             return self._name(value)
+        if isinstance(value, Named):
+            return f"{{{', '.join(f'{name!r}: {self._argument(item, call)}' for name, item in value.items)}}}"
         if isinstance(value, list | tuple):
-            return f"[{', '.join(self._argument(item, call) for item in value)}]"
+            items = [self._argument(item, call) for item in value]
+            return f"[{', '.join(items)}]" if isinstance(value, list) else as_tuple(items)
         if isinstance(value, sympy.Basic):
             return python(value)
         if isinstance(value, torch.device):
@@ -135,7 +137,9 @@ class Host:
 
 
 def _home(node: Node) -> Node:
-    return _home(target(node)) if target(node) is not node else node
+    while node.previous is not None:
+        node = node.previous
+    return node
 
 
 def _used(step: Step) -> list[Node]:
