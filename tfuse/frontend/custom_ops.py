@@ -1,10 +1,19 @@
 """The ops that tfuse adds to PyTorch, so that tracing can carry them to the importer."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from tfuse.errors import ArgumentError
+from tfuse.frontend.torch_private import suggest_memory_format
+
+Ints = Sequence[int]
+
+
+def _traced_only(name: str) -> NotImplementedError:
+    return NotImplementedError(f"only generated kernels compute tfuse::{name}")
 
 
 @torch.library.custom_op("tfuse::cut", mutates_args=())
@@ -46,10 +55,52 @@ fast_exp.register_fake(lambda x: x.exp())
 @torch.library.custom_op("tfuse::random_bits", mutates_args=())
 def random_bits(seed: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
     """64 bits for each element: a pure function of the seed and its position, so backward can draw them again."""
-    raise NotImplementedError("only generated kernels compute tfuse::random_bits")
+    raise _traced_only("random_bits")
 
 
 random_bits.register_fake(lambda seed, size: seed.new_empty(size))
+
+
+@torch.library.custom_op("tfuse::max_pool", mutates_args=())
+def max_pool(
+    x: torch.Tensor, rank: int, size: Ints, step: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each window's maximum, and its position in the plane less that of the window's corner."""
+    raise _traced_only("max_pool")
+
+
+@max_pool.register_fake
+def _(x: torch.Tensor, rank: int, size: Ints, step: Ints, padding: Ints, dilation: Ints, ceil_mode: bool) -> Any:
+    pool = torch.ops.aten.max_pool2d_with_indices if rank == 2 else torch.ops.aten.max_pool3d_with_indices
+    best, _ = pool(x, size, step, padding, dilation, ceil_mode)
+    reach = max(size) * max(dilation) * sum(math.prod(x.shape[x.dim() - n :]) for n in range(rank))
+    short = isinstance(reach, int) and reach < 2**15
+    return best, torch.empty_like(best, dtype=torch.int16 if short else torch.int32 if reach < 2**31 else torch.int64)
+
+
+@torch.library.custom_op("tfuse::interpolate", mutates_args=())
+def interpolate(x: torch.Tensor, sizes: Ints, factors: Sequence[float], mode: str, aligned: bool) -> torch.Tensor:
+    """`F.interpolate`, with a backward that is one op too. A factor that is not given is 0."""
+    raise _traced_only("interpolate")
+
+
+@torch.library.custom_op("tfuse::interpolate_backward", mutates_args=())
+def _interpolate_backward(
+    x: torch.Tensor, sizes: Ints, factors: Sequence[float], mode: str, aligned: bool
+) -> torch.Tensor:
+    raise _traced_only("interpolate_backward")
+
+
+def _resized(x: torch.Tensor, sizes: Ints, *_: Any) -> torch.Tensor:
+    return torch.empty((*x.shape[:2], *sizes), dtype=x.dtype, device=x.device, memory_format=suggest_memory_format(x))
+
+
+interpolate.register_fake(_resized)
+_interpolate_backward.register_fake(_resized)
+interpolate.register_autograd(
+    lambda context, gradient: (_interpolate_backward(gradient, *context.settings), None, None, None, None),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "settings", (inputs[0].shape[2:], *inputs[2:])),
+)
 
 # A seed is an ordinary `randint` over this range, so that tracing knows it for random.
 SEED_RANGE = (-(2**63), 2**63 - 1)

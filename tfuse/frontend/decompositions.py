@@ -1,15 +1,18 @@
 """The ops that are taken apart before the graph is split into forward and backward.
 
 They are those whose insides decide what is worth saving: a norm's statistics, a softmax's sum, a
-dropout's seed. Every other op stays whole until it is imported, and so keeps eager's strides.
+dropout's seed, a pooled maximum's position. Every other op stays whole until it is imported,
+and so keeps eager's strides.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+import re
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,12 +20,17 @@ from torch import Tensor
 
 from tfuse.frontend import torch_private
 from tfuse.frontend.custom_ops import SEED_RANGE, exponentials, fast_exp, is_seed, random_bits
+from tfuse.frontend.ops import eager_strides, foreach, interpolation, pooling, torch_dispatch
+from tfuse.frontend.ops.eager_strides import laid_out_like
+from tfuse.frontend.ops.lowering import DECOMPOSITIONS, wide
 from tfuse.frontend.options import Options
+from tfuse.frontend.torch_private import pytree
 from tfuse.graph.pointwise import DTYPES, compute_dtype
 
 aten = torch.ops.aten
 # `empty_like` is among them because it needs only a shape, and must not keep its operand alive.
 _TABLE = torch_private.decompositions_of(aten.native_layer_norm, aten._fused_rms_norm, aten.empty_like.default)
+_TABLE |= foreach.TABLE
 _BATCH_NORMS = torch_private.decompositions_of(
     aten.native_batch_norm,
     aten.cudnn_batch_norm,
@@ -39,7 +47,7 @@ def early_decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
     def guarded(decomposition: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(decomposition)
         def run(*args: Any, **kwargs: Any) -> Any:
-            like = args[0] if isinstance(args[0], Tensor) else None
+            like = next((leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, Tensor)), None)
             device = kwargs.get("device") or (torch.device("cpu") if like is None else like.device)
             dtype = kwargs.get("dtype") or (torch.float32 if like is None else like.dtype)
             if not options.fuses_on(device) or dtype not in DTYPES or kwargs.get("generator") is not None:
@@ -53,6 +61,15 @@ def early_decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
         return run
 
     return {**{op: guarded(function) for op, function in _TABLE.items()}, aten._to_copy.default: _own_cast}
+
+
+def above_autograd(options: Options) -> AbstractContextManager[None]:
+    """While tracing, keeps whole the ops that torch would take apart before their backward is derived."""
+
+    def applies(x: Tensor) -> bool:
+        return options.fuses_on(x.device) and x.dtype in DTYPES and x.is_floating_point()
+
+    return torch_dispatch.preferring(interpolation.kept_whole(applies))
 
 
 def _own_cast(x: Tensor, dtype: torch.dtype | None = None, **others: Any) -> Any:
@@ -70,22 +87,38 @@ def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]
     return register
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.to(compute_dtype(x.dtype))
+def _around(wrapper: Callable[..., Any], op: Any) -> None:
+    """`wrapper(op, *args)` stands for the op, which is left whole where the wrapper calls it."""
+
+    def decomposition(*args: Any, **kwargs: Any) -> Any:
+        if getattr(_state, "wrapped", None) is op:
+            return NotImplemented
+        outer, _state.wrapped = getattr(_state, "wrapped", None), op
+        try:
+            return wrapper(op, *args, **kwargs)
+        finally:
+            _state.wrapped = outer
+
+    _TABLE[op] = decomposition
 
 
-def _without_overlap(op: Any) -> Callable[..., Any]:
-    """Eager gives these ops fresh memory when their base is expanded. Tracing alone would keep the overlap."""
+for _op, _wrapper in eager_strides.WRAPPERS.items():
+    _around(_wrapper, _op)
 
-    def decomposition(base: Tensor, *args: Any, **kwargs: Any) -> Any:
-        overlaps = any(torch_private.hint_of(stride) == 0 for stride in base.stride()) and not base.is_contiguous()
-        return op(base.contiguous(), *args, **kwargs) if overlaps else NotImplemented
+
+def _copy_of(view: Any) -> Callable[..., Any]:
+    """A view that the importer sees on its own can be taken on the host, where it has no lowering."""
+
+    def decomposition(*args: Any, **kwargs: Any) -> Any:
+        copy = functools.partial(Tensor.clone, memory_format=torch.contiguous_format)
+        return pytree.tree_map(copy, view(*args, **kwargs))
 
     return decomposition
 
 
-for _op in (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.copy):
-    _TABLE[_op.default] = _without_overlap(_op.default)
+for _name in ("as_strided", "unfold", "narrow", "permute", "view"):
+    _TABLE[getattr(aten, f"{_name}_copy").default] = _copy_of(getattr(aten, _name).default)
+_TABLE[aten.unbind_copy.int] = _copy_of(aten.unbind.int)
 
 
 def _in_eagers_layout(batch_norm: Callable[..., Any]) -> Callable[..., Any]:
@@ -99,30 +132,47 @@ def _in_eagers_layout(batch_norm: Callable[..., Any]) -> Callable[..., Any]:
 _TABLE |= {op: _in_eagers_layout(function) for op, function in _BATCH_NORMS.items()}
 
 
+# Pooling and padding
+
+
+def _from_the_shape(op: Any, gradient: Tensor, x: Tensor, *args: Any) -> Any:
+    """These backward ops take forward's input only for its shape and strides, so it need not be saved."""
+    return op(gradient, torch.empty_like(x), *args)
+
+
+for _rank in (2, 3):
+    _TABLE[getattr(aten, f"max_pool{_rank}d_with_indices").default] = functools.partial(
+        pooling.max_pool_with_indices, _rank
+    )
+for _op in DECOMPOSITIONS:
+    if re.fullmatch(r"aten::\w*(pool|pad)\w*_backward", _op.name()):
+        _around(_from_the_shape, _op)
+
+
 # Softmax and losses
 
 
 @_decomposes(aten._softmax.default)
 def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    wide = _wide(x)
-    shift, total = exponentials(wide, dim)
-    result: Tensor = fast_exp(wide - shift) * total.reciprocal()
+    widened = wide(x)
+    shift, total = exponentials(widened, dim)
+    result: Tensor = fast_exp(widened - shift) * total.reciprocal()
     return (result if half_to_float else result.to(x.dtype)).contiguous()
 
 
 @_decomposes(aten._safe_softmax.default)
 def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    wide = _wide(x.to(dtype or x.dtype))
-    shift, total = exponentials(wide, dim)
-    result: Tensor = fast_exp(wide - shift) * torch.where(total == 0, 0.0, total.reciprocal())
+    widened = wide(x.to(dtype or x.dtype))
+    shift, total = exponentials(widened, dim)
+    result: Tensor = fast_exp(widened - shift) * torch.where(total == 0, 0.0, total.reciprocal())
     return result.to(dtype or x.dtype).contiguous()
 
 
 @_decomposes(aten._log_softmax.default)
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    wide = _wide(x)
-    shift, total = exponentials(wide, dim)
-    result: Tensor = wide - shift - total.log()
+    widened = wide(x)
+    shift, total = exponentials(widened, dim)
+    result: Tensor = widened - shift - total.log()
     return (result if half_to_float else result.to(x.dtype)).contiguous()
 
 
@@ -133,7 +183,7 @@ def _nll_loss_backward(
     """Only the shape of `x` is used, so the log-probabilities are not saved, and the one-hot is never stored."""
     dim = min(x.dim() - 1, 1)
     counted = target != ignored
-    scale = -_wide(gradient) / total if reduction == 1 else -_wide(gradient)
+    scale = -wide(gradient) / total if reduction == 1 else -wide(gradient)
     if weight is not None:
         scale = scale * weight[torch.where(counted, target, 0).reshape(-1)].reshape(target.shape)
     scale = torch.where(counted, scale, 0.0)
@@ -148,8 +198,10 @@ def _group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, n: int, c: int, spatial: int, groups: int, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Moments for each channel first: that fold is regular in either memory layout, whatever a group's size."""
-    wide = _wide(x)
-    by_channel = torch.var_mean(wide, list(range(2, x.dim())), correction=0) if x.dim() > 2 else (wide * 0, wide)
+    widened = wide(x)
+    by_channel = (
+        torch.var_mean(widened, list(range(2, x.dim())), correction=0) if x.dim() > 2 else (widened * 0, widened)
+    )
     variances, means = (moment.reshape(n, groups, c // groups) for moment in by_channel)
     spread, mean = torch.var_mean(means, 2, correction=0, keepdim=True)
     rstd = torch.rsqrt(variances.mean(2, keepdim=True) + spread + eps)
@@ -158,7 +210,7 @@ def _group_norm(
         return value.expand(n, groups, c // groups).reshape(n, c, *[1] * (x.dim() - 2))
 
     scale = rstd if weight is None else rstd * weight.reshape(groups, c // groups)
-    result = (wide - per_channel(mean)) * per_channel(scale)
+    result = (widened - per_channel(mean)) * per_channel(scale)
     if bias is not None:
         result = result + bias.reshape(c, *[1] * (x.dim() - 2))
     kept = x.dtype if weight is None else weight.dtype
@@ -181,12 +233,7 @@ def _unit(bits: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _below(probability: float, like: Tensor) -> Tensor:
-    return _laid_out_like(like, (_bits(like.shape, like.device) & (2**32 - 1)) < round(probability * 2**32))
-
-
-def _laid_out_like(like: Tensor, value: Tensor, **kwargs: Any) -> Tensor:
-    result: Tensor = aten.copy(torch.empty_like(like, **{"dtype": value.dtype, **kwargs}), value)
-    return result
+    return laid_out_like(like, (_bits(like.shape, like.device) & (2**32 - 1)) < round(probability * 2**32))
 
 
 @_decomposes(aten.rand.default)
@@ -221,7 +268,7 @@ def _like(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
         dtype, device = kwargs.get("dtype") or like.dtype, kwargs.get("device") or like.device
         value = draw(*args, like.shape, dtype=dtype, device=device)
         layout = kwargs.get("memory_format") or torch.preserve_format
-        return value if value is NotImplemented else _laid_out_like(like, value, device=device, memory_format=layout)
+        return value if value is NotImplemented else laid_out_like(like, value, device=device, memory_format=layout)
 
     return decomposition
 
@@ -235,14 +282,51 @@ _TABLE[aten.randint_like.low_dtype] = _like(_randint)
 @_decomposes(aten.uniform.default)
 def _uniform(like: Tensor, low: float = 0.0, high: float = 1.0, generator: None = None) -> Tensor:
     value = (_rand(like.shape, compute_dtype(like.dtype), like.device) * (high - low) + low).to(like.dtype)
-    return _laid_out_like(like, torch.where(value == high, low, value))
+    return laid_out_like(like, torch.where(value == high, low, value))
 
 
 @_decomposes(aten.normal_functional.default)
 def _normal(like: Tensor, mean: float = 0.0, std: float = 1.0, generator: None = None) -> Tensor:
-    return _laid_out_like(
-        like, (_randn(like.shape, compute_dtype(like.dtype), like.device) * std + mean).to(like.dtype)
+    return laid_out_like(like, (_randn(like.shape, compute_dtype(like.dtype), like.device) * std + mean).to(like.dtype))
+
+
+def _normal_around(mean: Any, std: Any, size: Any = None, generator: None = None, **options: Any) -> Any:
+    """As in eager, a result is contiguous. Eager checks that a tensor of deviations has no negative one."""
+    if isinstance(std, Tensor):
+        return NotImplemented
+    dtype, device = (mean.dtype, mean.device) if size is None else (options.get("dtype"), options.get("device"))
+    dtype = dtype or torch.get_default_dtype()
+    return (
+        (_randn(mean.shape if size is None else size, compute_dtype(dtype), device) * std + mean).to(dtype).contiguous()
     )
+
+
+_decomposes(aten.normal.Tensor_float, aten.normal.float_float)(_normal_around)
+
+
+def _by_inversion(op: Any, quantile: Callable[..., Tensor]) -> None:
+    """`quantile` takes a number strictly between 0 and 1, and the op's parameters."""
+
+    @_decomposes(op)
+    def decomposition(like: Tensor, *args: float, generator: None = None) -> Tensor:
+        unit = _rand(like.shape, torch.promote_types(like.dtype, torch.float32), like.device)
+        return laid_out_like(like, quantile(unit.clamp(min=torch.finfo(unit.dtype).eps / 4), *args).to(like.dtype))
+
+
+_by_inversion(aten.exponential.default, lambda u, rate=1.0: u.log() / -rate)
+_by_inversion(aten.geometric.default, lambda u, p: (u.log() / math.log1p(-p)).ceil())
+_by_inversion(aten.cauchy.default, lambda u, median=0.0, sigma=1.0: (math.pi * (u - 0.5)).tan() * sigma + median)
+_by_inversion(aten.log_normal.default, lambda u, mean=1.0, std=2.0: (torch.special.ndtri(u) * std + mean).exp())
+
+
+@_decomposes(aten.rrelu_with_noise_functional.default)
+def _rrelu(
+    x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: None = None
+) -> tuple[Tensor, Tensor]:
+    if not training:
+        return torch.nn.functional.leaky_relu(x, (lower + upper) / 2), noise.clone()
+    slopes = torch.where(x <= 0, _uniform(noise, lower, upper), 1)
+    return x * slopes, laid_out_like(noise, slopes)
 
 
 @_decomposes(aten.bernoulli.p)
@@ -252,8 +336,8 @@ def _bernoulli(like: Tensor, p: float = 0.5, generator: None = None) -> Tensor:
 
 @_decomposes(aten.bernoulli.default, aten.bernoulli.Tensor)
 def _bernoulli_each(like: Tensor, p: Tensor | None = None, generator: None = None) -> Tensor:
-    p = _wide(like if p is None else p)
-    return _laid_out_like(like, (_rand(like.shape, p.dtype, like.device) < p).to(like.dtype))
+    p = wide(like if p is None else p)
+    return laid_out_like(like, (_rand(like.shape, p.dtype, like.device) < p).to(like.dtype))
 
 
 @_decomposes(aten.native_dropout.default)

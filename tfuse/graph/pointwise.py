@@ -115,14 +115,24 @@ OPS = {
     "erfc": _libdevice("erfc", 50),
     "erfinv": _libdevice("erfinv", 40),
     "lgamma": _libdevice("lgamma", 100),
+    "i0": _libdevice("cyl_bessel_i0", 50),
+    "special_i1": _libdevice("cyl_bessel_i1", 50),
+    "special_bessel_j0": _libdevice("j0", 80),
+    "special_bessel_j1": _libdevice("j1", 80),
+    "special_bessel_y0": _libdevice("y0", 100),
+    "special_bessel_y1": _libdevice("y1", 100),
+    "special_erfcx": _libdevice("erfcx", 50),
+    "special_ndtri": _libdevice("normcdfinv", 60),
     "atan2": _libdevice("atan2", 50, "{0}, {1}"),
     "hypot": _libdevice("hypot", 24, "{0}, {1}"),
+    "nextafter": _libdevice("nextafter", 12, "{0}, {1}"),
     "copysign": _libdevice("copysign", 1, "{0}, {1}"),
     # Rows from here on have no ATen name. The fast forms are good to about 2**-19, and flush subnormal results.
     "fast_exp": Op(f"tl.exp2({{0}} * {_LOG2_E})", 5, doubles="libdevice.exp({0})"),
     "fast_sigmoid": Op(
         f"1.0 / (1.0 + tl.exp2({{0}} * -{_LOG2_E}))", 12, doubles="1.0 / (1.0 + libdevice.exp({0} * -1.0))"
     ),
+    "logb": _libdevice("logb", 10, jumps=True),
     "reaches": Op("({0} == {1}) | ({0} != {0})", 2, "{0} == {1}", predicate=True),
     "random": Op("", 24, "random_bits({0}, {1})"),
 }

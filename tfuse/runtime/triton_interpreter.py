@@ -33,9 +33,19 @@ _Handle = interpreter.TensorHandle
 _NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _ASSEMBLY = {"cvt.rn.bf16x2.f32": lambda x: x.to(tl.bfloat16).to(tl.float32)}
 # The libdevice functions that torch has under another name.
-_RENAMED = {"nearbyint": "round", "div_rn": "div"}
+_RENAMED: dict[str, Callable[..., torch.Tensor]] = {
+    "nearbyint": torch.round,
+    "div_rn": torch.div,
+    "fmod": lambda a, b: torch.from_numpy(np.fmod(a.numpy(), b.numpy())),  # Torch's gives NaN where a / b overflows.
+    "logb": lambda x: torch.where(x.isfinite() & (x != 0), x.frexp().exponent - 1, x.abs().log2()),
+    "cyl_bessel_i0": torch.special.i0,
+    "cyl_bessel_i1": torch.special.i1,
+    "erfcx": torch.special.erfcx,
+    "normcdfinv": torch.special.ndtri,
+    **{name: getattr(torch.special, f"bessel_{name}") for name in ("j0", "j1", "y0", "y1")},
+}
 _LIBDEVICE = {
-    name: getattr(torch, _RENAMED.get(name, name))
+    name: _RENAMED.get(name) or getattr(torch, name)
     for name in re.findall(r"libdevice\.(\w+)", " ".join([*FUNCTIONS.values(), *map(str, OPS.values())]))
 }
 

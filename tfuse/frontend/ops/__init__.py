@@ -7,8 +7,19 @@ from typing import Any
 import torch
 
 from tfuse.frontend import torch_private
-from tfuse.frontend.ops import indexing, layout, pointwise, reductions  # noqa: F401 - they fill LOWERINGS
-from tfuse.frontend.ops.lowering import ELEMENTWISE, LOWERINGS
+from tfuse.frontend.ops import (  # noqa: F401 - they fill the tables
+    indexing,
+    interpolation,
+    layout,
+    padding,
+    pointwise,
+    pooling,
+    reductions,
+    sampling,
+    special,
+    strided,
+)
+from tfuse.frontend.ops.lowering import DECOMPOSITIONS, ELEMENTWISE, LOWERINGS
 from tfuse.frontend.torch_private import OpOverload
 
 aten = torch.ops.aten
@@ -47,8 +58,12 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.reflection_pad2d,
         aten.replication_pad1d,
         aten.replication_pad2d,
+        aten.dist,
+        aten.rrelu_with_noise_backward,
+        aten.tril_indices,
+        aten.triu_indices,
     )
-    table = {**torch_private.core_decompositions(), **more}
+    table = {**torch_private.core_decompositions(), **more, **DECOMPOSITIONS}
     return {
         op: f
         for op, f in table.items()

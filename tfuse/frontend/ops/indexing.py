@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from tfuse.frontend.ops.lowering import Context, Unsupported, lowers, wrap_dim
+from tfuse.frontend.ops.lowering import Context, Unsupported, decomposes, lowers, wide, wrap_dim
 from tfuse.frontend.ops.pointwise import Operand, apply, held
 from tfuse.graph.build import Scalar, broadcast_shape
-from tfuse.graph.extents import Shape
+from tfuse.graph.extents import Shape, product
 from tfuse.graph.node import Indexing, Node
 from tfuse.graph.pointwise import compute_dtype
 
@@ -48,6 +50,11 @@ def _index(c: Context, x: Node, indices: Sequence[Node | None], wrap: bool = Tru
 @lowers(aten.index_select.default, elementwise=False)
 def _index_select(c: Context, x: Node, dim: int, index: Node) -> Node:
     return c.reshape(_index(c, _with_a_dim(c, x), [*[None] * wrap_dim(dim, x), index], wrap=False), c.shape)
+
+
+@lowers(aten.take.default, elementwise=False)
+def _take(c: Context, x: Node, index: Node) -> Node:
+    return _index(c, c.reshape(x, (product(x.shape),)), [index])
 
 
 @lowers(aten.embedding.default, elementwise=False)
@@ -92,6 +99,14 @@ def _index_add(c: Context, x: Node, dim: int, index: Node, source: Node, alpha: 
     return c.reshape(_update(c, x, source, aligned, Indexing(dims, False, "add")), c.shape)
 
 
+@lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor, elementwise=False)
+def _index_fill(c: Context, x: Node, dim: int, index: Node, value: Operand) -> Node:
+    """Writes of one value cannot race."""
+    x = _with_a_dim(c, x)
+    aligned, dims, shape = _advanced(c, x, [*[None] * wrap_dim(dim, x), index])
+    return c.reshape(c.scatter(x, c.expand(held(c, value), shape), aligned, Indexing(dims, wrap=True)), c.shape)
+
+
 @lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce, elementwise=False)
 def _scatter(c: Context, x: Node, dim: int, index: Node, source: Operand, reduce: str | None = None) -> Node:
     if reduce not in (None, "add"):
@@ -115,10 +130,77 @@ lowers(aten.scatter_add.default, elementwise=False)(
 )
 
 
-@lowers(aten.scatter_reduce.two, elementwise=False)
-def _scatter_reduce(
-    c: Context, x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool = True
-) -> Node:
-    if reduce != "sum" or not include_self:
-        raise Unsupported("only a sum that includes the target has an atomic form")
-    return _scatter(c, x, dim, index, source, "add")
+def _reduced(add: Callable[[Tensor, Tensor], Tensor], x: Tensor, source: Tensor, reduce: str, own: bool) -> Tensor:
+    """`add` scatters a source into a target. Without `own`, an element that is hit leaves out its old value."""
+    if reduce not in ("sum", "mean"):
+        raise Unsupported("a GPU has no atomic product, and its atomic maximum and minimum drop NaN")
+    total = add(wide(x if own else torch.zeros_like(x)), wide(source))
+    if reduce == "sum" and own:
+        return total
+    hits = add(torch.zeros_like(x, dtype=torch.int32), torch.ones_like(source, dtype=torch.int32))
+    if reduce == "mean":
+        total = total.div((hits + int(own)).clamp(min=1), rounding_mode=None if x.is_floating_point() else "floor")
+    return torch.where(hits > 0, total, x)
+
+
+@decomposes(aten.scatter_reduce.two)
+def _scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Any:
+    return _reduced(lambda target, values: target.scatter_add(dim, index, values), x, source, reduce, include_self)
+
+
+@decomposes(aten.index_reduce.default)
+def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Any:
+    return _reduced(lambda target, values: target.index_add(dim, index, values), x, source, reduce, include_self)
+
+
+@decomposes(aten.put.default)
+def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return x.reshape(-1).index_put([index.reshape(-1)], source.reshape(-1), accumulate).view(x.shape)
+
+
+def _ranks(mask: Tensor) -> Tensor:
+    """How many true elements precede each. Rows are scanned side by side, and then their totals."""
+    rows = mask.reshape(-1, mask.shape[-1] if mask.dim() else 1).to(
+        torch.int32 if mask.numel() < 2**31 else torch.int64
+    )
+    totals = rows.sum(1, keepdim=True)
+    return (totals.cumsum(0) - totals + (rows.cumsum(1, dtype=rows.dtype) - rows)).view(mask.shape)
+
+
+@decomposes(aten.masked_scatter.default)
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    if not x.numel() or not source.numel():
+        raise Unsupported("it has nothing to take, and only checks that the mask asks for nothing")
+    return torch.where(mask, source.reshape(-1).take(torch.where(mask, _ranks(mask), 0)), x)
+
+
+@decomposes(aten.masked_scatter_backward.default)
+def _masked_scatter_backward(gradient: Tensor, mask: Tensor, shape: Sequence[int]) -> Tensor:
+    """What the mask leaves out goes to one more element, which is dropped."""
+    mask, count = mask.expand(gradient.shape), math.prod(shape)
+    if not mask.numel():
+        return gradient.new_zeros(shape)
+    return gradient.new_zeros(count + 1).put(torch.where(mask, _ranks(mask), count), gradient)[:-1].view(shape)
+
+
+@decomposes(aten.searchsorted)
+def _searchsorted(
+    rows: Tensor, values: Any, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
+) -> Tensor:
+    """A binary search, written out: from the highest, each bit of the result is kept if it passes only lesser ones."""
+    if not isinstance(values, Tensor):
+        values = rows.new_full((), values, dtype=torch.result_type(rows, values))
+    rows, count = rows if sorter is None else rows.gather(-1, sorter), rows.shape[-1]
+    found, step = torch.zeros_like(values, dtype=torch.int64), 1
+    while step * 2 <= count:
+        step *= 2
+    while step and count > 0:
+        at = (found + (step - 1)).clamp(max=count - 1)
+        probe = rows.take(at) if rows.dim() == 1 else rows.gather(-1, at)
+        beyond = probe > values if right or side == "right" else probe >= values
+        found, step = torch.where(beyond, found, at + 1), step // 2
+    return found
+
+
+decomposes(aten.bucketize)(lambda values, boundaries, **options: _searchsorted(boundaries, values, **options))

@@ -9,7 +9,7 @@ import torch
 
 from tfuse.frontend.ops.lowering import Context, lowers, wrap_dim
 from tfuse.frontend.ops.pointwise import held
-from tfuse.graph.extents import Extent, canonical, maximum, minimum
+from tfuse.graph.extents import Extent, canonical, floor_divide, maximum, minimum, product
 from tfuse.graph.node import Node
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -95,6 +95,18 @@ def _flip(c: Context, x: Node, dims: Sequence[int]) -> Node:
     for dim in (wrap_dim(dim, x) for dim in dims if x.shape):
         x = c.slice(x, dim, x.shape[dim] - 1, x.shape[dim], -1)
     return x
+
+
+@lowers(aten.roll.default)
+def _roll(c: Context, x: Node, shifts: Sequence[Extent], dims: Sequence[int] = ()) -> Node:
+    """A slice of the tensor laid twice end to end, so it is only a view."""
+    x = x if dims else c.reshape(x, (product(x.shape),))
+    for shift, dim in zip(shifts, (wrap_dim(dim, x) for dim in dims or [0]), strict=True):
+        before, (extent, *after) = x.shape[:dim], x.shape[dim:]
+        twice = c.expand(c.reshape(x, (*before, 1, extent, *after)), (*before, 2, extent, *after))
+        start = -shift - extent * floor_divide(-shift, extent)
+        x = c.slice(c.reshape(twice, (*before, canonical(2 * extent), *after)), dim, start, extent)
+    return c.reshape(x, c.shape)
 
 
 @lowers(aten.cat.default, prims.cat)

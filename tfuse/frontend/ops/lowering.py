@@ -1,4 +1,4 @@
-"""The table of ATen ops that become primitives directly, and what each is given to do so."""
+"""The tables of ATen ops that become primitives, directly or through other ops, and what each is given to do so."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from tfuse.frontend.torch_private import OpOverload, is_mutable
 from tfuse.graph.build import Builder
 from tfuse.graph.extents import Shape
 from tfuse.graph.node import Node, Origin
+from tfuse.graph.pointwise import compute_dtype
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}  # tfuse's own, where torch has none or a slower one
 ELEMENTWISE: set[Any] = set()  # ops with no fold or scatter in them, so cheap to compute again
 
 
@@ -46,7 +48,7 @@ def lowers(*ops: Any, elementwise: bool = True) -> Callable[[Function], Function
 
     def register(function: Function) -> Function:
         for op in ops:
-            overloads = [op] if isinstance(op, OpOverload) else _overloads(op)
+            overloads = functional_overloads(op)
             LOWERINGS.update(dict.fromkeys(overloads, function))
             ELEMENTWISE.update(overloads if elementwise else ())
         return function
@@ -54,7 +56,25 @@ def lowers(*ops: Any, elementwise: bool = True) -> Callable[[Function], Function
     return register
 
 
-def _overloads(packet: Any) -> list[Any]:
+def decomposes(*ops: Any) -> Callable[[Function], Function]:
+    """Registers a function of plain PyTorch with the op's signature. It runs on fake tensors, and mutates none."""
+
+    def register(function: Function) -> Function:
+        for op in ops:
+            DECOMPOSITIONS.update(dict.fromkeys(functional_overloads(op), function))
+        return function
+
+    return register
+
+
+def wide(x: torch.Tensor) -> torch.Tensor:
+    """In a decomposition: the tensor in the dtype that it is computed in."""
+    return x.to(compute_dtype(x.dtype))
+
+
+def functional_overloads(packet: Any) -> list[Any]:
+    if isinstance(packet, OpOverload):
+        return [packet]
     return [op for op in (getattr(packet, name) for name in packet.overloads()) if not is_mutable(op)]
 
 

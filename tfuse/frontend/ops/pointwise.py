@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import sympy
 import torch
 
-from tfuse.frontend.ops.lowering import Context, Unsupported, lowers
+from tfuse.frontend.ops.lowering import Context, Unsupported, decomposes, lowers, wide
 from tfuse.graph.build import Scalar
 from tfuse.graph.node import Node
 from tfuse.graph.pointwise import NARROW_FLOATS, OPS, compute_dtype
@@ -44,11 +45,14 @@ def _plain(op: str) -> Callable[..., Node]:
 
 
 for _name in OPS:
-    if _name not in ("add", "sub", "div", "pow", "where", "round", "random"):
+    if _name not in ("add", "sub", "div", "pow", "where", "round", "nextafter", "random"):
         lowers(*(getattr(space, _name) for space in (aten, prims) if hasattr(space, _name)))(_plain(_name))
 lowers(aten.__lshift__)(_plain("bitwise_left_shift"))
 lowers(aten.__rshift__)(_plain("bitwise_right_shift"))
 lowers(aten.round.default, prims.round)(_plain("round"))
+lowers(aten.special_modified_bessel_i0)(_plain("i0"))
+lowers(aten.special_modified_bessel_i1)(_plain("special_i1"))
+lowers(prims.erfcx)(_plain("special_erfcx"))
 lowers(torch.ops.tfuse.fast_exp)(_plain("fast_exp"))
 
 
@@ -129,6 +133,31 @@ def _clamp(c: Context, x: Node, min: Operand | None = None, max: Operand | None 
     return x if max is None else apply(c, "minimum", x, max)
 
 
+@lowers(aten.nextafter)
+def _nextafter(c: Context, a: Node, b: Node) -> Node:
+    if c.dtype in NARROW_FLOATS:
+        raise Unsupported("narrow floats are computed in float32, whose steps are others")
+    return apply(c, "nextafter", a, b)
+
+
+@lowers(aten.frexp.Tensor)
+def _frexp(c: Context, x: Node) -> list[Node]:
+    x = c.cast(x, compute_dtype(x.dtype))
+    exponent = c.map("add", c.map("logb", x), 1)
+    exponent = c.map("where", c.map("lt", c.map("abs", exponent), math.inf), exponent, 0)
+    # In two steps, since the whole power of two may not exist.
+    half = c.map("floor", c.map("mul", exponent, -0.5))
+    scaled = c.map("mul", x, c.map("exp2", half))
+    return [c.map("mul", scaled, c.map("exp2", c.map("neg", c.map("add", exponent, half)))), exponent]
+
+
+def _ignoring_nan(op: str, c: Context, a: Node, b: Node) -> Node:
+    a, b = held(c, a), held(c, b)
+    return c.map("where", c.map("ne", a, a), b, c.map("where", c.map("ne", b, b), a, c.map(op, a, b)))
+
+
+lowers(aten.fmax)(partial(_ignoring_nan, "maximum"))
+lowers(aten.fmin)(partial(_ignoring_nan, "minimum"))
 lowers(aten.clamp_max)(lambda c, x, most: _clamp(c, x, None, most))
 lowers(aten.relu)(lambda c, x: _clamp(c, x, 0))
 lowers(aten.isnan)(lambda c, x: c.map("ne", x, x))
@@ -149,6 +178,18 @@ def _sign(c: Context, x: Node) -> Node:
     if x.dtype == torch.bool:
         return x
     return c.map("sub", c.convert(c.map("gt", x, 0), x.dtype), c.convert(c.map("lt", x, 0), x.dtype))
+
+
+@lowers(aten.hardshrink_backward, aten.softshrink_backward)
+def _shrink_backward(c: Context, gradient: Node, x: Node, limit: Scalar) -> Node:
+    return _where(c, c.map("le", c.map("abs", x), held(c, limit, x.dtype)), 0, gradient)
+
+
+@decomposes(aten.soft_margin_loss_backward)
+def _soft_margin_loss_backward(gradient: torch.Tensor, x: torch.Tensor, target: torch.Tensor, reduction: int) -> Any:
+    """Torch's takes `sigmoid(u) - 1`, which cancels."""
+    slope = -wide(target) * torch.sigmoid(-wide(target) * x) * gradient
+    return slope / x.numel() if reduction == 1 else slope
 
 
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
@@ -203,9 +244,9 @@ def _cut(c: Context, x: Node) -> Node:
 
 
 _EMPTY = (aten.empty.memory_format, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty)
-lowers(*_EMPTY, aten.new_empty_strided, aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)(
-    lambda c, *_, **__: held(c, 0)
-)
+lowers(
+    *_EMPTY, aten.new_empty_strided, aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor
+)(lambda c, *_, **__: held(c, 0))
 lowers(aten.ones, aten.ones_like, aten.new_ones)(lambda c, *_, **__: held(c, 1))
 lowers(aten.scalar_tensor)(lambda c, value, **_: held(c, value))
 lowers(aten.full, aten.full_like, aten.fill)(lambda c, _, value, **__: held(c, value))

@@ -1,0 +1,63 @@
+"""The ops to which tracing gives other strides than eager does, each with a wrapper that gives eager's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tfuse.frontend.torch_private import hint_of, suggest_memory_format
+
+aten = torch.ops.aten
+
+
+def laid_out_like(like: Tensor, value: Tensor, **kwargs: Any) -> Tensor:
+    result: Tensor = aten.copy(torch.empty_like(like, **{"dtype": value.dtype, **kwargs}), value)
+    return result
+
+
+def _without_overlap(op: Any, base: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Eager gives these ops fresh memory when their base is expanded. Tracing alone would keep the overlap."""
+    overlaps = any(hint_of(stride) == 0 for stride in base.stride()) and not base.is_contiguous()
+    return op(base.contiguous(), *args, **kwargs) if overlaps else NotImplemented
+
+
+def _elementwise(op: Any, a: Tensor, b: Any) -> Any:
+    """Tracing lets a broadcast operand decide the order. It has the rule right for a comparison."""
+    contiguous = all(x.is_contiguous() for x in (a, b) if isinstance(x, Tensor))
+    return NotImplemented if contiguous else laid_out_like(torch.eq(a, b), op(a, b))
+
+
+def _like_the_first(op: Any, x: Tensor, *args: Any) -> Any:
+    return laid_out_like(x, op(x, *args))
+
+
+def _in_its_memory_format(op: Any, x: Tensor, *args: Any) -> Any:
+    return op(x, *args).contiguous(memory_format=suggest_memory_format(x))
+
+
+def _contiguous(op: Any, *args: Any, **kwargs: Any) -> Any:
+    first, *rest = op(*args, **kwargs)
+    return first.contiguous(), *rest
+
+
+def _on_the_cpu(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda op, x, *args: wrapper(op, x, *args) if x.is_cpu else NotImplemented
+
+
+def _each(wrapper: Callable[..., Any], *packets: Any) -> dict[Any, Callable[..., Any]]:
+    return {getattr(packet, "default", packet): wrapper for packet in packets}
+
+
+_PADS = (aten.reflection_pad2d, aten.reflection_pad3d, aten.replication_pad2d, aten.replication_pad3d)
+WRAPPERS = {
+    **_each(_without_overlap, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.copy),
+    **_each(_elementwise, aten.logical_and, aten.logical_or, aten.logical_xor, aten.heaviside, aten.logaddexp),
+    **_each(_elementwise, aten.floor_divide, aten.copysign.Tensor),
+    **_each(_like_the_first, aten.zero),
+    aten.ldexp.Tensor: lambda op, x, exponent: _elementwise(op, x, exponent.contiguous()),
+    **_each(_in_its_memory_format, aten.max_unpool2d, aten.channel_shuffle),
+    **_each(_on_the_cpu(_in_its_memory_format), *_PADS),
+    **_each(_contiguous, aten.nll_loss2d_forward),
+    **_each(_on_the_cpu(_contiguous), aten.log_sigmoid_forward),
+}
