@@ -14,7 +14,7 @@ import torch
 from tfuse.errors import Error
 from tfuse.frontend import torch_aot, torch_cudagraphs, torch_private
 from tfuse.frontend.attention import simplify_masks
-from tfuse.frontend.decompositions import early_decompositions
+from tfuse.frontend.decompositions import above_autograd, early_decompositions
 from tfuse.frontend.importer import import_graph
 from tfuse.frontend.library import rewrite_around_calls
 from tfuse.frontend.lines import line_of
@@ -93,9 +93,10 @@ def compile_module(
         return _Pass(plan, capture, options.cpu is None and plan.device.type == "cpu" and plan.launches > 0)
 
     rewrite = partial(rewrite_around_calls, options=options)
-    compiled, passes = torch_aot.compile_with_autograd(
-        module, inputs, compiler, _decompositions(options), rewrite, choose_saved, _cache_key(module, options)
-    )
+    with above_autograd(options):
+        compiled, passes = torch_aot.compile_with_autograd(
+            module, inputs, compiler, _decompositions(options), rewrite, choose_saved, _cache_key(module, options)
+        )
     if failures:  # AOTAutograd only logs a failure to compile backward.
         raise failures[0]
     return compiled, [own.plan for own in passes]

@@ -34,6 +34,7 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[
         distance[node] = min((distance[user] + 1 for user in node.users), default=50) if node in forward else 0
     overwritten = {node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
 
+    stored: dict[Node, bool] = {}
     network: nx.DiGraph[Any] = nx.DiGraph()
     network.add_nodes_from(["source", "sink"])
     for node in graph.nodes:
@@ -53,7 +54,9 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[
             node.meta["recompute"], checkpointed = CheckpointPolicy.MUST_SAVE, False
         if is_input or (node in forward and not checkpointed and not _may_recompute(node, readers, forward, era)):
             network.add_edge("source", (node, "in"))
-        size = _bytes(node) * (1 if in_memory or ops.is_view(node.target) else 2)
+        # A view is in memory if what it views is.
+        stored[node] = in_memory or (ops.is_view(node.target) and stored.get(node.all_input_nodes[0], True))
+        size = _bytes(node) * (1 if stored[node] else 2)
         size *= 1e6 if _base(node) in overwritten else 1 + DISTANCE_PENALTY * min(distance[node], 50)
         if checkpointed or size == math.inf:
             network.add_edge((node, "in"), (node, "out"))

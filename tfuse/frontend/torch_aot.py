@@ -121,6 +121,8 @@ def compile_with_autograd(
         stack.enter_context(torch._functorch.config.patch(settings))
         # Traced floats become kernel arguments as they are, so torch need not turn their arithmetic into CPU tensors.
         stack.enter_context(mock.patch.object(graph_compile, "tensorify_python_scalars", return_value=None))
+        # No plan overwrites a saved tensor, so backward may run again under `retain_graph`.
+        stack.enter_context(mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", return_value=[]))
         if cache_key is not None:
             stack.enter_context(_caching(cache_key))
         compiled: Callable[..., Any] = backend(module, inputs)  # type: ignore[arg-type]

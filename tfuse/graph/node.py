@@ -88,6 +88,8 @@ class Node:
         """The strides of the node's buffer, should it get one."""
         if self.strides is not None:
             return self.strides
+        if self.op == "scatter":
+            return self.args[0].layout
         like = next((arg for arg in self.args if arg.strides and len(arg.shape) == len(self.shape)), None)
         if like is None:
             return dense_strides(self.shape)

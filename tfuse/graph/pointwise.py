@@ -133,6 +133,7 @@ OPS = {
         f"1.0 / (1.0 + tl.exp2({{0}} * -{_LOG2_E}))", 12, doubles="1.0 / (1.0 + libdevice.exp({0} * -1.0))"
     ),
     "logb": _libdevice("logb", 10, jumps=True),
+    "exact_div": Op("libdevice.div_rn({0}, {1})", 12),
     "reaches": Op("({0} == {1}) | ({0} != {0})", 2, "{0} == {1}", predicate=True),
     "random": Op("", 24, "random_bits({0}, {1})"),
 }

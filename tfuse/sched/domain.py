@@ -19,7 +19,7 @@ from tfuse.graph.pointwise import OPS
 from tfuse.graph.variants import Variant
 from tfuse.sched import values
 from tfuse.sched.axes import Inference, ordered_axes, within_fold
-from tfuse.sched.fragment import Fragment, Output, target
+from tfuse.sched.fragment import Fragment, Output, target, window
 from tfuse.sched.monoids import MONOIDS
 from tfuse.sched.sums import simpler_sum
 from tfuse.sched.values import Buffer, Value
@@ -94,10 +94,11 @@ class _Puller:
     def store(self, output: Output, point: Point) -> Value:
         root = output.root
         value = self.run(self.read(Read(output.node, point)))
-        where, atomic = output.place(point, Index.divmod), None
+        where, atomic = point, None
         if root.op == "scatter":
             found = [self.run(self.read(broadcast(index, point))) for index in root.args[2:]]
-            where, atomic = self.indexed(root, root.attr, root.args[2:], found, point), root.attr.combine
+            where, atomic = self.indexed(window(root), root.attr, root.args[2:], found, point), root.attr.combine
+        where = output.place(where, Index.divmod)
         address = offset(where, self.variant.shape(target(root).layout))
         buffer = self.fragment.buffer(target(root), self.variant)
         return values.store(buffer, address, value, point_axes(point), point_guards(where), atomic)

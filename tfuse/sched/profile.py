@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from functools import lru_cache
 from typing import NamedTuple
 
 from tfuse.graph.extents import divisibility, hint
@@ -15,7 +16,7 @@ from tfuse.graph.pointwise import OPS
 from tfuse.sched.device import VECTOR_BYTES
 from tfuse.sched.domain import Domain
 from tfuse.sched.nest import Block, Nest
-from tfuse.sched.values import Buffer, Value
+from tfuse.sched.values import Buffer, Value, in_order
 
 Names = tuple[str, ...]
 SCATTERED = 1 << 30  # the stride of an address that depends on loaded values
@@ -153,13 +154,21 @@ def stride(index: Index, axis: Axis) -> tuple[int, int]:
         if atom == axis:
             step += hint(coefficient)
         elif isinstance(atom, Loaded) and axis in atom.value.axes:
-            return SCATTERED, 1
+            if _needs_a_load(atom.value):
+                return SCATTERED, 1
+            # Coordinates that are computed from positions, as a resampling's are, lie near their neighbours'.
+            step, run = step + hint(coefficient), 1
         elif isinstance(atom, Div | Mod) and axis in atom.operand.axes:
             inner, inner_run = stride(atom.operand, axis)
             aligned = math.gcd(inner_run, _alignment(atom.operand, axis), divisibility(atom.divisor))
             run = min(run, aligned if inner == 1 else 1)
             step += hint(coefficient) * (inner if isinstance(atom, Mod) else inner // max(hint(atom.divisor), 1))
     return step, run
+
+
+@lru_cache(maxsize=1 << 12)
+def _needs_a_load(value: Value) -> bool:
+    return any(needed.op == "load" for needed in in_order([value]))
 
 
 def _alignment(index: Index, axis: Axis) -> int:
@@ -227,7 +236,7 @@ def _phases(nest: Nest, steps: list[tuple[Value, tuple[Axis, ...]]]) -> list[Pha
             words = value.dtype.itemsize / 4
             if value.op == "load" and start <= position:
                 live[names] += max(value.buffer.dtype.itemsize / 4, 0.5)
-                waits = max(waits, 1 + any(needed.op == "checked" for needed in value.needs))
+                waits = max(waits, 1 + any(needed.op == "checked" and _needs_a_load(needed) for needed in value.needs))
                 streams |= value.axes.issuperset((*nest.grid, *loops))
             elif first < start or value.op == "state":
                 live[names] += words

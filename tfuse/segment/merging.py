@@ -22,7 +22,7 @@ from tfuse.graph.extents import hint, product
 from tfuse.graph.node import Graph, Node
 from tfuse.sched.fragment import Fragment, operands, target
 from tfuse.sched.profile import footprints
-from tfuse.segment.groups import Group, Partition, needs_of
+from tfuse.segment.groups import Group, Partition, needs_of, outliving
 from tfuse.segment.pricing import Part, Pricer, bytes_moved, predicted_seconds
 from tfuse.segment.seeds import initially_stored, is_free
 
@@ -57,6 +57,7 @@ class Search:
         self._queue: list[tuple[float, int, Move]] = []
         self._serial = itertools.count()
         self.stored = given | initially_stored(graph.dag.subgraph(nodes) if given else graph.dag, nodes, pinned)
+        self.stored |= outliving(graph, nodes, self.stored)
         seeds: dict[Node, list[Node]] = {}
         for node in nodes:
             if node.op == "call":

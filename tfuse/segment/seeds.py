@@ -10,9 +10,10 @@ import networkx as nx
 
 from tfuse.graph.extents import product
 from tfuse.graph.node import VIEWS, Node
-from tfuse.graph.pointwise import CONVERSIONS
+from tfuse.graph.pointwise import CONVERSIONS, OPS
 
 MAX_SEED_NODES = 150
+MAX_POSITION_COST = 4  # up to `floor`; no division and no special function
 
 
 def is_free(node: Node) -> bool:
@@ -24,13 +25,23 @@ def is_free(node: Node) -> bool:
     return node.op in VIEWS or node.op in ("constant", "iota") or _is_tuple(node)
 
 
+def _of_positions(nodes: list[Node]) -> set[Node]:
+    """Cheap arithmetic on coordinates alone, as in a mask or the taps of a filter. It loads nothing."""
+    found: set[Node] = set()
+    for node in nodes:
+        cheap = node.op == "map" and (node.attr in CONVERSIONS or OPS[node.attr].cost <= MAX_POSITION_COST)
+        if (cheap or node.op in (*VIEWS, "constant", "iota")) and found.issuperset(node.args):
+            found.add(node)
+    return found
+
+
 def _is_tuple(node: Node) -> bool:
     return node.op == "fold" and node.attr[0] not in ("add", "mul", "maximum", "minimum")
 
 
 def initially_stored(dag: "nx.DiGraph[Node]", nodes: list[Node], pinned: set[Node]) -> set[Node]:
     """Of the nodes, which are in topological order, those that start with a buffer."""
-    stored = set()
+    stored, positional = set(), _of_positions(nodes)
     # For each node, the segments that compute with its value, or None if one of them reads it unevenly.
     homes: dict[Node, set[Node] | None] = {}
     sizes: Counter[Node] = Counter()
@@ -42,7 +53,7 @@ def initially_stored(dag: "nx.DiGraph[Node]", nodes: list[Node], pinned: set[Nod
             found = found | theirs if found is not None and theirs and (even or user.op in ("fold", "scan")) else None
         if node.op == "part" and node not in pinned:
             found = None
-        if node not in pinned and is_free(node):
+        if node not in pinned and (is_free(node) or node in positional):
             homes[node] = {node} if _is_tuple(node) else found
             continue
         # A narrowing cast is where a cut costs least, so the model gets to decide on it.

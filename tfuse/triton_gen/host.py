@@ -41,6 +41,7 @@ class Host:
         self.constants: list[Any] = []
         self.texts: list[str] = []  # of each step
         self._names: dict[Node, str] = {}
+        self._unread = {node for node in graph.nodes if not graph.dag.out_degree(node)}
         lines = self._unpack(graph)
         kept = {_home(output) for output in graph.outputs if isinstance(output, Node)}
         last_use = {_home(node): n for n, step in enumerate(steps) for node in (*step.roots, *_used(step))}
@@ -102,7 +103,7 @@ class Host:
             if root.attr.is_tensor:
                 # PyTorch's kernels do not always give the strides that were traced.
                 strides = as_tuple(map(python, root.layout))
-                as_it_is = call.kind == "no_op" or call.transfer == "starts" or not root.shape
+                as_it_is = call.kind == "no_op" or call.transfer == "starts" or not root.shape or root in self._unread
                 checked = value if as_it_is else f"conform({value}, {strides})"
                 lines.append(f"{self._name(root)} = {checked}")
         return lines + ["del result"] * (not simple)
