@@ -14,6 +14,7 @@ import torch
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import DEFAULT_HINT
+from tfuse.graph.invariance import invariant
 from tfuse.graph.node import Graph, Node
 from tfuse.graph.rewrite import simplify
 from tfuse.graph.variants import inner_class, inner_symbols, outer_class
@@ -71,7 +72,7 @@ class Plan:
     """How tfuse runs one graph."""
 
     def __init__(self, graph: Graph, settings: Settings) -> None:
-        self._graph, self._settings = simplify(graph), settings
+        self._graph, self._settings = simplify(invariant(graph) if settings.batch_invariant else graph), settings
         devices = [node.device for node in self._graph.nodes] or [torch.device("cpu")]
         self.device: torch.device = next((device for device in devices if device.type == "cuda"), devices[0])
         inner = inner_symbols(self._graph)

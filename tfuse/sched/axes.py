@@ -16,6 +16,7 @@ from tfuse.errors import ScheduleError
 from tfuse.graph.coordinates import ORIGIN, Coordinate, Point, Read, broadcast, point_axes, reads
 from tfuse.graph.extents import Extent, exact_quotient, hint, known_le
 from tfuse.graph.index import ZERO, Axis, Index, Loaded, substitute_guards
+from tfuse.graph.invariance import PAIRWISE
 from tfuse.graph.node import Node
 from tfuse.graph.variants import Variant
 from tfuse.sched.fragment import Fragment, Output
@@ -32,7 +33,7 @@ class Inference:
         self._serial = itertools.count()
         self._replaced: dict[Axis, Index] = {}
         self._apart: dict[Axis, set[Axis]] = defaultdict(set)
-        self._whole: set[Axis] = set()  # scanned, so never refined
+        self._whole: set[Axis] = set()  # scanned or folded pairwise, so never refined
         self._loaded: dict[Axis, Point] = {}  # stand-ins for gathered coordinates, and where they are read
         self._points: dict[Node, list[Point]] = defaultdict(list)
 
@@ -84,6 +85,7 @@ class Inference:
                 if node not in self.folded:
                     self.folded[node] = self._fresh_point(node.args[0], node.attr[1])
                 bound = self.resolve_point(self.folded[node])
+                self._whole |= point_axes(bound) if node.attr[0].startswith(PAIRWISE) else set()
                 self._keep_apart(point_axes(bound), point_axes(bound) | self._free_axes(point))
                 return [broadcast(arg, within_fold(node, point, bound)) for arg in node.args]
             case "scan":

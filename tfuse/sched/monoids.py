@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from tfuse.graph.invariance import PAIRWISE
 from tfuse.sched.values import Value, apply, const, is_const
 
 State = tuple[Value, ...]
@@ -23,10 +24,14 @@ class Monoid(NamedTuple):
     reduce: Callable[[State, Reduce], State]  # joins many states at once, in fewer steps than `combine` takes
 
 
+def is_pairwise(fold: Value) -> bool:
+    return bool(fold.arg.startswith(PAIRWISE))
+
+
 def identity(op: str, dtype: torch.dtype) -> Value:
     """The element that pointwise `op` leaves every other unchanged with."""
-    if op in ("add", "mul"):
-        return const(op == "mul", dtype)
+    if op.removeprefix(PAIRWISE) in ("add", "mul"):
+        return const(op.endswith("mul"), dtype)
     if dtype == torch.bool:
         return const(op == "minimum", dtype)
     if dtype.is_floating_point:
@@ -38,7 +43,7 @@ def _plain(op: str) -> Monoid:
     return Monoid(
         lift=lambda x: (x,),
         identity=lambda like: (identity(op, like[0].dtype),),
-        combine=lambda a, b: (apply(op, a[0], b[0]),),
+        combine=lambda a, b: (apply(op.removeprefix(PAIRWISE), a[0], b[0]),),
         reduce=lambda state, reduce: (reduce(op, state[0]),),
     )
 
@@ -130,7 +135,7 @@ def _weighted(centred: bool) -> Monoid:
 
 
 MONOIDS = {
-    **{op: _plain(op) for op in ("add", "mul", "maximum", "minimum")},
+    **{op: _plain(op) for op in ("add", "mul", "maximum", "minimum", f"{PAIRWISE}add", f"{PAIRWISE}mul")},
     "argmax": _arg("maximum"),
     "argmin": _arg("minimum"),
     # (count, mean, sum of squared distances from the mean), joined as Chan, Golub and LeVeque do.

@@ -11,7 +11,7 @@ from tfuse.graph.index import Axis, Index, Loaded
 from tfuse.sched import values
 from tfuse.sched.device import VECTOR_BYTES
 from tfuse.sched.domain import Domain
-from tfuse.sched.monoids import MONOIDS, State
+from tfuse.sched.monoids import MONOIDS, State, is_pairwise
 from tfuse.sched.values import Value
 
 
@@ -62,7 +62,7 @@ def _check_binders(domain: Domain, axis: Axis, rows: frozenset[Axis]) -> None:
     """One lane stands for another column in each row, so nothing may join or share columns across rows."""
     for value in (*domain.folds, *domain.stores):
         spanned = value.axes | value.over
-        if value.op == "scan" and axis in value.over:
-            raise ScheduleError(f"cannot peel {axis.name!r}: a scan runs along it")
+        if axis in value.over and value.op != "store" and (value.op == "scan" or is_pairwise(value)):
+            raise ScheduleError(f"cannot peel {axis.name!r}: a scan or a batch-invariant sum needs it in order")
         if axis in spanned and (not rows <= spanned if axis in value.over else rows & value.over):
             raise ScheduleError(f"cannot peel {axis.name!r}: a fold or a store needs the same columns of every row")

@@ -19,6 +19,7 @@ from tfuse.sched.arrangement import arrangements
 from tfuse.sched.cost import Cost, cost_of
 from tfuse.sched.device import WARP, Device
 from tfuse.sched.domain import Domain
+from tfuse.sched.monoids import is_pairwise
 from tfuse.sched.nest import Nest, lower
 from tfuse.sched.profile import footprints
 from tfuse.sched.schedule import Schedule
@@ -119,6 +120,8 @@ def structures(whole: Domain, device: Device) -> Iterator[Structure]:
             if leaf.axis.extent == 1 or leaf.axis == domain.edge:
                 kinds[-1] = leaf.axis
                 options[leaf.axis] = ["grid" if leaf.axis.extent == 1 else "edge"]
+            elif any(is_pairwise(fold) and fold.over & leaf.roots for fold in domain.folds):
+                options[folds] = _pairwise_modes(leaf.axis, device)
             elif folds:
                 options[folds] = _fold_modes(members, scanned, device)
             else:
@@ -154,6 +157,13 @@ def _fold_modes(axes: list[Axis], scanned: bool, device: Device) -> list[Mode]:
         if not scanned and not axes[0].name.startswith("share"):
             modes.append("shared")
     return modes
+
+
+def _pairwise_modes(axis: Axis, device: Device) -> list[Mode]:
+    size = bounds(axis.extent)[1]
+    if size > device.max_tile:
+        return ["spread"]
+    return ["resident"] if size <= WARP or axis.name.startswith("share") else ["resident", "spread"]
 
 
 def _parallel_modes(domain: Domain, axis: Axis, roots: frozenset[Axis], switched: set[Axis]) -> list[Mode]:

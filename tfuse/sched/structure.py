@@ -20,8 +20,8 @@ from tfuse.sched.profile import Profile, footprints, profile
 from tfuse.sched.schedule import Schedule
 
 # grid: grid x lane.  resident: [unroll x] lane.  loop: loop x lane.  shared: loop x grid x lane.
-# edge: lanes that never meet the body's, and so add nothing to the tile.
-Mode = Literal["grid", "resident", "tiled", "unroll", "loop", "shared", "edge"]
+# spread: a fold as grid x lane.  edge: lanes that never meet the body's, and so add nothing to the tile.
+Mode = Literal["grid", "resident", "tiled", "unroll", "loop", "shared", "spread", "edge"]
 
 # A smaller gain is below what the model can tell, and chasing it only leads to unusual tiles.
 LEAST_GAIN, LEAST_GAIN_IN_LAUNCHES = 0.006, 0.08
@@ -60,16 +60,19 @@ class Structure:
         tiled = [n for n, mode in enumerate(modes) if mode == "tiled" and self.sizes[n] >= 128][-1:]
         self.modes = ["resident" if mode == "tiled" and n not in tiled else mode for n, mode in enumerate(modes)]
         self.free = [
-            n for n, mode in enumerate(self.modes) if mode in ("grid", "loop", "shared") and self.axes[n].extent != 1
+            n
+            for n, mode in enumerate(self.modes)
+            if mode in ("grid", "loop", "shared", "spread") and self.axes[n].extent != 1
         ]
-        self.looped = [n for n in self.free if self.modes[n] != "grid"]
+        self.looped = [n for n in self.free if self.modes[n] in ("loop", "shared")]
+        self.narrowest = [2 if mode == "spread" else 1 for mode in self.modes]
         self.widest = [power_of_two(int(min(bounds(axis.extent)[1], device.max_tile))) for axis in self.axes]
         self._profile: Profile | None = None
         self._finishing = self._each_share = 0.0
         self._estimates: dict[Tiling, float] = {}
 
     def seed(self) -> Tiling:
-        lanes = [1] * len(self.axes)
+        lanes = self.narrowest.copy()
         for n, mode in enumerate(self.modes):
             if mode in ("resident", "tiled"):
                 lanes[n] = self.widest[n] if mode == "resident" else unrolling(int(bounds(self.axes[n].extent)[1]))[1]
@@ -143,7 +146,7 @@ class Structure:
                 schedule = schedule.split(f"{name}.outer", 2 if typical else shares[n])
                 schedule = schedule.parallelize(f"{name}.outer.inner", "grid")
             elif mode != "loop":
-                schedule = schedule.parallelize(f"{name}.outer", "grid" if mode == "grid" else "unroll")
+                schedule = schedule.parallelize(f"{name}.outer", "unroll" if mode == "tiled" else "grid")
         if tiling.stages > 1 and (loop := self._pipelined(self.extents(tiling))):
             schedule = schedule.pipeline(loop, tiling.stages)
         if tiling.unswitch and (switch := self._switch()):
@@ -176,7 +179,9 @@ class Structure:
         moves += [{a: 2, b: 0.5} for a, b in itertools.permutations(self.free, 2)]
         for move in [{}, *moves]:
             lanes = tuple(int(count * move.get(n, 1)) for n, count in enumerate(tiling.lanes))
-            if math.prod(lanes) <= self.device.max_tile and all(1 <= lanes[n] <= self.widest[n] for n in move):
+            if math.prod(lanes) <= self.device.max_tile and all(
+                self.narrowest[n] <= lanes[n] <= self.widest[n] for n in move
+            ):
                 scales = (2, 0.5) if not move else {1, math.prod(move.values())}
                 for warps in (int(tiling.warps * scale) for scale in scales):
                     if 1 <= warps <= 32:

@@ -15,7 +15,7 @@ from tfuse.graph.extents import Extent, bounds, dense_strides, maximum, product
 from tfuse.graph.index import ALWAYS, NEVER, ZERO, Axis, Guards, Index, Loaded, conjunction, guard
 from tfuse.sched import values
 from tfuse.sched.domain import Domain
-from tfuse.sched.monoids import MONOIDS, Reduce, State, identity
+from tfuse.sched.monoids import MONOIDS, Reduce, State, identity, is_pairwise
 from tfuse.sched.schedule import MAX_LANES, MAX_UNROLL, Leaf, Role, Schedule
 from tfuse.sched.values import Buffer, Value
 
@@ -125,6 +125,9 @@ class _Tiler:
         state = tuple(self.new[source] for source in fold.sources)
         loops, lanes = self.parts(fold.over, "loop"), self.parts(fold.over, "lane")
         before = self.parts(fold.over, "unroll")
+        for axis in fold.over if is_pairwise(fold) else ():
+            if not self.in_order(axis, "grid") or (not lanes and self.parts(fold.over)):
+                raise ScheduleError(f"a batch-invariant sum along {axis.name!r} needs lanes, or a grid around lanes")
         if not loops:
             whole = not self.parts(fold.over, "grid")
             count = product(axis.extent for axis in fold.over) if whole else None
@@ -138,12 +141,17 @@ class _Tiler:
         state = tuple(values.part(carry, position) for position in range(len(state)))
         return monoid.reduce(state, _reducer(lanes - before, ALWAYS)) if lanes - before else state
 
+    def in_order(self, axis: Axis, role: Role) -> bool:
+        """Whether the axis is one run of lanes after another, along one leaf with this role."""
+        outer, lanes = (self.parts(frozenset([axis]), own) for own in (role, "lane"))
+        width = product(lane.extent for lane in lanes)
+        expected = Index.sum([*((Index.of(a), width) for a in outer), *((Index.of(a), 1) for a in lanes)])
+        return len(outer) <= 1 and len(lanes) <= 1 and self.coordinates[axis] == expected
+
     def scan(self, scan: Value) -> Value:
         (axis,) = scan.over
         loops, lanes = self.parts(scan.over, "loop"), self.parts(scan.over, "lane")
-        width = product(lane.extent for lane in lanes)
-        in_order = Index.sum([*((Index.of(a), width) for a in loops), *((Index.of(a), 1) for a in lanes)])
-        if len(loops) > 1 or len(lanes) > 1 or self.coordinates[axis] != in_order:
+        if not self.in_order(axis, "loop"):
             raise ScheduleError(f"the scan along {axis.name!r} needs a loop, lanes, or a loop around lanes")
         source = self.new[scan.sources[0]]
         return Value("scan", scan.dtype, scan.arg, (source,), over=loops | lanes) if loops | lanes else source

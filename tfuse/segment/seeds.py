@@ -9,6 +9,7 @@ from collections import Counter
 import networkx as nx
 
 from tfuse.graph.extents import product
+from tfuse.graph.invariance import PAIRWISE
 from tfuse.graph.node import VIEWS, Node
 from tfuse.graph.pointwise import CONVERSIONS, OPS
 
@@ -36,7 +37,7 @@ def _of_positions(nodes: list[Node]) -> set[Node]:
 
 
 def _is_tuple(node: Node) -> bool:
-    return node.op == "fold" and node.attr[0] not in ("add", "mul", "maximum", "minimum")
+    return node.op == "fold" and node.attr[0].removeprefix(PAIRWISE) not in ("add", "mul", "maximum", "minimum")
 
 
 def initially_stored(dag: "nx.DiGraph[Node]", nodes: list[Node], pinned: set[Node]) -> set[Node]:

@@ -13,6 +13,7 @@ import torch
 
 from tfuse.graph.extents import canonical, hint, product
 from tfuse.graph.index import ALWAYS, NEVER, Atom, Axis, Div, Guards, Index, Loaded
+from tfuse.graph.invariance import PAIRWISE
 from tfuse.graph.pointwise import OPS
 from tfuse.sched.monoids import MONOIDS, identity
 from tfuse.sched.nest import Block, Nest, accumulator
@@ -306,6 +307,10 @@ class Printer:
     def reduce(self, value: Value, source: Term, over: frozenset[Axis]) -> Term:
         text, lanes = self.expanded(source, over)
         assert lanes is not None
+        if value.arg.startswith(PAIRWISE):
+            return self.pairwise(
+                Term(text, lanes), next(iter(over)), combiner(value.arg.removeprefix(PAIRWISE), value.dtype)
+            )
         present = [axis for axis in self.nest.lanes if axis in lanes]
         folded = [axis for axis in present if axis in over]
         if len(folded) > 1 and present[present.index(folded[0]) :][: len(folded)] == folded:
@@ -319,6 +324,15 @@ class Printer:
             else:
                 text = f"tl.reduce({text}, {dim}, {combiner(value.arg, value.dtype)}, keep_dims=True)"
         return Term(text, lanes - over)
+
+    def pairwise(self, tile: Term, axis: Axis, join: str) -> Term:
+        """Two elements have only one order, however Triton deals the tile to threads."""
+        shape, dim = self.shape(tile.lanes), self.dims[axis]
+        while shape[dim] > 1:
+            shape[dim] //= 2
+            pairs = f"tl.reshape({tile.text}, {[*shape[: dim + 1], 2, *shape[dim + 1 :]]})"
+            tile = self.variable("pairs", tile._replace(text=f"tl.reduce({pairs}, {dim + 1}, {join})"))
+        return Term(tile.text, tile.lanes and tile.lanes - {axis})
 
     def scan(self, value: Value, source: Term) -> Term:
         running = total = source

@@ -1,0 +1,48 @@
+"""With `batch_invariant`, a row's bits do not depend on how many rows came with it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import DEVICE, check, kernels, meta, param, rand
+
+import tfuse
+
+PROGRAMS = {
+    "sum": lambda x: x.float().sum(1),
+    "softmax": lambda x: x.float().softmax(1),
+    "norms": lambda x: F.rms_norm(F.layer_norm(x * 1.1 + x.flip(1), x.shape[1:]).tanh(), x.shape[1:]),
+    "two dimensions": lambda x: x.float().unflatten(1, (5, -1)).var((1, 2)),
+    "entropy": lambda x: (x.float().softmax(1) * x.float().log_softmax(1)).sum(1),
+}
+ROWS, WIDTHS = ((1, 7, 3000), (130, 40000)) if DEVICE == "cuda" else ((1, 3), (45,))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("width", WIDTHS)
+def test_rows_keep_their_bits_whatever_the_batch_and_the_tiles(name, width, request):
+    x = rand(ROWS[-1], width, dtype=torch.bfloat16)
+    results = [tfuse.fuse(PROGRAMS[name], batch_invariant=True)(x[:rows])[0] for rows in ROWS]
+    if width < 1000:
+        request.getfixturevalue("tiny_device")
+        results.append(tfuse.fuse(PROGRAMS[name], batch_invariant=True)(x[:2])[0])
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+def test_invariant_results_match_eager():
+    def fn(x, w):
+        return F.layer_norm(x, (37,), w).softmax(1), x.prod(0), x[:0].sum(0)
+
+    check(fn, param(6, 37), param(37), batch_invariant=True)
+
+
+def test_a_schedule_that_would_change_the_order_is_refused():
+    def looped(segment):
+        return segment.schedule.reset().split("j", 8).parallelize("j.inner", "lane")
+
+    with pytest.raises(tfuse.ScheduleError, match="batch-invariant sum along 'j'"):
+        tfuse.fuse(lambda x: x.sum(1), batch_invariant=True, schedule=looped)(rand(4, 64))
+
+
+def test_an_invariant_norm_is_still_one_pass():
+    (plan,) = tfuse.explain(lambda x: F.layer_norm(x, (4096,)), meta(8192, 4096), batch_invariant=True).plans
+    assert [segment.bytes for segment in kernels(plan)] == [2 * 2 * 8192 * 4096]

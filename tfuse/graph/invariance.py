@@ -1,0 +1,70 @@
+"""The `batch_invariant` option: a graph whose bits depend on neither its cuts nor its schedules.
+
+The number of rows changes both, so neither may show in a result. Each sum becomes a balanced tree
+over one dimension's positions, which a tile of any size and any number of launches can follow.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from tfuse.graph.build import Builder
+from tfuse.graph.extents import product
+from tfuse.graph.node import Graph, Node
+
+PAIRWISE = "pairwise_"  # before the name of a monoid that joins neighbours first
+
+
+def invariant(graph: Graph) -> Graph:
+    new: dict[Node, Node] = {}
+    parts: dict[Node, list[Node]] = {}
+    for old in graph.nodes:
+        if old.op == "input":
+            new[old] = old
+            continue
+        # As a value that two passes compute, it is not rounded where it crosses a cut.
+        node = replace(old, args=tuple(new[arg] for arg in old.args), origin=old.origin._replace(recomputed=True))
+        if node.op == "map" and node.attr == "div":
+            node = replace(node, attr="exact_div")
+        elif node.op == "part" and old.args[0] in parts:
+            node = parts[old.args[0]][node.attr]
+        elif node.op == "fold" and node.attr[0] in ("moments", "exponentials"):
+            parts[old] = _in_two_sweeps(node)
+        elif node.op == "fold" and node.attr[0] in ("add", "mul") and node.dtype.is_floating_point:
+            node = _pairwise(node, node.attr[0], node.args[0])
+        new[old] = node
+
+    def renamed(value: Any) -> Any:
+        return new.get(value, value) if isinstance(value, Node) else value
+
+    defined = {symbol: renamed(node) for symbol, node in graph.defined.items()}
+    outputs, effects = map(renamed, graph.outputs), map(renamed, graph.effects)
+    return Graph(graph.inputs, outputs, effects, defined, graph.hints, graph.inputs_may_move)
+
+
+def _pairwise(fold: Node, op: str, x: Node) -> Node:
+    for dim in reversed(fold.attr[1]):
+        x = replace(Builder(fold.device, fold.origin).fold(PAIRWISE + op, [x], [dim]), serial=fold.serial)
+    return x
+
+
+def _in_two_sweeps(fold: Node) -> list[Node]:
+    """The parts of a fold over tuples, whose one-sweep forms depend on the tile."""
+    (x,), (name, dims), build = fold.args, fold.attr, Builder(fold.device, fold.origin)
+
+    def made(node: Node) -> Node:
+        return replace(node, serial=fold.serial)
+
+    def apply(op: str, *operands: Any) -> Node:
+        return made(build.map(op, *operands))
+
+    if name == "exponentials":
+        shift = apply("maximum", made(build.fold("maximum", [x], dims)), torch.finfo(x.dtype).min)
+        return [shift, _pairwise(fold, "add", apply("fast_exp", apply("sub", x, shift)))]
+    count = made(build.constant(product(x.shape[dim] for dim in dims), x.dtype))
+    mean = apply("exact_div", _pairwise(fold, "add", x), apply("maximum", count, 1))
+    gap = apply("sub", x, mean)
+    return [made(build.expand(count, fold.shape)), mean, _pairwise(fold, "add", apply("mul", gap, gap))]
