@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 FORMAT = 1
 
 COPY = "copy"
-BACKENDS = ("tfuse", "eager", "inductor", "inductor-tuned", COPY)
+BACKENDS = ("tfuse", "tfuse-tuned", "eager", "inductor", "inductor-tuned", COPY)
 
 Record = TypeVar("Record")
 

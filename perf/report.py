@@ -17,6 +17,8 @@ from perf.records import BACKENDS, COPY, Result
 
 _STYLES = {"broke": "red", "slower": "red", "worse": "red", "differs": "red", "faster": "green", "better": "green"}
 
+ASIDE = {"sweep", "control"}  # families that count towards no mean
+
 
 def new_console(stderr: bool = False) -> Console:
     """Names and messages are printed as they are, and a log's lines are not cut to a terminal's width."""
@@ -59,9 +61,9 @@ def print_standing(run: Run, console: Console, markdown: bool = False) -> None:
     families: dict[str, list[str]] = {}
     for name, result in run.of(COPY).items():
         families.setdefault(result.family, []).append(name)
-    together = [name for family, names in families.items() if family != "sweep" for name in names]
-    if len(families.keys() - {"sweep"}) > 1:
-        families["all but the sweep" if "sweep" in families else "all"] = together
+    together = [name for family, names in families.items() if family not in ASIDE for name in names]
+    if len(families.keys() - ASIDE) > 1:
+        families["all but the sweep and controls" if families.keys() & ASIDE else "all"] = together
     backends = [backend for backend in BACKENDS if backend != COPY and run.of(backend)]
     if not families or not backends:
         return

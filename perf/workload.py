@@ -24,6 +24,8 @@ class Workload:
     train: bool = False  # a call is forward and backward
     linear: bool = False  # backward reads none of the inputs, so the copy leaves them out
     dynamic: bool = False  # compiled for symbolic shapes
+    standalone: bool = False  # tfuse compiles it with `tfuse.fuse`
+    cudagraphs: bool = False  # compiled in the mode that replays CUDA graphs
     bytes: int | None = None  # the least traffic, where it is not every input and output once
     model: bool = False  # a whole model: its graph may break, and no copy stands beside it
     # For a random function: from a call's outputs and gradients, the function with that call's draws fixed.

@@ -5,6 +5,7 @@ const DATA = JSON.parse(document.getElementById("data").textContent);
 
 const BACKENDS = {
   tfuse: { title: "tfuse", color: "#1d5fd1", symbol: "circle" },
+  "tfuse-tuned": { title: "tfuse max-autotune", color: "#12a0a8", symbol: "circle-open" },
   inductor: { title: "Inductor", color: "#e08a1e", symbol: "diamond" },
   "inductor-tuned": { title: "Inductor max-autotune", color: "#a8438f", symbol: "square" },
   eager: { title: "Eager", color: "#8a94a3", symbol: "triangle-up" },
@@ -35,7 +36,7 @@ const own = (run, name, backend = "tfuse") => run.workloads.get(name)?.results.g
 const shiftsOf = (run) => DATA.shifts.filter((shift) => DATA.runs[shift.first].environment === run.environment);
 
 /** The workloads that have a copy beside them and count towards the headline: no models and no sweep. */
-const judged = (run) => [...run.workloads.values()].filter((each) => !each.sweep && each.family !== "model");
+const judged = (run) => [...run.workloads.values()].filter((each) => !each.sweep && !["model", "control"].includes(each.family));
 
 /** Peers do not change with tfuse, so a run that skipped one borrows it from another run of its series. */
 function lookUp(run, name, backend) {

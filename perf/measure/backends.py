@@ -12,15 +12,17 @@ import torch._dynamo
 import torch._inductor.config
 from torch._inductor.utils import clear_caches
 
+import tfuse
 from perf.workload import Function, Workload
 
 COMPILERS: dict[str, dict[str, Any]] = {
     "tfuse": {"backend": "tfuse"},
+    "tfuse-tuned": {"backend": "tfuse", "mode": "max-autotune-no-cudagraphs"},
     "inductor": {},
     "inductor-tuned": {"mode": "max-autotune-no-cudagraphs"},
 }
 # These choose among kernels by timing them, which goes wrong while other processes use the GPU.
-SELF_TUNING = ("inductor", "inductor-tuned")
+SELF_TUNING = ("tfuse-tuned", "inductor", "inductor-tuned")
 
 _serial = itertools.count()
 
@@ -46,11 +48,16 @@ def compiled(workload: Workload, backend: str) -> Function:
     fn = workload.fn
     if backend not in COMPILERS:
         return fn
+    settings = COMPILERS[backend]
+    if workload.standalone and settings.get("backend") == "tfuse":
+        return tfuse.fuse(fn, autotune="mode" in settings)
+    if workload.cudagraphs:
+        settings = settings | {"mode": "max-autotune" if "mode" in settings else "reduce-overhead"}
 
     def call(*args: Any) -> Any:
         return fn(*args)
 
     # Dynamo caches by code object. A new one starts afresh and leaves other compiled functions alive.
     call.__code__ = call.__code__.replace(co_name=f"call_{next(_serial)}")
-    result: Function = torch.compile(call, fullgraph=not workload.model, dynamic=workload.dynamic, **COMPILERS[backend])
+    result: Function = torch.compile(call, fullgraph=not workload.model, dynamic=workload.dynamic, **settings)
     return result

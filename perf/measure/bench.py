@@ -5,6 +5,8 @@ from __future__ import annotations
 import gc
 import math
 import statistics
+import subprocess
+import sys
 import time
 import uuid
 from collections import Counter
@@ -63,8 +65,14 @@ class Bench:
         self._start(job.backend)
         args = workload.arguments(self._device)
         binaries, graphs = self._folder(), self._folder()
-        cold = self._first_call(workload, job.backend, args, binaries, graphs)[1]
         with tfuse.record() as plans:
+            fn, cold = self._first_call(workload, job.backend, args, binaries, graphs)
+        if workload.model:
+            self.release(collect=True)
+            command = [job.entry.source, job.entry.name, job.backend, self._device, str(binaries), str(graphs)]
+            printed = subprocess.check_output([sys.executable, "-m", "perf.measure.new_process", *command], text=True)
+            warm = float(printed.split()[-1])
+        else:
             fn, warm = self._first_call(workload, job.backend, args, binaries, graphs)
         if alone or job.backend not in backends.SELF_TUNING:
             self._kept[job] = fn, args if workload.model else None

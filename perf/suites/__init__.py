@@ -15,7 +15,7 @@ from perf.errors import UsageError, summary
 if TYPE_CHECKING:
     from perf.workload import Workload
 
-SUITES = ("workloads", "models", "sweep")
+SUITES = ("workloads", "models", "sweep", "controls")
 
 
 @dataclass(frozen=True)

@@ -32,62 +32,62 @@ class Constants:
     They describe the model and not the hardware: each also absorbs what the others leave out.
     """
 
-    smoothness: float = 3.77  # the exponent of the smooth maximum
-    ramp: float = 0.448  # of one program's time: the last ones run on a nearly empty GPU
-    ending: float = 0.5  # of the work outside a program's loops
-    drift: float = 0.4  # the share of a last wave that hides in the one before
-    pipeline_loss: float = 0.01
-    crowding: float = 0.0741  # the mean loss at 128 registers, to layouts that Triton converts between
+    smoothness: float = 3.6  # the exponent of the smooth maximum
+    ramp: float = 0.653  # of one program's time: the last ones run on a nearly empty GPU
+    ending: float = 0.152  # of the work outside a program's loops
+    drift: float = 0.403  # the share of a last wave that hides in the one before
+    pipeline_loss: float = 0.0437
+    crowding: float = 0.0929  # the mean loss at 128 registers, to layouts that Triton converts between
 
     # Seconds
-    dram_latency: float = 6.81e-07
-    l2_latency: float = 1.09e-07
-    barrier_latency: float = 3.38e-09
-    barrier_warps: float = 0.172  # how much longer a barrier takes for each warp
-    program_latency: float = 6.45e-08  # to start a program and drain its stores
+    dram_latency: float = 4.9e-07
+    l2_latency: float = 8.36e-08
+    barrier_latency: float = 1.53e-08
+    barrier_warps: float = 0.422  # how much longer a barrier takes for each warp
+    program_latency: float = 1.91e-07  # to start a program and drain its stores
     program_interval: float = 4.88e-10  # between the starts of two programs
-    pipeline_overlap: float = 1.27  # latencies hidden by each further stage
-    pipeline_barriers: float = 1.84
+    pipeline_overlap: float = 0.484  # latencies hidden by each further stage
+    pipeline_barriers: float = 0.405
 
     # Memory
-    dram_speedup: float = 1.11  # makes up for what the smooth maximum adds to a plain copy
-    short_load: float = 8.19  # bytes of DRAM time that each contiguous run wastes
-    short_store: float = 14.9
-    partial_factor: float = 1.12  # the DRAM time of a partial result, over that of other data
-    l2_speedup: float = 5.97  # over DRAM
+    dram_speedup: float = 1.09  # makes up for what the smooth maximum adds to a plain copy
+    short_load: float = 10.8  # bytes of DRAM time that each contiguous run wastes
+    short_store: float = 5.85
+    partial_factor: float = 1.02  # the DRAM time of a partial result, over that of other data
+    l2_speedup: float = 17.0  # over DRAM
     l2_usable: float = 0.45  # not fitted: each half of the cache holds its own copy
-    l2_kept: float = 0.434  # between two sweeps
-    l2_kept_pipelined: float = 0.0987  # asynchronous copies ignore the eviction policy
+    l2_kept: float = 0.398  # between two sweeps
+    l2_kept_pipelined: float = 0.152  # asynchronous copies ignore the eviction policy
     atomic_factor: float = 3.0  # not fitted
-    program_bandwidth: float = 337e9  # the rate at which transfers add to one program's time
+    program_bandwidth: float = 190e9  # the rate at which transfers add to one program's time
     processor_bytes: float = 64.0  # not fitted: what one processor can take from L2 in a cycle
-    l1_rate: float = 0.559  # lines a cycle and processor
-    scattered_lines: float = 0.243  # for each element of an access that is not coalesced
+    l1_rate: float = 0.641  # lines a cycle and processor
+    scattered_lines: float = 0.053  # for each element of an access that is not coalesced
     scattered_sectors: float = 0.241
-    skipping_lines: float = 1.0
-    shuffle_lines: float = 0.3
-    exchange_lines: float = 1.0
-    passing_lines: float = 4.0
-    transposing_lines: float = 2.0
-    relayout_lines: float = 0.221
+    skipping_lines: float = 0.0366
+    shuffle_lines: float = 0.48
+    exchange_lines: float = 0.91
+    passing_lines: float = 15.4
+    transposing_lines: float = 4.96
+    relayout_lines: float = 0.285
 
     # Instructions
     issue_rate: float = 160.0  # not fitted: 128 a cycle and processor, of which a quarter fuse a multiply and an add
-    thread_cycles: float = 1.28  # between two instructions of one thread
-    access_instructions: float = 16.9
-    scalar_instructions: float = 8.0
-    masked_instructions: float = 3.0
+    thread_cycles: float = 0.869  # between two instructions of one thread
+    access_instructions: float = 5.71
+    scalar_instructions: float = 15.0
+    masked_instructions: float = 0.67
     uniform_instructions: float = 0.1  # for a load that is the same across lanes
-    relayout_instructions: float = 0.211
-    pipeline_instructions: float = 0.372
+    relayout_instructions: float = 0.25
+    pipeline_instructions: float = 0.46
     shuffle_instructions: float = 2.0  # not fitted
-    exchange_instructions: float = 12.4  # to pass one value between warps
-    exchange_warps: float = 0.759  # more for each warp
-    passing_instructions: float = 60.0
-    scan_instructions: float = 2.82
-    spill_instructions: float = 111.0
+    exchange_instructions: float = 7.78  # to pass one value between warps
+    exchange_warps: float = 0.365  # more for each warp
+    passing_instructions: float = 128.0
+    scan_instructions: float = 3.7
+    spill_instructions: float = 210.0
     program_instructions: float = 3.67
-    loop_instructions: float = 17.7
+    loop_instructions: float = 12.1
 
     # Registers of a thread, fitted to the assembler's counts
     base_registers: float = 15.6
