@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -45,13 +45,20 @@ def handles(op: Any) -> bool:
 
 @dataclass(frozen=True)
 class Use:
-    """One node of the ATen graph, with its imported arguments."""
+    """One node of the ATen graph, and what those before it were imported as."""
 
     calls: Calls
     compiler: Compiler
     node: fx.Node
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    values: Mapping[fx.Node, Any]
+
+    @property
+    def args(self) -> Any:
+        return fx.map_arg(self.node.args, self.values.__getitem__)
+
+    @property
+    def kwargs(self) -> Any:
+        return fx.map_arg(self.node.kwargs, self.values.__getitem__)
 
     @property
     def fake(self) -> Any:
@@ -86,17 +93,17 @@ def _control_flow(use: Use) -> Any:
 def _flex_attention(use: Use) -> Any:
     if not use.args[0].fake.is_cuda:
         return _left_to_pytorch(use)
-    compiled, inputs = torch_higher_order.compile_with_inductor(use.node)
-    given = dict(zip(_nodes((use.node.args, use.node.kwargs)), pytree.tree_leaves((use.args, use.kwargs)), strict=True))
-    args = [given[node] if node in given else node.meta["val"] for node in inputs]
-    leaves, tree = pytree.tree_flatten(use.fake)
-    fakes = [leaf for leaf in leaves if leaf is not None]
-    results = iter(use.calls.call(compiled, args, {}, fakes, "library", "Inductor has the kernels for flex_attention"))
-    return tree.unflatten([leaf if leaf is None else next(results) for leaf in leaves])
+    outputs = [item for item in torch_higher_order.items_of(use.node) if isinstance(item.meta.get("val"), torch.Tensor)]
+    compiled, inputs = torch_higher_order.compile_with_inductor(use.node, outputs)
+    args, fakes = [use.values[node] for node in inputs], [item.meta["val"] for item in outputs]
+    results = use.calls.call(compiled, args, {}, fakes, "library", "Inductor has the kernels for flex_attention")
+    made = dict(zip(outputs, results, strict=True))
 
+    def taken_apart(node: fx.Node) -> Any:
+        items = {user.args[1]: taken_apart(user) for user in node.users if user.target is operator.getitem}
+        return items or made.get(node)
 
-def _nodes(tree: Any) -> list[fx.Node | None]:
-    return [leaf if isinstance(leaf, fx.Node) else None for leaf in pytree.tree_leaves(tree)]
+    return taken_apart(use.node)
 
 
 def _mutating_op(use: Use) -> Any:

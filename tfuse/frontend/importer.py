@@ -69,7 +69,7 @@ class _Importer(Calls):
             elif node.target is operator.getitem:
                 values[node] = args[0][args[1]]
             elif higher_order.handles(node.target):
-                values[node] = higher_order.Use(self, self, node, args, kwargs).imported()
+                values[node] = higher_order.Use(self, self, node, values).imported()
             elif isinstance(fake, (*SYMBOLIC, int, float)) and not self.unknown(fake):
                 values[node] = fake  # Arithmetic on sizes is in their expressions.
             else:

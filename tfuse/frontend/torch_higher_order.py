@@ -12,7 +12,6 @@ import torch
 import torch._functorch.config
 from torch import fx
 from torch._higher_order_ops import auto_functionalize
-from torch.utils import _pytree as pytree
 
 Tensor = TypeVar("Tensor")
 
@@ -85,25 +84,29 @@ class FromInductor:
         raise pickle.PicklingError("Inductor keeps its kernels in a cache of its own")
 
 
-def compile_with_inductor(node: fx.Node) -> tuple[FromInductor, list[fx.Node]]:
-    """A function that gives the node's tensors in a flat list, and the nodes whose values it takes."""
+def items_of(node: fx.Node) -> list[fx.Node]:
+    """The nodes that take the node's tuple apart, at any depth."""
+    items = (user for user in node.users if user.target is operator.getitem and user.users)
+    return [found for item in items for found in (item, *items_of(item))]
+
+
+def compile_with_inductor(node: fx.Node, outputs: Sequence[fx.Node]) -> tuple[FromInductor, list[fx.Node]]:
+    """A function that gives the `outputs` among the node's items, and the nodes whose values it takes."""
     from torch._inductor import standalone_compile
 
     outer, graph = node.graph.owning_module, fx.Graph()
     # Inductor can only work out sizes from symbols that it is given.
     sizes = [n for n in node.graph.find_nodes(op="placeholder") if isinstance(n.meta.get("val"), torch.SymInt)]
-    bodies = [n for n in node.all_input_nodes if n.op == "get_attr" and "val" not in n.meta]
+    attributes = {n: operator.attrgetter(str(n.target))(outer) for n in node.all_input_nodes if n.op == "get_attr"}
+    bodies = {n: value for n, value in attributes.items() if isinstance(value, fx.GraphModule)}
     inputs = list(dict.fromkeys([*sizes, *(n for n in node.all_input_nodes if n not in bodies)]))
     copies = {n: graph.placeholder(n.name) for n in inputs} | {n: graph.get_attr(str(n.target)) for n in bodies}
     whole = graph.call_function(node.target, *fx.map_arg((node.args, node.kwargs), copies.__getitem__))  # type: ignore[arg-type]
-    outputs = []
-    for path, leaf in pytree.tree_flatten_with_path(node.meta["val"])[0]:
-        if leaf is not None:
-            outputs.append(whole)
-            for key in path:
-                outputs[-1] = graph.call_function(operator.getitem, (outputs[-1], key.idx))  # type: ignore[attr-defined]
-    graph.output(tuple(outputs))
-    module = fx.GraphModule({str(n.target): operator.attrgetter(str(n.target))(outer) for n in bodies}, graph)
+    copies[node] = whole
+    for item in items_of(node):
+        copies[item] = graph.call_function(operator.getitem, fx.map_arg(item.args, copies.__getitem__))
+    graph.output(tuple(copies[item] for item in outputs))
+    module = fx.GraphModule({str(n.target): body for n, body in bodies.items()}, graph)
     fakes = [n.meta["val"] for n in inputs]
     with (
         fx.traceback.preserve_node_meta(enable=False),
