@@ -6,6 +6,7 @@ import json
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -74,7 +75,8 @@ def ddp(mesh):
     def distribute(model):
         return torch.compile(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-3), backend="tfuse")
 
-    assert len(check_training(distribute, 0)) > 2  # Dynamo cuts the graph at each bucket, so that they overlap.
+    with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1000):
+        assert len(check_training(distribute, 0)) > 2  # Dynamo cuts the graph at each bucket, so that they overlap.
 
 
 def fsdp2(mesh):
@@ -109,8 +111,8 @@ def tensor_parallel(mesh):
 
 def waits_are_late_and_collectives_in_order(mesh):
     def fn(x, w):
-        total = collectives.wait_tensor(collectives.all_reduce(x * 2, "sum", mesh))
-        gathered = collectives.wait_tensor(collectives.all_gather_tensor(x, 0, mesh))
+        total = collectives.all_reduce(x * 2, "sum", mesh)
+        gathered = collectives.all_gather_tensor(x, 0, mesh)
         scaled = total * 3
         x.add_(1)
         return scaled @ (w @ w), gathered
@@ -124,6 +126,7 @@ def waits_are_late_and_collectives_in_order(mesh):
     torch.testing.assert_close(own, x + dist.get_rank() + 1)
     calls = [segment.ops[0] for segment in plans[0].segments if segment.kind == "library"]
     assert calls == ["all_reduce", "all_gather_into_tensor", "mm", "wait_tensor", "mm", "wait_tensor"], calls
+    assert ".all_reduce_." in plans[0].source  # The other form clones its operand.
 
 
 def ranks_share_a_cache_but_not_their_shards(mesh):

@@ -329,6 +329,14 @@ def test_eager_rounding_in_backward():
     )
 
 
+def test_batch_invariant_leaves_sums_along_a_scan_to_pytorch():
+    def fn(x):
+        return x.cumsum(1), x.cummax(1).values, (x > 0).cumsum(1)
+
+    (plan,) = tfuse.explain(fn, rand(3, 9), batch_invariant=True).plans
+    assert [segment.ops for segment in plan.segments if segment.kind == "fallback"] == [("cumsum",)]
+
+
 def test_eager_random_draws_eagers_numbers():
     def fn(x):
         noise = torch.randn_like(x) + torch.rand(x.shape, device=x.device)

@@ -11,8 +11,8 @@ from perf.suites.zoo import MODELS
 from perf.zoo.__main__ import main
 from perf.zoo.trial import Trial
 
-# Routing tokens to experts sorts them.
-ROUTING = {"aten.topk.default", "aten.sort.default", "aten.sort.stable", "aten.histc.default"}
+# Routing tokens to experts sorts them, and in float32 transformers multiplies the groups in an op of its own.
+ROUTING = ("aten.topk.", "aten.sort.", "aten.histc.", "transformers.grouped_mm_fallback")
 
 
 def cases(*by_default):
@@ -29,9 +29,9 @@ def check_model(name, training, compile_it):
     with tfuse.record() as plans:
         assert not trial.complaints(compile_it(trial.module))
     assert len(plans) >= 1 + training
-    left = {op for plan in plans for op in plan.fallbacks}
-    assert left <= ({*ROUTING, "transformers.grouped_mm_fallback.default"} if name == "mixtral" else set())
-    return plans
+    assert not [
+        op for plan in plans for op in plan.fallbacks if not op.startswith(ROUTING if name == "mixtral" else ())
+    ]
 
 
 @pytest.mark.parametrize("name", cases())

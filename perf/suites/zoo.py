@@ -133,7 +133,9 @@ def _convnext(real: bool) -> Built:
 
 def _resnet(real: bool, layout: torch.memory_format) -> Built:
     both = {"layers": (2, 1, 1, 1), "zero_init_last": False}
-    model, inputs = _vision("resnet50", real, both, {"channels": (4, 4, 4, 4)}, 64)
+    model, inputs = _vision(
+        "resnet50", real, both, {"channels": (4, 4, 4, 4), "stem_type": "deep", "stem_width": 4}, 64
+    )
     return model.to(memory_format=layout), {"x": inputs["x"].contiguous(memory_format=layout)}  # type: ignore[call-overload]
 
 

@@ -16,8 +16,6 @@ from tfuse.frontend.torch_higher_order import HigherOrder
 from tfuse.frontend.torch_private import OpOverload, pytree
 from tfuse.runtime.plan import Plan, note_use
 
-_COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor")
-
 
 class Compiler(Protocol):
     def plan(self, module: fx.GraphModule) -> Plan: ...
@@ -40,7 +38,7 @@ class Body:
 
 
 def handles(op: Any) -> bool:
-    return torch_higher_order.is_higher_order(op) or (isinstance(op, OpOverload) and op.namespace in _COLLECTIVES)
+    return torch_higher_order.is_higher_order(op) or torch_higher_order.is_collective(op)
 
 
 @dataclass(frozen=True)
@@ -167,12 +165,17 @@ def _replayed_random_op(use: Use) -> Any:
 
 def _collective(use: Use) -> Any:
     op, calls = use.node.target, use.calls
+    if op is torch_higher_order.all_reduce() and use.can_copy(use.args) and use.args[0].fake.is_contiguous():
+        own, in_place = calls.own(use.args[0]), torch_higher_order.all_reduce(in_place=True)
+        call = calls.call_node(in_place, (own, *use.args[1:]), {}, "library", "it communicates", transfer="starts")
+        return calls.overwriting(call, [own], [use.fake])[1][0]
     if ops.name(op) != "wait_tensor":
         return calls.call(op, use.args, use.kwargs, use.fake, "library", "it communicates", transfer="starts")
     wait = calls.call_node(op, use.args, {}, "library", "it waits for a collective", aliases=True, transfer="awaits")
     start = wait.args[0].args[0] if wait.args[0].op == "result" else None
-    # The collective reads its operands until here, so nothing may overwrite them earlier.
-    wait = replace(wait, args=wait.args + (start.args if start and start.attr.transfer == "starts" else ()))
+    if start and start.attr.transfer == "starts" and not start.attr.mutates:
+        # The collective reads its operands until here, so nothing may overwrite them earlier.
+        wait = replace(wait, args=wait.args + start.args)
     calls.effects.append(wait)
     return calls.results(wait, use.fake, ())
 

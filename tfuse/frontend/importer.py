@@ -23,9 +23,10 @@ from tfuse.frontend.in_place import in_place
 from tfuse.frontend.lines import line_of
 from tfuse.frontend.ops.lowering import LOWERINGS, Context, Expected, Unsupported
 from tfuse.frontend.options import Options
+from tfuse.frontend.restricted import Restricted
 from tfuse.frontend.saving import RECOMPUTED
 from tfuse.frontend.torch_private import SYMBOLIC, OpOverload, TorchDispatchMode, pytree
-from tfuse.graph.build import Builder, Scalar
+from tfuse.graph.build import Builder
 from tfuse.graph.node import Graph, Node, Origin, Result
 from tfuse.graph.pointwise import DTYPES, NARROW_FLOATS, compute_dtype
 from tfuse.runtime import torch_cuda
@@ -116,7 +117,7 @@ class _Importer(Calls):
         if ops.is_library(op):
             return self.call(op, args, kwargs, fake, "library", "its library is faster than a generated kernel")
         results = [leaf for leaf in pytree.tree_leaves(fake) if isinstance(leaf, torch.Tensor)]
-        self.coarse = bool(results) and results[0].dtype in NARROW_FLOATS and not self.options.eager_rounding
+        self.coarse = bool(results) and results[0].dtype in NARROW_FLOATS
         try:
             if any(self.unknown(size) for result in results for size in (*result.shape, result.storage_offset())):
                 raise Unsupported("the size of its result depends on data")
@@ -185,7 +186,7 @@ class _Importer(Calls):
                 raise Unsupported("it moves data between devices")
         if op in LOWERINGS:
             expected = [Expected(self.shape(result.shape), result.dtype) for result in results]
-            context = (_Exact if self.options.eager_rounding else Context)(device, self.origin, expected, self.coarse)
+            context = Restricted(device, self.origin, expected, self.coarse, self.options)
             given, named = pytree.tree_map(partial(self.operand, context), (args, kwargs))
             made = LOWERINGS[op](context, *given, **named)
         else:
@@ -233,17 +234,6 @@ def _lacks_kernels(tensor: torch.Tensor, device: torch.device) -> str | None:
     if least and device.type == "cuda" and torch.cuda.is_available() and torch_cuda.architecture(device.index) < least:
         return f"kernels for {tensor.dtype} need sm_{least}"
     return None
-
-
-class _Exact(Context):
-    """Builds no fast forms, and divides with correct rounding."""
-
-    def map(self, op: str, *operands: Node | Scalar) -> Node:
-        if op in ("sigmoid", "fast_sigmoid"):
-            return self.map("reciprocal", self.map("add", self.map("exp", self.map("neg", *operands)), 1))
-        if op == "reciprocal":
-            return self.map("div", 1, *operands)
-        return super().map({"fast_exp": "exp", "div": "exact_div"}.get(op, op), *operands)
 
 
 class _Decomposer(TorchDispatchMode):

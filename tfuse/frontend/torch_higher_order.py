@@ -1,4 +1,4 @@
-"""Adapts torch's higher-order ops: how they encode their arguments, and how Inductor is handed one."""
+"""Adapts torch's higher-order ops and collectives: how they encode their arguments, and how Inductor is handed one."""
 
 from __future__ import annotations
 
@@ -18,6 +18,16 @@ Tensor = TypeVar("Tensor")
 
 def is_higher_order(op: Any) -> bool:
     return isinstance(op, torch._ops.HigherOrderOperator)
+
+
+def is_collective(op: Any) -> bool:
+    namespaces = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "_dtensor")
+    return isinstance(op, torch._ops.OpOverload) and op.namespace in namespaces
+
+
+def all_reduce(in_place: bool = False) -> Any:
+    collectives = torch.ops._c10d_functional
+    return (collectives.all_reduce_ if in_place else collectives.all_reduce).default
 
 
 @dataclass(frozen=True)

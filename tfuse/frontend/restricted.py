@@ -1,0 +1,33 @@
+"""What the options forbid a lowering to build."""
+
+from collections.abc import Sequence
+
+import torch
+
+from tfuse.frontend.ops.lowering import Context, Expected, Unsupported
+from tfuse.frontend.options import Options
+from tfuse.graph.build import Scalar
+from tfuse.graph.node import Node, Origin
+
+
+class Restricted(Context):
+    def __init__(
+        self, device: torch.device, origin: Origin, results: Sequence[Expected], coarse: bool, options: Options
+    ) -> None:
+        super().__init__(device, origin, results, coarse)
+        self.options = options
+
+    def map(self, op: str, *operands: Node | Scalar) -> Node:
+        """Under `eager_rounding` there are no fast forms, and division is correctly rounded."""
+        if not self.options.eager_rounding:
+            return super().map(op, *operands)
+        if op in ("sigmoid", "fast_sigmoid"):
+            return self.map("reciprocal", self.map("add", self.map("exp", self.map("neg", *operands)), 1))
+        if op == "reciprocal":
+            return self.map("div", 1, *operands)
+        return super().map({"fast_exp": "exp", "div": "exact_div"}.get(op, op), *operands)
+
+    def scan(self, op: str, source: Node, dim: int) -> Node:
+        if self.options.batch_invariant and source.dtype.is_floating_point and op not in ("maximum", "minimum"):
+            raise Unsupported("batch_invariant is on, and the bits of a generated scan depend on its tiles")
+        return super().scan(op, source, dim)
