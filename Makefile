@@ -7,7 +7,7 @@ TORCH ?= torch==2.11.*
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint gate dashboard
+.PHONY: demo test test-long ops-table lint gate dashboard
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -19,6 +19,17 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=8 --dist=worksteal
+
+# Every op of PyTorch's OpInfo database. A second run resumes the first, and shards share one folder.
+SHARD ?= 1/1
+ONLY ?=
+OPINFO_RESULTS ?= build/opinfo/$(shell git rev-parse --short HEAD)
+
+test-long: $(READY)
+	PYTHONPATH=tests $(BIN)/python tests/opinfo/opinfo_run.py $(OPINFO_RESULTS) --shard $(SHARD) --only='$(ONLY)'
+
+ops-table: $(READY)
+	PYTHONPATH=tests $(BIN)/python tests/opinfo/opinfo_table.py $(OPINFO_RESULTS) docs/ops.md
 
 lint: $(READY)
 	$(BIN)/ruff check .

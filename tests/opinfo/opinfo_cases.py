@@ -8,11 +8,12 @@ from unittest import mock
 
 import torch
 from harness import DEVICE
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 LAYOUTS = ("dense", "gaps", "permuted")
 SAMPLES = 3  # of each op in each dtype
+MAX_INTERPRETED = 50_000  # elements of a sample; larger ones take minutes with no GPU
 
 
 @cache
@@ -75,6 +76,7 @@ def calls(case):
     random.seed(case.key)
     # `op.sample_inputs` walks the stack for a running test, which takes as long as a case does.
     samples = list(op.sample_inputs_func(op, DEVICE, case.dtype, differentiable and case.dtype.is_floating_point))
+    samples = [sample for sample in samples if DEVICE == "cuda" or _elements(sample) <= MAX_INTERPRETED] or samples
     random.Random(case.key).shuffle(samples)
     for position in range(len(samples)):
         sample = samples[(position + case.number) % len(samples)]
@@ -82,6 +84,10 @@ def calls(case):
             op.op,
             map_leaves(torch.Tensor, partial(_laid_out, case.layout), (sample.input, sample.args, sample.kwargs)),
         )
+
+
+def _elements(sample):
+    return sum(leaf.numel() for leaf in tree_leaves((sample.input, sample.args)) if isinstance(leaf, torch.Tensor))
 
 
 def map_leaves(kind, function, tree):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from harness import DEVICE, assert_matches, compile_for_the_gpu, duplicate, significant_strides
 from opinfo_cases import calls, map_leaves
+from torch._dynamo.utils import counters
 from torch.utils._pytree import tree_leaves
 
 import tfuse
@@ -23,11 +24,13 @@ class Outcome(NamedTuple):
     launches: int = 0
     library: bool = False
     left: tuple = ()  # of (ATen op, reason)
-    traced: bool = False  # whether Dynamo gave the backend a graph
+    broken: bool = False  # whether Dynamo ran some of it outside a graph
 
 
 def run(case, compile_kernels=False):
-    with warnings.catch_warnings():
+    # Dynamo would otherwise break the graph at each op whose sizes or scalars depend on data.
+    capturing = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
+    with warnings.catch_warnings(), capturing:
         warnings.simplefilter("ignore")
         for op, arguments in calls(case):
             # Some samples have no derivative in eager, and some do not suit the layout.
@@ -51,6 +54,7 @@ def _judge(case, op, arguments, eager, values, compile_kernels):
 
     def failure(backend):
         torch._dynamo.reset()
+        counters.clear()
         try:
             _compare(
                 _observe(torch.compile(call, backend=backend, dynamic=case.dynamic), arguments), eager, exact, values
@@ -62,6 +66,7 @@ def _judge(case, op, arguments, eager, values, compile_kernels):
 
     with tfuse.record() as plans:
         detail = failure("tfuse")
+    broken = bool(counters["graph_break"] or counters["unimplemented"])
     status = "passed" if not detail else "excused" if failure("aot_eager") else "failed"
     if detail:
         shown = map_leaves(torch.Tensor, _summary, arguments)
@@ -69,7 +74,7 @@ def _judge(case, op, arguments, eager, values, compile_kernels):
     segments = [segment for plan in plans for segment in plan.segments]
     left = {(str(s._step.call.attr.target), s.reason) for s in segments if s.kind == "fallback"}
     library = any(s.kind == "library" and "seeds" not in s.reason for s in segments)
-    return Outcome(status, detail, sum(s.launches for s in segments), library, tuple(sorted(left)), bool(plans))
+    return Outcome(status, detail, sum(s.launches for s in segments), library, tuple(sorted(left)), broken)
 
 
 def _summary(tensor):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tfuse.frontend.custom_ops import interpolate
 from tfuse.frontend.ops.lowering import Unsupported, decomposes, wide
+from tfuse.frontend.ops.torch_dispatch import is_autocast
 from tfuse.frontend.ops.windows import Filter, Spatial, gathered, positions, repeated, summed
 from tfuse.graph.pointwise import compute_dtype
 
@@ -147,14 +148,10 @@ def _forward(mode: str, x: Tensor, counts: Sequence[int], *args: Any) -> Tensor:
 
 def _backward(mode: str, gradient: Tensor, counts: Sequence[int], shape: Sequence[int], *args: Any) -> Tensor:
     factors, _, aligned = _settings(mode, len(counts), args)
-    if not mode.endswith("antialiased") and _overshoots(shape[2:], counts, factors):
+    overshoots = any(f > 0 and count > size * f for size, count, f in zip(shape[2:], counts, factors, strict=True))
+    if overshoots and not mode.endswith("antialiased"):  # Any number of outputs would read the last input.
         raise Unsupported("its scales reach beyond the input")
     return _interpolate_backward(gradient, shape[2:], factors, mode, aligned)
-
-
-def _overshoots(sizes: Sequence[int], counts: Sequence[int], factors: Sequence[float]) -> bool:
-    """`F.interpolate` never asks for this. Any number of outputs would then read the last input."""
-    return any(f > 0 and count > size * f for size, count, f in zip(sizes, counts, factors, strict=True))
 
 
 for _name, _mode in MODES.items():
@@ -163,28 +160,21 @@ for _name, _mode in MODES.items():
 
 
 def kept_whole(applies: Callable[[Tensor], bool]) -> dict[Any, Callable[..., Any]]:
-    """Tracing takes these ops apart above autograd, into gathers whose backward is a scatter with atomics.
+    """Tracing takes the ops of `F.interpolate` apart above autograd, into gathers whose backward needs atomics.
 
     These stand in for torch's decompositions there. Each returns `NotImplemented` to leave a call to torch's.
     """
 
-    def by_size(mode: str, x: Tensor, counts: Sequence[int], *args: Any) -> Any:
-        factors, _, aligned = _settings(mode, len(counts), args)
-        if not applies(x) or _overshoots(x.shape[2:], counts, factors):
-            return NotImplemented
-        return interpolate(x, counts, factors, mode, aligned)
-
-    def by_size_or_factor(op: Any, x: Tensor, counts: Sequence[int] | None, *args: Any) -> Any:
+    def whole(name: str, x: Tensor, counts: Sequence[int] | None, *args: Any) -> Any:
         *aligned, factors = args
         if not applies(x) or (counts is None) == (factors is None) or len(counts or factors) != x.dim() - 2:
             return NotImplemented
+        if is_autocast(getattr(aten, name).default, x):
+            x = wide(x)
         scaled = zip(x.shape[2:], factors or (), strict=False)
         counts = counts or [n * int(f) if f == int(f) else torch.sym_int(n * f) for n, f in scaled]
-        return op(x, counts, *aligned, *(factors or ()))
+        if not all(n > 0 for n in (*x.shape[1:], *counts)):
+            return NotImplemented
+        return interpolate(x, counts, *_settings(MODES[name], len(counts), [*aligned, *(factors or ())]))
 
-    table: dict[Any, Callable[..., Any]] = {}
-    for name, mode in MODES.items():
-        packet = getattr(aten, name)
-        table[packet.default] = partial(by_size, mode)
-        table[packet.vec] = partial(by_size_or_factor, packet.default)
-    return table
+    return {getattr(aten, name).vec: partial(whole, name) for name in MODES}

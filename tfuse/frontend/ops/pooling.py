@@ -363,7 +363,7 @@ def _adaptive_avg_pool_backward(rank: int, gradient: Tensor, x: Tensor) -> Tenso
     return space.leave(share)
 
 
-for _name, _function in {
+_BY_RANK: dict[str, Callable[..., Any]] = {
     "max_pool{}d_with_indices_backward": _max_pool_backward,
     "adaptive_max_pool{}d": _adaptive_max_pool,
     "adaptive_max_pool{}d_backward": _adaptive_max_pool_backward,
@@ -373,6 +373,7 @@ for _name, _function in {
     "avg_pool{}d_backward": _avg_pool_backward,
     "_adaptive_avg_pool{}d": _adaptive_avg_pool,
     "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
-}.items():
+}
+for _name, _function in _BY_RANK.items():
     for _rank in (2, 3):
         decomposes(getattr(aten, _name.format(_rank)))(partial(_function, _rank))

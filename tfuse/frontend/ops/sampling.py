@@ -84,7 +84,7 @@ def _read(x: Tensor, inside: Tensor, position: Tensor) -> Tensor:
 def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, aligned: bool) -> Tensor:
     taps, inside, position = _corners(x, grid, mode, padding, aligned)
     weight = torch.where(inside, reduce(torch.mul, (tap.weight for tap in taps)), 0)
-    return summed(_read(x, inside, position) * weight, -2).unflatten(2, grid.shape[1:-1])
+    return torch.unflatten(summed(_read(x, inside, position) * weight, -2), 2, grid.shape[1:-1])
 
 
 @decomposes(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)

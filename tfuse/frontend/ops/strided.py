@@ -113,7 +113,7 @@ def _laid_into(memory: Tensor, source: Tensor, strides: Sequence[int], start: in
     if pitch > 0 and memory.shape[-1] % pitch == 0 and start % pitch + span < pitch:
         rows, first = memory.unflatten(-1, (memory.shape[-1] // pitch, pitch)), start // pitch
         changed = _laid_into(rows.narrow(-2, first, counts[0]), source, inner, start % pitch)
-        return rows.slice_scatter(changed, -2, first, first + counts[0]).flatten(-2)
+        return torch.slice_scatter(rows, changed, -2, first, first + counts[0]).flatten(-2)
     steps = zip(counts, strides, range(-len(strides), 0), strict=True)
     at = add_up(along(torch.arange(n, device=memory.device) * stride, dim) for n, stride, dim in steps) + start
     result: Tensor = aten.index_put(memory, [*[None] * (memory.dim() - 1), at], source)

@@ -6,9 +6,16 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+import torch
 from torch._C import DispatchKey
 
 _ABOVE_AUTOGRAD = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
+
+
+def is_autocast(op: Any, x: torch.Tensor) -> bool:
+    """Whether autocast is on for the tensor's device, and has a rule for the op."""
+    key = DispatchKey.AutocastCUDA if x.is_cuda else DispatchKey.AutocastCPU
+    return torch.is_autocast_enabled(x.device.type) and bool(op.has_kernel_for_dispatch_key(key))
 
 
 @contextmanager
