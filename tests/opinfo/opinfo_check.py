@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
 def run(case, compile_kernels=False):
     # Dynamo would otherwise break the graph at each op whose sizes or scalars depend on data.
     capturing = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
-    with warnings.catch_warnings(), capturing:
+    with warnings.catch_warnings(), capturing, torch.compiler.config.patch(force_disable_caches=True):
         warnings.simplefilter("ignore")
         for op, arguments in calls(case):
             # Some samples have no derivative in eager, and some do not suit the layout.

@@ -1,19 +1,16 @@
 """The ops that tfuse adds to PyTorch, so that tracing can carry them to the importer."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
 from tfuse.errors import ArgumentError
-from tfuse.frontend.torch_private import suggest_memory_format
+from tfuse.frontend.torch_private import pytree, suggest_memory_format
 
 Ints = Sequence[int]
-
-
-def _traced_only(name: str) -> NotImplementedError:
-    return NotImplementedError(f"only generated kernels compute tfuse::{name}")
+Results = TypeVar("Results")
 
 
 @torch.library.custom_op("tfuse::cut", mutates_args=())
@@ -55,10 +52,18 @@ fast_exp.register_fake(lambda x: x.exp())
 @torch.library.custom_op("tfuse::random_bits", mutates_args=())
 def random_bits(seed: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
     """64 bits for each element: a pure function of the seed and its position, so backward can draw them again."""
-    raise _traced_only("random_bits")
+    raise NotImplementedError("only generated kernels compute tfuse::random_bits")
 
 
 random_bits.register_fake(lambda seed, size: seed.new_empty(size))
+
+
+def _decomposed(op: Any, blank: Callable[..., Results], *args: Any) -> Results:
+    """An op on real tensors, which is needed where tracing folds a constant or the op is left to PyTorch."""
+    from tfuse.frontend.ops.lowering import DECOMPOSITIONS  # They are registered for the ops of this module.
+
+    results: Results = pytree.tree_map(torch.Tensor.copy_, blank(*args), DECOMPOSITIONS[op.default](*args))
+    return results
 
 
 @torch.library.custom_op("tfuse::max_pool", mutates_args=())
@@ -66,11 +71,12 @@ def max_pool(
     x: torch.Tensor, rank: int, size: Ints, step: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each window's maximum, and its position in the plane less that of the window's corner."""
-    raise _traced_only("max_pool")
+    return _decomposed(torch.ops.tfuse.max_pool, _pooled, x, rank, size, step, padding, dilation, ceil_mode)
 
 
-@max_pool.register_fake
-def _(x: torch.Tensor, rank: int, size: Ints, step: Ints, padding: Ints, dilation: Ints, ceil_mode: bool) -> Any:
+def _pooled(
+    x: torch.Tensor, rank: int, size: Ints, step: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
     pool = torch.ops.aten.max_pool2d_with_indices if rank == 2 else torch.ops.aten.max_pool3d_with_indices
     best, _ = pool(x, size, step, padding, dilation, ceil_mode)
     reach = max(size) * max(dilation) * sum(math.prod(x.shape[x.dim() - n :]) for n in range(rank))
@@ -81,20 +87,21 @@ def _(x: torch.Tensor, rank: int, size: Ints, step: Ints, padding: Ints, dilatio
 @torch.library.custom_op("tfuse::interpolate", mutates_args=())
 def interpolate(x: torch.Tensor, sizes: Ints, factors: Sequence[float], mode: str, aligned: bool) -> torch.Tensor:
     """`F.interpolate`, with a backward that is one op too. A factor that is not given is 0."""
-    raise _traced_only("interpolate")
+    return _decomposed(torch.ops.tfuse.interpolate, _resized, x, sizes, factors, mode, aligned)
 
 
 @torch.library.custom_op("tfuse::interpolate_backward", mutates_args=())
 def _interpolate_backward(
     x: torch.Tensor, sizes: Ints, factors: Sequence[float], mode: str, aligned: bool
 ) -> torch.Tensor:
-    raise _traced_only("interpolate_backward")
+    return _decomposed(torch.ops.tfuse.interpolate_backward, _resized, x, sizes, factors, mode, aligned)
 
 
 def _resized(x: torch.Tensor, sizes: Ints, *_: Any) -> torch.Tensor:
     return torch.empty((*x.shape[:2], *sizes), dtype=x.dtype, device=x.device, memory_format=suggest_memory_format(x))
 
 
+max_pool.register_fake(_pooled)
 interpolate.register_fake(_resized)
 _interpolate_backward.register_fake(_resized)
 interpolate.register_autograd(

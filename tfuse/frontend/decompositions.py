@@ -55,6 +55,8 @@ def early_decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
             outer, _state.inside = getattr(_state, "inside", False), True
             try:
                 return decomposition(*args, **kwargs)
+            except torch_private.DATA_DEPENDENT:  # It branches on a size that only data gives.
+                return NotImplemented
             finally:
                 _state.inside = outer
 

@@ -1,7 +1,7 @@
 """How each ATen op reaches primitives: by a lowering, through torch's decomposition, or not at all."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from tfuse.frontend.ops import (  # noqa: F401 - they fill the tables
     special,
     strided,
 )
-from tfuse.frontend.ops.lowering import DECOMPOSITIONS, ELEMENTWISE, LOWERINGS
+from tfuse.frontend.ops.lowering import DECOMPOSITIONS, ELEMENTWISE, LOWERINGS, Unsupported
 from tfuse.frontend.torch_private import OpOverload
 
 aten = torch.ops.aten
@@ -65,10 +65,17 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     )
     table = {**torch_private.core_decompositions(), **more, **DECOMPOSITIONS}
     return {
-        op: f
+        op: partial(_unless_data_decides, f)
         for op, f in table.items()
         if not (is_library(op) or op.is_view or _is_random(op) or torch_private.is_mutable(op))
     }
+
+
+def _unless_data_decides(decomposition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return decomposition(*args, **kwargs)
+    except torch_private.DATA_DEPENDENT as error:
+        raise Unsupported("how it is computed depends on a size that only data gives") from error
 
 
 def _is_random(op: Any) -> bool:

@@ -46,6 +46,17 @@ def _tiles(sizes: Ints, counts: Ints) -> list[Window] | None:
     return [Window(size // count, size // count) for size, count in zip(sizes, counts, strict=True)]
 
 
+def _are_tiles(windows: Sequence[Window]) -> bool:
+    return all(w.size == w.span == w.step and not w.after for w in windows)
+
+
+def _tiled(x: Tensor, dims: Ints, windows: Sequence[Window], counts: Ints) -> Tensor:
+    """Each dimension as (window, place in it)."""
+    for dim, w, count in zip(dims, windows, counts, strict=True):
+        x = x.narrow(dim, 0, count * w.size).unflatten(dim, (count, w.size))
+    return x
+
+
 def _few(windows: Sequence[Window]) -> bool:
     return all(isinstance(w.size, int) for w in windows) and math.prod(w.size for w in windows) <= MAX_TAPS
 
@@ -90,6 +101,12 @@ def _flat(coordinates: Sequence[Tensor], dims: Ints, sizes: Ints) -> Tensor:
     return add_up(along(at.to(dtype) * pitch, dim) for at, dim, pitch in places)
 
 
+def _by_steps(like: Tensor, dims: Ints, windows: Sequence[Window], steps: Ints, sizes: Ints) -> Tensor:
+    """The inputs' positions in their plane, with each dimension seen as (steps, place in a step)."""
+    own = [positions(n * w.step, like).view(n, w.step) for n, w in zip(steps, windows, strict=True)]
+    return _flat(own, _paired(dims), sizes)
+
+
 def _starts(windows: Sequence[Window], counts: Ints, like: Tensor) -> list[Tensor]:
     return [positions(count, like) * w.step - w.before for w, count in zip(windows, counts, strict=True)]
 
@@ -118,7 +135,10 @@ def _largest_in_windows(x: Tensor, dims: Ints, windows: Sequence[Window], counts
     """The maxima, and their positions less those of their windows' corners."""
     sizes, starts = [x.shape[dim] for dim in dims], _starts(windows, counts, x)
     # How many of each window's places lie in the padding before the input.
-    skipped = [((-start).clamp(min=0) + w.dilation - 1) // w.dilation for start, w in zip(starts, windows, strict=True)]
+    skipped = [(-start).clamp(min=0) for start in starts]
+    skipped = [
+        k if w.dilation == 1 else (k + w.dilation - 1) // w.dilation for k, w in zip(skipped, windows, strict=True)
+    ]
     if _few(windows):
         found = taps(x, dims, windows, counts, _lowest(x))
         best = reduce(torch.maximum, found)
@@ -132,16 +152,13 @@ def _largest_in_windows(x: Tensor, dims: Ints, windows: Sequence[Window], counts
         for tap, own in zip(found, offsets, strict=True) if x.is_floating_point() else ():
             offset = torch.where(tap.isnan(), own, offset)
         return best, offset
-    places = []
-    for w, size, start, least in zip(windows, sizes, starts, skipped, strict=True):
-        k = positions(w.size, x).clamp(least[:, None], (size - 1 - start[:, None]) // w.dilation)
-        places.append(start[:, None] + k * w.dilation)
-    if all(w.span == w.size == w.step and not w.after for w in windows):
-        for dim, w, count in zip(dims, windows, counts, strict=True):
-            x = x.narrow(dim, 0, count * w.size).unflatten(dim, (count, w.size))
-        whole = [positions(n * w.size, x).view(n, w.size) for w, n in zip(windows, counts, strict=True)]
-        best, at = _largest(x, _flat(whole, _paired(dims), sizes), dims)
+    if _are_tiles(windows):
+        best, at = _largest(_tiled(x, dims, windows, counts), _by_steps(x, dims, windows, counts, sizes), dims)
     else:
+        places = []
+        for w, size, start, least in zip(windows, sizes, starts, skipped, strict=True):
+            k = positions(w.size, x).clamp(least[:, None], (size - 1 - start[:, None]) // w.dilation)
+            places.append(start[:, None] + k * w.dilation)
         best, at = _largest_among(x, dims, places)
     return best, at - _flat(starts, dims, sizes)
 
@@ -150,7 +167,7 @@ def _largest_in_windows(x: Tensor, dims: Ints, windows: Sequence[Window], counts
 def _max_pool(x: Tensor, rank: int, size: Ints, step: Ints, padding: Ints, dilation: Ints, ceil_mode: bool) -> Any:
     space, windows = Spatial(x, rank), _windows(rank, size, step, padding, dilation, ceil_mode)
     counts = _counts(x.shape[-rank:], windows, ceil_mode)
-    return [space.leave(result) for result in _largest_in_windows(space.enter(x), space.dims, windows, counts)]
+    return tuple(map(space.leave, _largest_in_windows(space.enter(x), space.dims, windows, counts)))
 
 
 def max_pool_with_indices(
@@ -201,8 +218,7 @@ def _routed(rank: int, gradient: Tensor, x: Tensor, indices: Tensor, windows: Se
         return planes.scatter_add(-1, indices.flatten(-rank), gradient.flatten(-rank)).view(x.shape)
     space, sizes = Spatial(x, rank), x.shape[-rank:]
     steps = [(n + w.step - 1) // w.step for n, w in zip(sizes, windows, strict=True)]
-    own = [positions(n * w.step, x).view(n, w.step) for n, w in zip(steps, windows, strict=True)]
-    at = _flat(own, _paired(space.dims), sizes)
+    at = _by_steps(x, space.dims, windows, steps, sizes)
     chosen = _covering(space.enter(indices).to(at.dtype), space.dims, windows, sizes, -1)
     given = _covering(wide(space.enter(gradient)), space.dims, windows, sizes, 0)
     total = add_up(torch.where(index == at, value, 0) for index, value in zip(chosen, given, strict=True))
@@ -246,17 +262,11 @@ def _adaptive_box(size: int, count: int) -> Filter:
     return Filter(holds, first(count, size), (size - 1) // count + 2, first(size, count), (count - 1) // size + 2)
 
 
-def _are_tiles(windows: Sequence[Window]) -> bool:
-    return all(w.size == w.step and not w.after for w in windows)
-
-
 def _window_sums(x: Tensor, dims: Ints, windows: Sequence[Window], counts: Ints) -> Tensor:
     if _few(windows):
         return add_up(taps(x, dims, windows, counts, 0))
     if _are_tiles(windows):
-        for dim, w, count in zip(dims, windows, counts, strict=True):
-            x = x.narrow(dim, 0, count * w.size).unflatten(dim, (count, w.size))
-        return x.sum(_paired(dims))
+        return _tiled(x, dims, windows, counts).sum(_paired(dims))
     for dim, w, count in zip(dims, windows, counts, strict=True):
         x = _box(w).apply(x, dim, count)
     return x
@@ -273,12 +283,18 @@ def _spread(x: Tensor, dims: Ints, windows: Sequence[Window], sizes: Ints) -> Te
         for dim, w, size in zip(dims, windows, sizes, strict=True):
             x = _box(w).apply_transposed(x, dim, size)
         return x
-    holds = [
-        [along(_box(w).weight(positions(1, x) + j - t.before, positions(w.step, x)), dim) for j in range(t.size)]
-        for w, t, dim in zip(windows, transposed, _paired(dims), strict=True)
-    ]
-    terms = zip(itertools.product(*holds), _covering(x, dims, windows, sizes, 0), strict=True)
-    total = add_up(torch.where(reduce(torch.logical_and, masks), value, 0) for masks, value in terms)
+    terms = _covering(x, dims, windows, sizes, 0)
+    for n, places in enumerate(itertools.product(*(range(-t.before, t.size - t.before) for t in transposed))):
+        for dim, w, j in zip(_paired(dims), windows, places, strict=True):
+            # The window `j` steps on holds the inputs of this step from `first` up to `first + size`.
+            first, own = j * w.step - w.before, along(positions(w.step, x), dim)
+            if first > 0 or first + w.size < w.step:
+                terms[n] = torch.where((own >= first) & (own < first + w.size), terms[n], 0)
+    total = add_up(terms)
+    shape = list(total.shape)
+    for dim, w in zip(_paired(dims), windows, strict=True):
+        shape[dim] = w.step
+    total = total.expand(shape)
     return _unpaired(total, dims, sizes)
 
 
@@ -329,8 +345,10 @@ def _avg_pool_backward(
     ceil_mode, padding_counts, divisor = rest
     space, windows, sizes = Spatial(x, rank), _windows(rank, size, step, padding, [1], ceil_mode), x.shape[-rank:]
     gradient = wide(space.enter(gradient))
-    share = gradient / (divisor or _divisor(gradient, space.dims, windows, sizes, padding_counts))
-    return space.leave(_spread(share, space.dims, windows, sizes))
+    count = divisor or _divisor(gradient, space.dims, windows, sizes, padding_counts)
+    if isinstance(count, Tensor):
+        return space.leave(_spread(gradient / count, space.dims, windows, sizes))
+    return space.leave(_spread(gradient, space.dims, windows, sizes) / count)
 
 
 def _adaptive_divisor(x: Tensor, dims: Ints, sizes: Ints) -> Any:
