@@ -86,6 +86,8 @@ class _Importer(Calls):
     # Inputs and outputs
 
     def input(self, fake: Any, position: int) -> Any:
+        for part in torch_private.rounded_floats(fake):  # Backward is given such a size, but not its float.
+            self.names = {part: f"size_{len(self.names)}_rounded", **self.names}
         if not isinstance(fake, torch.Tensor):
             self.known |= self.unknown(fake)
             if isinstance(fake, (*SYMBOLIC, int, float)):

@@ -65,7 +65,7 @@ class _Rewriter:
     def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         node = self.graph.call_function(op, args, kwargs)
         fakes, named = fx.map_arg((args, kwargs), _fake)
-        with torch_private.fake_mode_of([fakes[0]]), torch_private.python_dispatcher(), torch.no_grad():
+        with torch_private.faking(fakes[:1]):
             node.meta = {**self.origin.meta, "val": op(*fakes, **named)}
         node.meta.pop("tensor_meta", None)
         return node

@@ -154,6 +154,14 @@ def hints_of(value: Any, names: Mapping[sympy.Symbol, str]) -> dict[sympy.Symbol
     return {to_sympy(s, names): int(known[s]) for s in value.node.expr.free_symbols if s in known and s.is_integer}
 
 
+def rounded_floats(value: Any) -> list[sympy.Expr]:
+    """The parts of a size, or of a tensor's sizes, that round a traced float, as `int(n * scale)` does."""
+    sizes = value.shape if isinstance(value, torch.Tensor) else [value]
+    kinds = functions.TruncToInt, functions.FloorToInt, functions.CeilToInt, functions.RoundToInt
+    parts = (part for size in sizes if isinstance(size, torch.SymInt) for part in size.node.expr.atoms(*kinds))
+    return sorted((part for part in parts if not all(s.is_integer for s in part.free_symbols)), key=str)
+
+
 def to_extent(value: Any, names: Mapping[sympy.Symbol, str]) -> Any:
     """A traced number as an int, a float, a bool or a sympy expression over our symbols."""
     if not isinstance(value, SYMBOLIC):
@@ -186,6 +194,8 @@ def to_sympy(expr: sympy.Basic, names: Mapping[sympy.Symbol, str]) -> Any:
             return sympy.Symbol(expr.name, real=True)
         name = names.get(expr, expr.name)
         return extents.symbol(name) if expr.is_nonnegative else sympy.Symbol(name, integer=True)
+    if expr in names:
+        return extents.symbol(names[expr])
     if not expr.args:
         return int(expr) if expr.is_Integer else expr
     args = [to_sympy(arg, names) for arg in expr.args]

@@ -8,7 +8,6 @@ joins these, because two resources that are both nearly saturated slow each othe
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,9 +16,8 @@ from tfuse.graph.extents import hint
 from tfuse.sched.device import VECTOR_BYTES, WARP, Device
 from tfuse.sched.nest import Nest
 from tfuse.sched.profile import Access, Names, Profile, Reduction, profile
-from tfuse.sched.values import Buffer
 
-SECTOR, LINE, L1_RESIDENT = 32, 128, 32768  # bytes
+SECTOR, LINE = 32, 128  # bytes
 MAX_THREAD_REGISTERS, MAX_RESIDENT_PROGRAMS = 255, 32
 # With this much room for their loads, 402 unpipelined loops ran 8% faster on an H100, and a tenth of them 40%.
 BATCHING_MARGIN, LEAST_BATCHING_REGISTERS = 1.2, 40
@@ -178,22 +176,20 @@ def price(work: Profile, shape: Shape, device: Device, k: Constants = CONSTANTS)
     barriers = l2_bytes = staged = scalar_words = 0.0
     for lanes, loops, count in work.work:
         instructions[loops] += count * layout.held(lanes)
-    for reduction in work.reductions:
+    for reduction, count in work.reductions.items():
         joined = _joining(reduction, shape, layout, k)
-        instructions[reduction.loops] += joined.instructions
-        lines[reduction.loops] += joined.lines
-        barriers += joined.barriers * trips[reduction.loops]
-    waste: dict[tuple[Buffer, bool], float] = {}
-    for access in work.accesses:
+        instructions[reduction.loops] += count * joined.instructions
+        lines[reduction.loops] += count * joined.lines
+        barriers += count * joined.barriers * trips[reduction.loops]
+    waste: dict[Access, float] = {}
+    for access, count in work.accesses.items():
         moved = _traffic(access, work, shape, layout, k)
-        instructions[access.loops] += moved.instructions
-        lines[access.loops] += moved.lines
-        barriers += moved.barriers * trips[access.loops]
-        l2_bytes += moved.l2_bytes * trips[access.loops]
-        staged += moved.staged
-        scalar_words = max(scalar_words, moved.scalar_words)
-        key = access.buffer, access.is_store
-        waste[key] = min(waste.get(key, math.inf), moved.waste)
+        instructions[access.loops] += count * moved.instructions
+        lines[access.loops] += count * moved.lines
+        barriers += count * moved.barriers * trips[access.loops]
+        l2_bytes += count * moved.l2_bytes * trips[access.loops]
+        staged += count * moved.staged
+        scalar_words, waste[access] = max(scalar_words, moved.scalar_words), moved.waste
     issued, passed = (sum(count * trips[loops] for loops, count in own.items()) for own in (instructions, lines))
 
     stages = shape.stages if staged else 1  # Loads of under four bytes cannot be copied asynchronously.
@@ -224,8 +220,8 @@ def price(work: Profile, shape: Shape, device: Device, k: Constants = CONSTANTS)
 
     dram, wasted = _dram_bytes(work, shape, min(resident / programs, 1), device, k, waste)
     waiting = k.program_latency + barriers * k.barrier_latency * (1 + k.barrier_warps * shape.warps)
-    for phase in work.phases:
-        latency = phase.waits * (k.dram_latency if phase.streams else k.l2_latency)
+    for phase, count in work.phases.items():
+        latency = count * phase.waits * (k.dram_latency if phase.streams else k.l2_latency)
         waiting += latency * (1 + (trips[phase.loops] - 1) / (1 + k.pipeline_overlap * (stages - 1)))
     iterations = sum(count + 2 * (shape.stages - 1) for loops, count in trips.items() if loops)
     issued += k.program_instructions + k.loop_instructions * iterations
@@ -295,7 +291,7 @@ class _Traffic(NamedTuple):
 
 
 def _traffic(access: Access, work: Profile, shape: Shape, layout: _Layout, k: Constants) -> _Traffic:
-    size = access.buffer.dtype.itemsize
+    size = access.size
     strides = [(step, shape.extents[lane], lane) for step, lane in access.strides if shape.extents[lane] > 1]
     elements = distinct = 1
     run = dense = 1  # the longest stretch of memory with no gap of a sector, and the elements used in it
@@ -314,8 +310,8 @@ def _traffic(access: Access, work: Profile, shape: Shape, layout: _Layout, k: Co
     widths = min(access.interior_vector, limit), min(access.vector, limit)
     requests = each * (shape.interior / widths[0] + (1 - shape.interior) / widths[1])
     lines = max(requests * min(shape.warps, max(elements // WARP, 1)), runs * math.ceil(run_bytes / LINE))
-    # Triton runs threads along the contiguous lanes. Where there are none it takes the outermost, however far apart.
-    threaded = unit or next((lane for lane in work.lanes if any(lane == own for _, _, own in strides)), None)
+    # Triton runs threads along the contiguous lanes. Where there are none it takes the innermost, however far apart.
+    threaded = unit or next((lane for lane in reversed(work.lanes) if any(lane == own for _, _, own in strides)), None)
     if unit is None and len(strides) > 1 and threaded != strides[0][2] and elements > layout.threads:
         lines = max(lines, elements * k.scattered_lines)
         sectors = max(sectors, elements * k.scattered_sectors)
@@ -336,51 +332,42 @@ def _traffic(access: Access, work: Profile, shape: Shape, layout: _Layout, k: Co
     if pipelined:
         instructions += requests * k.pipeline_instructions
         barriers += k.pipeline_barriers
-    # Every program reads a small buffer whole, and finds it in L1 after the first.
-    cached = (
-        not access.is_store and hint(access.buffer.span) * size <= L1_RESIDENT and not access.varies >= set(work.grid)
-    )
-    l2_bytes = 0 if cached else sectors * SECTOR * access.share * (k.atomic_factor if access.is_atomic else 1)
+    l2_bytes = 0 if access.cached else sectors * SECTOR * access.share * (k.atomic_factor if access.is_atomic else 1)
     scalar_words = each * (requests == each) * (not uniform)
     waste = 1 + (k.short_store if access.is_store else k.short_load) / max(run_bytes, SECTOR)
     return _Traffic(instructions, barriers, lines, l2_bytes, elements * size if pipelined else 0, scalar_words, waste)
 
 
 def _dram_bytes(
-    work: Profile, shape: Shape, running: float, device: Device, k: Constants, waste: dict[tuple[Buffer, bool], float]
+    work: Profile, shape: Shape, running: float, device: Device, k: Constants, waste: dict[Access, float]
 ) -> tuple[float, float]:
     """The bytes that DRAM moves, and how many a dense stream would move in that time."""
-    capacity = device.l2_bytes * k.l2_usable
+    extents, capacity = shape.extents, device.l2_bytes * k.l2_usable
 
-    def missed(between: float) -> float:
-        """Of data that is read again in the same order, `between` bytes later."""
-        return min(max(between / capacity - 0.6, 0.0), 1.0)
+    def passes(leaves: tuple[tuple[str, bool], ...], between: float) -> float:
+        """Along a leaf that its address ignores, a load reads the same again, `between` bytes later."""
+        count = 1.0
+        for name, varies in leaves:
+            if varies:
+                between /= extents[name] or 1
+            elif between > 0.6 * capacity:
+                count *= 1 + (extents[name] - 1) * min(between / capacity - 0.6, 1.0)
+        return count
 
-    passes: dict[Buffer, dict[int, float]] = defaultdict(dict)
-    partials = 0.0
-    for access in work.accesses:
-        nested = (*work.grid, *access.loops)
-        if (access.buffer, access.is_store) not in work.footprints:
-            lanes = (lane for _, lane in access.strides)
-            partials += math.prod(shape.extents[n] for n in (*nested, *lanes)) * access.buffer.dtype.itemsize
-        elif not access.is_store and access.sweep is not None:
-            between, count = work.footprints[access.buffer, False], 1.0
-            for name in nested:
-                if name in access.varies:
-                    between /= max(shape.extents[name], 1)
-                else:
-                    count *= 1 + (shape.extents[name] - 1) * missed(between)
-            sweeps = passes[access.buffer]
-            sweeps[access.sweep] = max(sweeps.get(access.sweep, 0), count)
     # Sweeps alternate in direction, so as much as the cache holds is always found there.
-    in_flight = running * sum(work.footprints[buffer, False] for buffer, sweeps in passes.items() if len(sweeps) > 1)
+    in_flight = running * sum((s.bytes or 0) * count for s, count in work.streams.items() if len(s.sweeps) > 1)
     kept = device.l2_bytes * (k.l2_kept if shape.stages == 1 else k.l2_kept_pipelined)
     missed_by_sweeps = max(1 - kept / max(in_flight, 1), 0)
-    total, wasted = partials, partials * k.partial_factor
-    for (buffer, is_store), distinct in work.footprints.items():
-        if (buffer, is_store) in waste:
-            first, *again = [1.0] if is_store else passes[buffer].values() or [1.0]
-            moved = distinct * (first + sum(again) * missed_by_sweeps)
-            total += moved
-            wasted += moved * waste[buffer, is_store] * (k.partial_factor if isinstance(buffer.slot, str) else 1)
+    total = wasted = 0.0
+    for (distinct, is_partial, accesses, sweeps), count in work.streams.items():
+        if distinct is None:
+            leaves = ((*work.grid, *own.loops, *(lane for _, lane in own.strides)) for own in accesses)
+            moved = count * accesses[0].size * float(sum(math.prod(map(extents.__getitem__, own)) for own in leaves))
+            factor = 1.0
+        else:
+            first, *again = [max([passes(load, distinct) for load in sweep]) for sweep in sweeps] or [1.0]
+            moved = count * distinct * (first + sum(again) * missed_by_sweeps)
+            factor = min(map(waste.__getitem__, accesses))
+        total += moved
+        wasted += moved * factor * (k.partial_factor if is_partial else 1)
     return total, wasted

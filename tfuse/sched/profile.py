@@ -6,7 +6,7 @@ A profile names leaves but holds none of their extents, so that one profile pric
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -19,21 +19,33 @@ from tfuse.sched.nest import Block, Nest
 from tfuse.sched.values import Buffer, Value, in_order
 
 Names = tuple[str, ...]
+L1_RESIDENT = 32768  # bytes
 SCATTERED = 1 << 30  # the stride of an address that depends on loaded values
 
 
 class Access(NamedTuple):
-    buffer: Buffer
+    """All that the cost of a load or a store depends on. Many of a kernel's are alike."""
+
+    size: int  # of an element, in bytes
     is_store: bool
     is_atomic: bool
+    cached: bool  # Every program reads a small buffer whole, and finds it in L1 after the first.
     loops: Names  # around it
-    sweep: int | None  # tells apart the loops at the top of the kernel; a peeled edge belongs to none
-    varies: frozenset[str]  # the leaves in its address
     strides: tuple[tuple[int, str], ...]  # of its lanes, in elements, from the smallest
     vector: int  # elements that one instruction may move
     interior_vector: int  # the same, where tail guards are dropped
     masked: bool  # whether its guards differ between lanes
     share: float  # of the elements that its guards let through
+
+
+class Stream(NamedTuple):
+    """The traffic between DRAM and one buffer, in one direction."""
+
+    bytes: float | None  # distinct ones; None for partial results, whose number the tiling decides
+    is_partial: bool
+    accesses: tuple[Access, ...]
+    # For each sweep that loads it, and each load there: the leaves around it, and whether its address varies along each.
+    sweeps: tuple[tuple[tuple[tuple[str, bool], ...], ...], ...]
 
 
 class Reduction(NamedTuple):
@@ -57,11 +69,11 @@ class Profile(NamedTuple):
     lanes: Names
     dimensions: tuple[Names, ...]  # the lanes that share each dimension of the tiles, from the innermost
     loop_nests: tuple[Names, ...]  # each set of loops that surrounds some code, the empty one too
-    accesses: tuple[Access, ...]
+    accesses: Counter[Access]
     work: tuple[tuple[Names, Names, float], ...]  # lanes, loops, instructions
-    reductions: tuple[Reduction, ...]
-    phases: tuple[Phase, ...]
-    footprints: dict[tuple[Buffer, bool], float]  # distinct bytes, by buffer and direction
+    reductions: Counter[Reduction]
+    phases: Counter[Phase]
+    streams: Counter[Stream]
 
 
 def footprints(domain: Domain) -> dict[tuple[Buffer, bool], float]:
@@ -85,7 +97,9 @@ def profile(nest: Nest) -> Profile:
         return tuple(axis.name for axis in nest.lanes if axis in axes)
 
     work: dict[tuple[Names, Names], float] = defaultdict(float)
-    accesses, reductions = [], []
+    accesses: dict[tuple[Buffer, bool], list[Access]] = defaultdict(list)
+    sweeps: dict[Buffer, dict[int, set[tuple[tuple[str, bool], ...]]]] = defaultdict(lambda: defaultdict(set))
+    reductions = []
     seen: set[object] = set()
     edge = nest.schedule._domain.edge
     for (value, around), sweep in zip(steps, sweep_of, strict=True):
@@ -98,11 +112,24 @@ def profile(nest: Nest) -> Profile:
                 cost = 0.5 if isinstance(part, Guard) else 3 if isinstance(part.divisor, int) else 20
                 work[lanes(index.axes), loops] += cost
         if _is_access(value):
-            on_edge = edge is not None and any(axis.name.startswith(edge.name) for axis in value.axes)
-            accesses.append(_access(value, nest.lanes, loops, None if on_edge else sweep))
+            accesses[value.buffer, value.op == "store"].append(_access(value, nest, loops))
+            if value.op == "load" and not (edge and any(axis.name.startswith(edge.name) for axis in value.axes)):
+                sweeps[value.buffer][sweep].add(
+                    tuple((axis.name, axis in value.axes) for axis in (*nest.grid, *around))
+                )
         elif value.op in ("reduce", "scan"):
             over = lanes(value.over)
             reductions.append(Reduction(over, lanes(value.axes - value.over), loops, value.op == "scan"))
+    distinct = footprints(nest.schedule._domain)
+    streams = (
+        Stream(
+            distinct.get((buffer, is_store)),
+            isinstance(buffer.slot, str),
+            tuple(dict.fromkeys(own) if (buffer, is_store) in distinct else own),
+            () if is_store else tuple(tuple(sorted(loads)) for loads in sweeps[buffer].values()),
+        )
+        for (buffer, is_store), own in accesses.items()
+    )
     return Profile(
         grid=tuple(axis.name for axis in nest.grid),
         lanes=tuple(axis.name for axis in nest.lanes),
@@ -111,11 +138,11 @@ def profile(nest: Nest) -> Profile:
             for depth in sorted(set(nest.depths.values()))
         ),
         loop_nests=tuple(dict.fromkeys([(), *(loops for _, loops in work)])),
-        accesses=tuple(accesses),
+        accesses=Counter(access for own in accesses.values() for access in own),
         work=tuple((*key, count) for key, count in work.items() if count),
-        reductions=tuple(reductions),
-        phases=tuple(_phases(nest, steps)),
-        footprints=footprints(nest.schedule._domain),
+        reductions=Counter(reductions),
+        phases=Counter(_phases(nest, steps)),
+        streams=Counter(streams),
     )
 
 
@@ -177,13 +204,14 @@ def _alignment(index: Index, axis: Axis) -> int:
     return math.gcd(VECTOR_BYTES, divisibility(index.constant), *map(divisibility, others))
 
 
-def _access(value: Value, lanes: tuple[Axis, ...], loops: Names, sweep: int | None) -> Access:
+def _access(value: Value, nest: Nest, loops: Names) -> Access:
+    lanes, size = nest.lanes, value.buffer.dtype.itemsize
     moves = {axis: stride(value.index, axis) for axis in lanes if axis in value.axes}
     vector = interior = 1
     unit = next((axis for axis, (step, _) in moves.items() if step == 1), None)
     atomic = value.op == "store" and value.arg[1] is not None
     if unit is not None:
-        widest = VECTOR_BYTES // value.buffer.dtype.itemsize
+        widest = VECTOR_BYTES // size
         vector = interior = math.gcd(widest, moves[unit][1], _alignment(value.index, unit))
         for g in value.guards:
             if unit in g.index.axes:
@@ -193,12 +221,10 @@ def _access(value: Value, lanes: tuple[Axis, ...], loops: Names, sweep: int | No
                 vector = min(vector, constant_run)
                 interior = interior if g.tail else min(interior, constant_run)
     strides = tuple(sorted((abs(step), axis.name) for axis, (step, _) in moves.items()))
-    varies = frozenset(axis.name for axis in value.axes)
     is_store = value.op == "store"
+    cached = not is_store and hint(value.buffer.span) * size <= L1_RESIDENT and not value.axes.issuperset(nest.grid)
     masked = any(not g.index.axes.isdisjoint(lanes) for g in value.guards)
-    return Access(
-        value.buffer, is_store, atomic, loops, sweep, varies, strides, vector, interior, masked, _share(value)
-    )
+    return Access(size, is_store, atomic, cached, loops, strides, vector, interior, masked, _share(value))
 
 
 def _phases(nest: Nest, steps: list[tuple[Value, tuple[Axis, ...]]]) -> list[Phase]:

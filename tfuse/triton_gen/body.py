@@ -19,6 +19,7 @@ from tfuse.sched.monoids import MONOIDS, identity
 from tfuse.sched.nest import Block, Nest, accumulator
 from tfuse.sched.values import Buffer, Value
 from tfuse.triton_gen.prelude import combiner
+from tfuse.triton_gen.triton_layout import INNERMOST_FIRST
 from tfuse.triton_gen.writer import Writer
 
 _RENAMED = {torch.bool: "int1", torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
@@ -66,7 +67,7 @@ class Printer:
         self.stored = {value.buffer for value, _ in nest.body.walk() if value.op == "store"}
         self.eviction = ""  # the cache policy of the access being printed
         self.rank = max(nest.depths.values(), default=-1) + 1
-        self.dims = {axis: self.rank - 1 - depth for axis, depth in nest.depths.items()}
+        self.dims = {axis: depth if INNERMOST_FIRST else self.rank - 1 - depth for axis, depth in nest.depths.items()}
         self.widen = ".to(tl.int64)" * writer.wide
 
     def print(self, program: str) -> None:
@@ -227,7 +228,8 @@ class Printer:
         if store.buffer in self.nest.schedule._domain.loaded:
             # Several warps may hold one element, and all must have read it.
             self.writer.line("tl.debug_barrier()")
-        self.writer.line(f'tl.atomic_add({arguments}, sem="relaxed")' if store.arg[1] else f"tl.store({arguments})")
+        atomic = store.arg[1] and f'tl.atomic_{store.arg[1].removesuffix("imum")}({arguments}, sem="relaxed")'
+        self.writer.line(atomic or f"tl.store({arguments})")
 
     def value(self, value: Value) -> Term:
         if value.op in ("part", "state"):

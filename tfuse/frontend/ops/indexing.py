@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tfuse.frontend.ops.lowering import Context, Unsupported, decomposes, lowers, wide, wrap_dim
+from tfuse.frontend.ops.lowering import Context, Unsupported, decomposes, lowers, wrap_dim
 from tfuse.frontend.ops.pointwise import Operand, apply, held
 from tfuse.graph.build import Scalar, broadcast_shape
 from tfuse.graph.extents import Shape, product
 from tfuse.graph.node import Indexing, Node
 from tfuse.graph.pointwise import compute_dtype
+from tfuse.sched.monoids import identity
 
 aten = torch.ops.aten
+_ATOMIC = {"sum": "add", "mean": "add", "amax": "maximum", "amin": "minimum"}
 
 
 def _with_a_dim(c: Context, x: Node) -> Node:
@@ -71,13 +73,19 @@ def _gather(c: Context, x: Node, dim: int, index: Node, sparse_grad: bool = Fals
 
 
 def _update(c: Context, base: Node, source: Node, indices: Sequence[Node], how: Indexing) -> Node:
-    if torch.are_deterministic_algorithms_enabled() and (how.combine is None or base.dtype.is_floating_point):
+    races = how.combine is None or (how.combine == "add" and base.dtype.is_floating_point)
+    if races and torch.are_deterministic_algorithms_enabled():
         raise Unsupported("deterministic algorithms are on, and updates of one element would race")
     if how.combine is None:
         return c.scatter(base, source, indices, how)
     # Sums are kept wider than 16 bits, which round at every step or have no atomic add.
     dtype = compute_dtype(base.dtype) if base.dtype.is_floating_point or base.dtype.itemsize >= 4 else torch.int32
-    return c.scatter(c.convert(base, dtype), c.convert(source, dtype), indices, how)
+    base, source = c.convert(base, dtype), c.convert(source, dtype)
+    if how.combine != "add" and dtype.is_floating_point:
+        # Atomics compare the bits of floats, so a NaN wins only if its sign points the right way.
+        nan = c.map("copysign", c.constant(math.nan, dtype), 1 if how.combine == "maximum" else -1)
+        base, source = (c.map("where", c.map("ne", x, x), nan, x) for x in (base, source))
+    return c.scatter(base, source, indices, how)
 
 
 @lowers(aten.index_put.default, aten._unsafe_index_put.default, elementwise=False)
@@ -107,6 +115,12 @@ def _index_fill(c: Context, x: Node, dim: int, index: Node, value: Operand) -> N
     return c.reshape(c.scatter(x, c.expand(held(c, value), shape), aligned, Indexing(dims, wrap=True)), c.shape)
 
 
+def _as_large_as(c: Context, source: Node, index: Node) -> Node:
+    for dim, extent in enumerate(index.shape if source.shape else ()):
+        source = c.slice(source, dim, 0, extent)
+    return c.expand(source, index.shape)
+
+
 @lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce, elementwise=False)
 def _scatter(c: Context, x: Node, dim: int, index: Node, source: Operand, reduce: str | None = None) -> Node:
     if reduce not in (None, "add"):
@@ -114,9 +128,8 @@ def _scatter(c: Context, x: Node, dim: int, index: Node, source: Operand, reduce
     if 0 in index.shape:
         return x
     x, index, source = _with_a_dim(c, x), _with_a_dim(c, index), held(c, source)
+    source = _as_large_as(c, source, index) if source.shape else source
     dim, how = wrap_dim(dim, x), _along(wrap_dim(dim, x), len(x.shape), reduce)
-    for d, extent in enumerate(index.shape if source.shape else ()):
-        source = c.slice(source, d, 0, extent)
     if index.shape == (*x.shape[:dim], 1, *x.shape[dim + 1 :]):
         # One index for each slice needs no scatter. Looking it up in an iota keeps the check of its range.
         checked = c.gather(c.iota((x.shape[dim],)), [index], Indexing((None,), wrap=False), index.shape)
@@ -130,27 +143,40 @@ lowers(aten.scatter_add.default, elementwise=False)(
 )
 
 
-def _reduced(add: Callable[[Tensor, Tensor], Tensor], x: Tensor, source: Tensor, reduce: str, own: bool) -> Tensor:
-    """`add` scatters a source into a target. Without `own`, an element that is hit leaves out its old value."""
-    if reduce not in ("sum", "mean"):
-        raise Unsupported("a GPU has no atomic product, and its atomic maximum and minimum drop NaN")
-    total = add(wide(x if own else torch.zeros_like(x)), wide(source))
-    if reduce == "sum" and own:
-        return total
-    hits = add(torch.zeros_like(x, dtype=torch.int32), torch.ones_like(source, dtype=torch.int32))
+def _reduce_into(c: Context, x: Node, source: Node, indices: list[Node], how: Indexing, reduce: str, own: bool) -> Node:
+    """Without `own`, an element that is hit leaves out its old value."""
+    if reduce not in _ATOMIC:
+        raise Unsupported("there is no atomic product")
+    op = _ATOMIC[reduce]
+    if not own:
+        neutral = c.constant(identity(op, compute_dtype(x.dtype)).arg, x.dtype)
+        x = c.scatter(x, c.expand(neutral, source.shape), indices, how)
+    result = _update(c, x, source, indices, how._replace(combine=op))
     if reduce == "mean":
-        total = total.div((hits + int(own)).clamp(min=1), rounding_mode=None if x.is_floating_point() else "floor")
-    return torch.where(hits > 0, total, x)
+        start, ones = (c.expand(c.constant(n, torch.int32), like.shape) for n, like in ((own, x), (1, source)))
+        count = c.map("maximum", _update(c, start, ones, indices, how._replace(combine="add")), 1)
+        result = apply(c, "div" if x.dtype.is_floating_point else "floor_divide", result, count, dtype=result.dtype)
+    return c.reshape(result, c.shape)
 
 
-@decomposes(aten.scatter_reduce.two)
-def _scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Any:
-    return _reduced(lambda target, values: target.scatter_add(dim, index, values), x, source, reduce, include_self)
+@lowers(aten.scatter_reduce.two, elementwise=False)
+def _scatter_reduce(
+    c: Context, x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool = True
+) -> Node:
+    if 0 in index.shape or (reduce == "sum" and include_self):
+        return _scatter(c, x, dim, index, source, "add")
+    x, index = _with_a_dim(c, x), _with_a_dim(c, index)
+    how = _along(wrap_dim(dim, x), len(x.shape))
+    return _reduce_into(c, x, _as_large_as(c, source, index), [index], how, reduce, include_self)
 
 
-@decomposes(aten.index_reduce.default)
-def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Any:
-    return _reduced(lambda target, values: target.index_add(dim, index, values), x, source, reduce, include_self)
+@lowers(aten.index_reduce.default, elementwise=False)
+def _index_reduce(
+    c: Context, x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool = True
+) -> Node:
+    x = _with_a_dim(c, x)
+    aligned, dims, _ = _advanced(c, x, [*[None] * wrap_dim(dim, x), _with_a_dim(c, index)])
+    return _reduce_into(c, x, _with_a_dim(c, source), aligned, Indexing(dims, wrap=False), reduce, include_self)
 
 
 @decomposes(aten.put.default)

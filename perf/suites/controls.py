@@ -1,0 +1,22 @@
+"""Measurements that others are read against. They count towards no mean."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from perf.suites import functions as f
+from perf.suites import workloads
+from perf.suites.inputs import arguments, data
+from perf.workload import Workload
+
+_TINY = Workload("tiny_softmax", f.softmax, arguments(data(8, 64)), family="control")
+
+WORKLOADS = [
+    *(
+        replace(workload, name=workload.name.replace("dynamic", "static"), family="control", dynamic=False)
+        for workload in workloads.WORKLOADS
+        if workload.dynamic
+    ),
+    _TINY,
+    replace(_TINY, name="tiny_softmax_standalone", standalone=True),
+]

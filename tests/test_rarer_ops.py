@@ -1,0 +1,105 @@
+"""Ops, and arguments of ops, that the OpInfo suite does not reach, and the faults that it found."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import DEVICE, check, ids, param, rand
+
+import tfuse
+
+
+def transposed(x):
+    return x.detach().mT.contiguous().mT.requires_grad_(x.requires_grad)
+
+
+def test_foreach_ops_are_one_launch():
+    def step(params, grads, squares):
+        torch._foreach_mul_(squares, 0.99)
+        torch._foreach_addcmul_(squares, grads, grads, 0.01)
+        roots = torch._foreach_add(torch._foreach_sqrt(squares), [1e-3, 1e-2])
+        torch._foreach_addcdiv_(params, torch._foreach_clamp_max(grads, 1.0), roots, -0.1)
+
+    (plan,) = check(step, *([rand(5, 3).abs(), rand(7).abs()] for _ in range(3)))
+    assert plan.launches == 1
+
+
+def test_views_by_strides_fuse_with_their_producer():
+    def fn(x):
+        y = x.exp()
+        return (
+            y.as_strided((3, 2, 4), (1, 6, 0), 8) + y.diagonal(1).sum() + y.roll(-7, 1).unfold(1, 2, 2)[0, :, :, None]
+        )
+
+    (plan,) = check(fn, rand(4, 6))
+    assert "no_op" not in [segment.kind for segment in plan.segments]
+
+
+@pytest.mark.parametrize("view", [((2, 3), (1, 6), 7), ((2, 2), (7, 2), 1)], ids=["nested", "irregular"])
+def test_as_strided_scatter(view):
+    check(lambda x, y: x.as_strided_scatter(y, *view), transposed(rand(6, 4)), rand(*view[0]))
+
+
+def test_a_widened_scatter_keeps_its_targets_layout():
+    x, source = (transposed(rand(n, 5, dtype=torch.bfloat16)) for n in (10, 4))
+    check(lambda x, index, source: x.scatter_add(0, index, source), x, transposed(ids(10, 4, 5)), source)
+
+
+def test_a_scattered_extreme_keeps_a_nan_of_either_sign():
+    x = torch.tensor([math.nan, -math.nan, 1.0, -1.0, -2.0], device=DEVICE)
+    source = torch.tensor([3.0, -3.0, math.nan, -math.nan, -4.0, 5.0, 6.0], device=DEVICE)
+    index = torch.tensor([0, 1, 2, 3, 4, 4, 2], device=DEVICE)
+    check(lambda x, i, y: [x.scatter_reduce(0, i, y, how) for how in ("amax", "amin")], x, index, source)
+
+
+def test_results_have_eagers_strides_where_tracing_gives_others():
+    def fn(x, column):
+        scalar = column[0, 0, 0]
+        return (
+            torch.logical_or(column, x),
+            x // scalar,
+            x.copysign(scalar),
+            F.channel_shuffle(x[None, None].permute(0, 3, 2, 1), 2),
+        )
+
+    check(fn, transposed(rand(4, 6)), rand(3, 1, 6))
+
+
+def test_a_remainder_by_a_tiny_number():
+    # With gaps, since eager's vectorized form on the CPU gives NaN here.
+    check(torch.fmod, (rand(20) * 100)[::2], torch.full((10,), torch.finfo(torch.float32).tiny, device=DEVICE))
+
+
+def test_the_soft_margin_gradient_does_not_cancel():
+    check(F.soft_margin_loss, (param(3).detach() + 20).requires_grad_(), torch.ones(3, device=DEVICE))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_special_functions_at_poles_and_far_out(dtype):
+    def fn(x):
+        return x.digamma(), torch.special.i0e(x), torch.special.i1e(x), *x.frexp()
+
+    check(fn, torch.tensor([0.0, -0.0, -2.0, -2.25, 0.3, 1.5, 29.0, 31.0, -800.5, 1e30], dtype=dtype, device=DEVICE))
+
+
+def test_distributions_drawn_by_inversion():
+    def draw(x):
+        draws = x.clone().exponential_(2), x.clone().geometric_(0.25), x.clone().log_normal_(1, 0.5).log()
+        return *draws, x.clone().cauchy_(1, 2)
+
+    with tfuse.record() as plans:
+        exponential, geometric, normal, cauchy = torch.compile(draw, backend="tfuse")(rand(4096))
+    assert not plans[0].fallbacks
+    assert exponential.min() > 0
+    found = [exponential.mean(), geometric.mean(), normal.mean(), normal.std(), (cauchy < 3).float().mean()]
+    assert [value.item() for value in found] == pytest.approx([0.5, 4, 1, 0.5, 0.75], rel=0.07)
+
+
+def test_a_decomposition_that_would_branch_on_data_leaves_its_op_whole():
+    def fn(x, mask):
+        kept = x[mask.nonzero()[:, 0]]
+        return torch.searchsorted(kept[:, 0], x), torch.logical_or(kept.t(), kept.t() - 1)
+
+    x, mask = torch.arange(12.0, device=DEVICE).view(4, 3), torch.tensor([True, False, True, True], device=DEVICE)
+    check(fn, x, mask, fallbacks=["aten.nonzero.default", "aten.searchsorted.Tensor"])
