@@ -15,6 +15,7 @@ from tfuse.sched.schedule import Schedule
 
 # A shorter row would be a quarter edge.
 LEAST_PEELED = 64
+LONGEST_BLOCK = 128
 
 
 def arrangements(domain: Domain) -> Iterator[Schedule]:
@@ -27,9 +28,20 @@ def arrangements(domain: Domain) -> Iterator[Schedule]:
             peeled = start.reset().peel(innermost.name)
             yield _merged(_in_memory_order(peeled), _indices(peeled._domain))
     yield free
+    yield from _blocks_outermost(free)
     if hint(innermost.extent) < 256 or divisibility(innermost.extent) % 8:
         bulk = _merged(start, [access.index for access in domain.heavy])
         yield from [bulk] * (bulk.axes != free.axes)
+
+
+def _blocks_outermost(schedule: Schedule) -> Iterator[Schedule]:
+    """Each thread holds the whole of a tile's outermost dimension, and so folds along it with no exchange."""
+    *outer, innermost = schedule._leaves or [None]
+    across = [fold.over for fold in schedule._domain.folds if innermost and not fold.over & innermost.roots]
+    blocks = [leaf for leaf in outer if leaf.roots in across and 1 < hint(leaf.axis.extent) <= LONGEST_BLOCK]
+    ordered = [*blocks, *(leaf for leaf in outer if leaf not in blocks)]
+    if ordered != outer:
+        yield schedule.reorder(*(leaf.axis.name for leaf in ordered))
 
 
 def _indices(domain: Domain) -> list[Index]:

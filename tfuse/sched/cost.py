@@ -62,6 +62,7 @@ class Constants:
     l1_rate: float = 0.641  # lines a cycle and processor
     scattered_lines: float = 0.053  # for each element of an access that is not coalesced
     scattered_sectors: float = 0.241
+    gapped_lines: float = 0.5
     skipping_lines: float = 0.0366
     shuffle_lines: float = 0.48
     exchange_lines: float = 0.91
@@ -333,6 +334,8 @@ def _traffic(access: Access, work: Profile, shape: Shape, layout: _Layout, k: Co
         instructions += requests * k.pipeline_instructions
         barriers += k.pipeline_barriers
     l2_bytes = 0 if access.cached else sectors * SECTOR * access.share * (k.atomic_factor if access.is_atomic else 1)
+    if access.is_store and dense < run:  # Each instruction fills only parts of its sectors.
+        lines += sectors * k.gapped_lines
     scalar_words = each * (requests == each) * (not uniform)
     waste = 1 + (k.short_store if access.is_store else k.short_load) / max(run_bytes, SECTOR)
     return _Traffic(instructions, barriers, lines, l2_bytes, elements * size if pipelined else 0, scalar_words, waste)

@@ -192,5 +192,6 @@ class Structure:
                     yield tiling._replace(programs=programs)
         if self.looped:
             yield from (tiling._replace(stages=stages) for stages in (1, 3) if stages != tiling.stages)
-        if self._switch() and any(access.vector < access.interior_vector for access in self._profile.accesses):
+        blocked = any(access.vector < access.interior_vector for access in self._profile.accesses)
+        if self._switch() and blocked and self.arranged._domain.edge is None:
             yield tiling._replace(unswitch=not tiling.unswitch)
