@@ -85,10 +85,10 @@ def _smooth(mode: str, size: int, count: int, scale: float, aligned: bool, dtype
     def first_output(i: Tensor) -> Tensor:
         return ((i.double() - reach + half) / scale - half).floor().to(i.dtype) + 1
 
-    margin = 2 if mode == "cubic" else 0
+    margin, tabled = 2 if mode == "cubic" else 0, mode != "linear"
     if scale == 0:
-        return Filter(weight, first_input, inputs, torch.zeros_like, count, margin)
-    return Filter(weight, first_input, inputs, first_output, int(math.ceil(2 * reach / scale)), margin)  # noqa: RUF046
+        return Filter(weight, first_input, inputs, torch.zeros_like, count, margin, tabled)
+    return Filter(weight, first_input, inputs, first_output, int(math.ceil(2 * reach / scale)), margin, tabled)  # noqa: RUF046
 
 
 def _whole_factor(mode: str, size: int, count: int, factor: float) -> int | None:

@@ -113,11 +113,12 @@ class Filter(NamedTuple):
     first_output: Callable[[Tensor], Tensor]
     outputs: int  # at most, for each input
     margin: int = 0  # inputs this far outside repeat the one at the edge; with none, they are left out
+    tabled: bool = False  # whether the weights cost so much that a small kernel should work them out first
 
     def apply(self, x: Tensor, dim: int, count: int) -> Tensor:
         o = positions(count, x)[:, None]
         i = self.first_input(o) + positions(self.inputs, x)
-        return _weighted_sum(x, dim, i, self.weight(o, i), inside_only=not self.margin)
+        return self._weighted_sum(x, dim, i, self.weight(o, i), inside_only=not self.margin)
 
     def apply_transposed(self, gradient: Tensor, dim: int, count: int) -> Tensor:
         """Each input gathers from the outputs that read it, so there are no atomics."""
@@ -128,15 +129,14 @@ class Filter(NamedTuple):
             weights = torch.where(near.clamp(0, count - 1) == i[..., None], self.weight(o[..., None], near), 0).sum(-1)
         else:
             weights = self.weight(o, i)
-        return _weighted_sum(gradient, dim, o, weights, inside_only=True)
+        return self._weighted_sum(gradient, dim, o, weights, inside_only=True)
 
-
-def _weighted_sum(x: Tensor, dim: int, index: Tensor, weights: Tensor, inside_only: bool) -> Tensor:
-    clamped = index.clamp(0, x.shape[dim] - 1)
-    terms = gathered(x, dim, clamped)
-    if weights.dtype != torch.bool:
-        terms = terms * along(weights, dim)
-    if inside_only:
+    def _weighted_sum(self, x: Tensor, dim: int, index: Tensor, weights: Tensor, inside_only: bool) -> Tensor:
+        clamped = index.clamp(0, x.shape[dim] - 1)
+        weights = weights * (clamped == index) if inside_only else weights
+        weights = along(torch.ops.tfuse.cut(weights) if self.tabled else weights, dim)
+        terms = gathered(x, dim, clamped)
+        if weights.dtype != torch.bool:
+            terms = terms * weights
         # Selecting, where a weight of 0 would do, keeps an infinity from reaching its neighbours.
-        terms = torch.where(along((clamped == index) & (weights != 0), dim), terms, 0)
-    return summed(terms, dim)
+        return summed(torch.where(weights != 0, terms, 0) if inside_only else terms, dim)
