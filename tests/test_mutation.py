@@ -240,3 +240,14 @@ def test_a_partial_write_at_any_size_and_position():
 def test_a_whole_update_that_a_call_reads_is_stored_once():
     (plan,) = check(lambda x, w: x.add_(1) @ w, rand(9, 16), rand(16, 4))
     assert "empty(" not in plan.source
+
+
+@pytest.mark.parametrize("write", [by_index, by_index_into_a_reshape, lambda cache, new, position: cache.mul_(2)])
+def test_an_updated_input_is_returned_without_a_copy(write):
+    def fn(cache, new, position):
+        write(cache, new, position)
+        return cache, cache[1, 3:]
+
+    _, *others = cache_arguments()
+    (plan,) = check(fn, rand(4, 64, 8)[1:], *others)
+    assert "empty(" not in plan.source

@@ -7,7 +7,7 @@ left to PyTorch as a call. Either way its results keep the shapes, dtypes and st
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -41,8 +41,9 @@ def import_graph(
     module: fx.GraphModule, options: Options, names: Mapping[sympy.Symbol, str], is_backward: bool = False
 ) -> Graph:
     """`names` replaces torch's names for symbols."""
+    aliases = () if is_backward else torch_private.outputs_that_alias_inputs()
     # Hooks on saved tensors may hand backward copies in another layout.
-    return _Importer(module, options, names).run(inputs_may_move=is_backward)
+    return _Importer(module, options, names).run(is_backward, aliases)
 
 
 class _Importer(Calls):
@@ -50,9 +51,11 @@ class _Importer(Calls):
         super().__init__(names)
         self.module, self.options = module, options
         self.seeds: dict[torch.device, tuple[Traced, Iterator[int]]] = {}
+        self.writes: dict[Node, Node] = {}  # by the value that each gives an input
         self.coarse = False
 
-    def run(self, inputs_may_move: bool) -> Graph:
+    def run(self, inputs_may_move: bool, aliases: Container[int] = ()) -> Graph:
+        """The outputs among `aliases` are views of inputs in eager."""
         values: dict[fx.Node, Any] = {}
         inputs: list[Any] = []
         for node in self.module.graph.nodes:
@@ -66,7 +69,7 @@ class _Importer(Calls):
             elif node.op == "get_attr":
                 values[node] = self.attribute(operator.attrgetter(node.target)(self.module), fake)
             elif node.op == "output":
-                outputs = [self.output(value) for value in pytree.tree_leaves(args[0])]
+                outputs = [self.output(value, n in aliases) for n, value in enumerate(pytree.tree_leaves(args[0]))]
             elif node.target is operator.getitem:
                 values[node] = args[0][args[1]]
             elif higher_order.handles(node.target):
@@ -103,9 +106,13 @@ class _Importer(Calls):
             return value
         return self.call(partial(identity, value), (), {}, fake, "no_op", "it is a constant")
 
-    def output(self, value: Any) -> Any:
+    def output(self, value: Any, is_alias: bool) -> Any:
         if not isinstance(value, Traced):
             return self.number(value)
+        base = value.base or value
+        if is_alias and base.node in self.writes and base.node.op != "input":
+            # The updated input serves, so its new value needs no buffer.
+            value = Traced(value.node, value.fake, Traced(self.writes[base.node], base.fake))
         if value.base is None:
             return value.node
         self.origin = value.node.origin if value.node is not value.base.node else Origin("alias")
@@ -153,6 +160,7 @@ class _Importer(Calls):
             raise Unsupported("it overwrites something other than an input")
         new = self.fused(aten.copy.default, (target, value), {}, target.fake)
         self.effects.append(self.described("write", (target.node, new.node), None, target.fake))
+        self.writes[(value.base or value).node] = self.effects[-1]
         return target
 
     def seed(self, fake: torch.Tensor) -> Traced:

@@ -83,6 +83,13 @@ def faking(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
         yield
 
 
+def outputs_that_alias_inputs() -> set[int]:
+    """While a forward graph is being compiled: the outputs that AOTAutograd makes again, as views of the inputs."""
+    about: Any = TracingContext.get().fw_metadata
+    infos = enumerate(about.output_info, len(about.tokens) + about.num_mutated_inp_runtime_indices)
+    return {position for position, info in infos if info.output_type.name in ("is_input", "alias_of_input")}
+
+
 @contextmanager
 def reparametrized(modules: Sequence[tuple[torch.nn.Module, dict[str, torch.Tensor]]]) -> Iterator[None]:
     """Put other tensors in the place of the modules' parameters and buffers, tied ones too."""

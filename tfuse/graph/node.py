@@ -113,7 +113,7 @@ class Node:
     def previous(self) -> Node | None:
         """If the node updates a buffer in place, what that held before."""
         if self.op == "result" and self.attr.updates is not None:
-            return self.args[0].args[self.attr.updates]
+            return self.args[0].args[int(self.attr.updates)]
         return self.args[0] if self.op in ("write", "scatter") else None
 
     @property
