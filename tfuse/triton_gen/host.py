@@ -41,7 +41,7 @@ class Host:
         self.constants: list[Any] = []
         self.texts: list[str] = []  # of each step
         self._names: dict[Node, str] = {}
-        self._unread = {node for node in graph.nodes if not graph.dag.out_degree(node)}
+        self._unread = _unread(graph)
         lines = self._unpack(graph)
         kept = {_home(output) for output in graph.outputs if isinstance(output, Node)}
         last_use = {_home(node): n for n, step in enumerate(steps) for node in (*step.roots, *_used(step))}
@@ -135,6 +135,19 @@ class Host:
     def _constant(self, value: Any) -> str:
         self.constants.append(value)
         return f"constants[{len(self.constants) - 1}]"
+
+
+def _unread(graph: Graph) -> set[Node]:
+    """The nodes whose strides nothing in the graph relies on. Marking a tensor as conjugated takes any."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        readers = list(graph.dag.successors(node))
+        marking = all(
+            r.op == "result" or (r.op == "call" and str(r.attr.target) == "aten._conj.default") for r in readers
+        )
+        if marking and found.issuperset(readers):
+            found.add(node)
+    return found
 
 
 def _home(node: Node) -> Node:
