@@ -30,7 +30,7 @@ def test_rows_keep_their_bits_whatever_the_batch_and_the_tiles(name, width, requ
 
 def test_invariant_results_match_eager():
     def fn(x, w):
-        return F.layer_norm(x, (37,), w).softmax(1), x.prod(0), x[:0].sum(0)
+        return F.layer_norm(x, (37,), w).softmax(1), x.detach().prod(0), x[:0].sum(0)
 
     check(fn, param(6, 37), param(37), batch_invariant=True)
 

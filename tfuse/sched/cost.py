@@ -30,63 +30,63 @@ class Constants:
     They describe the model and not the hardware: each also absorbs what the others leave out.
     """
 
-    smoothness: float = 3.6  # the exponent of the smooth maximum
-    ramp: float = 0.653  # of one program's time: the last ones run on a nearly empty GPU
-    ending: float = 0.152  # of the work outside a program's loops
-    drift: float = 0.403  # the share of a last wave that hides in the one before
-    pipeline_loss: float = 0.0437
-    crowding: float = 0.0929  # the mean loss at 128 registers, to layouts that Triton converts between
+    smoothness: float = 3.66  # the exponent of the smooth maximum
+    ramp: float = 0.509  # of one program's time: the last ones run on a nearly empty GPU
+    ending: float = 0.117  # of the work outside a program's loops
+    drift: float = 0.622  # the share of a last wave that hides in the one before
+    pipeline_loss: float = 0.0205
+    crowding: float = 0.089  # the mean loss at 128 registers, to layouts that Triton converts between
 
     # Seconds
-    dram_latency: float = 4.9e-07
-    l2_latency: float = 8.36e-08
-    barrier_latency: float = 1.53e-08
-    barrier_warps: float = 0.422  # how much longer a barrier takes for each warp
-    program_latency: float = 1.91e-07  # to start a program and drain its stores
-    program_interval: float = 4.88e-10  # between the starts of two programs
-    pipeline_overlap: float = 0.484  # latencies hidden by each further stage
-    pipeline_barriers: float = 0.405
+    dram_latency: float = 4.28e-07
+    l2_latency: float = 9.25e-08
+    barrier_latency: float = 2.09e-08
+    barrier_warps: float = 0.156  # how much longer a barrier takes for each warp
+    program_latency: float = 2.96e-07  # to start a program and drain its stores
+    program_interval: float = 4.3e-10  # between the starts of two programs
+    pipeline_overlap: float = 0.648  # latencies hidden by each further stage
+    pipeline_barriers: float = 0.468
 
     # Memory
-    dram_speedup: float = 1.09  # makes up for what the smooth maximum adds to a plain copy
-    short_load: float = 10.8  # bytes of DRAM time that each contiguous run wastes
-    short_store: float = 5.85
-    partial_factor: float = 1.02  # the DRAM time of a partial result, over that of other data
-    l2_speedup: float = 17.0  # over DRAM
+    dram_speedup: float = 1.1  # makes up for what the smooth maximum adds to a plain copy
+    short_load: float = 17.9  # bytes of DRAM time that each contiguous run wastes
+    short_store: float = 6.81
+    partial_factor: float = 1.06  # the DRAM time of a partial result, over that of other data
+    l2_speedup: float = 19.5  # over DRAM
     l2_usable: float = 0.45  # not fitted: each half of the cache holds its own copy
-    l2_kept: float = 0.398  # between two sweeps
-    l2_kept_pipelined: float = 0.152  # asynchronous copies ignore the eviction policy
+    l2_kept: float = 0.39  # between two sweeps
+    l2_kept_pipelined: float = 0.0772  # asynchronous copies ignore the eviction policy
     atomic_factor: float = 3.0  # not fitted
-    program_bandwidth: float = 190e9  # the rate at which transfers add to one program's time
+    program_bandwidth: float = 242e9  # the rate at which transfers add to one program's time
     processor_bytes: float = 64.0  # not fitted: what one processor can take from L2 in a cycle
-    l1_rate: float = 0.641  # lines a cycle and processor
+    l1_rate: float = 0.948  # lines a cycle and processor
     scattered_lines: float = 0.053  # for each element of an access that is not coalesced
     scattered_sectors: float = 0.241
-    gapped_lines: float = 0.5
-    skipping_lines: float = 0.0366
-    shuffle_lines: float = 0.48
-    exchange_lines: float = 0.91
-    passing_lines: float = 15.4
-    transposing_lines: float = 4.96
-    relayout_lines: float = 0.285
+    gapped_lines: float = 1.74
+    skipping_lines: float = 0.0273
+    shuffle_lines: float = 2.52
+    exchange_lines: float = 0.446
+    passing_lines: float = 37.6
+    transposing_lines: float = 9.43
+    relayout_lines: float = 0.341
 
     # Instructions
     issue_rate: float = 160.0  # not fitted: 128 a cycle and processor, of which a quarter fuse a multiply and an add
-    thread_cycles: float = 0.869  # between two instructions of one thread
-    access_instructions: float = 5.71
-    scalar_instructions: float = 15.0
-    masked_instructions: float = 0.67
+    thread_cycles: float = 1.04  # between two instructions of one thread
+    access_instructions: float = 2.96
+    scalar_instructions: float = 13.1
+    masked_instructions: float = 0.301
     uniform_instructions: float = 0.1  # for a load that is the same across lanes
-    relayout_instructions: float = 0.25
-    pipeline_instructions: float = 0.46
+    relayout_instructions: float = 0.246
+    pipeline_instructions: float = 0.451
     shuffle_instructions: float = 2.0  # not fitted
-    exchange_instructions: float = 7.78  # to pass one value between warps
-    exchange_warps: float = 0.365  # more for each warp
-    passing_instructions: float = 128.0
-    scan_instructions: float = 3.7
-    spill_instructions: float = 210.0
+    exchange_instructions: float = 3.0  # to pass one value between warps
+    exchange_warps: float = 0.227  # more for each warp
+    passing_instructions: float = 162.0
+    scan_instructions: float = 3.58
+    spill_instructions: float = 111.0  # not fitted: the timings hold few schedules that spill
     program_instructions: float = 3.67
-    loop_instructions: float = 12.1
+    loop_instructions: float = 13.2
 
     # Registers of a thread, fitted to the assembler's counts
     base_registers: float = 15.6

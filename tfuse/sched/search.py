@@ -26,11 +26,13 @@ from tfuse.sched.schedule import Schedule
 from tfuse.sched.structure import Mode, Structure, Tiling, unrolling
 
 MAX_STRUCTURES = 24
+SEEDED_VALUES = 1500  # in all the loop nests that are lowered for one domain
+HOPELESSLY_IDLE = 4
 MAX_FOLD_KINDS = 5
 DESCENTS = 3  # how many of the most promising structures are tuned
 GOOD_ENOUGH = 1.07  # times the floor; no further structure is tried then
 MAX_UNROLLED = 8
-WORTH_TIMING = 1.5  # times the best estimate
+WORTH_TUNING = 1.5  # times the best estimate
 
 
 class Stage(NamedTuple):
@@ -59,19 +61,26 @@ def best_stages(domain: Domain, device: Device) -> tuple[Stage, ...]:
     tuned: list[tuple[float, Structure, Tiling]] = []
     seeded: list[tuple[float, Structure, Tiling]] = []
     refusal = ScheduleError("no tile of it fits in registers")
+    hope, good_enough = math.inf, floor * GOOD_ENOUGH + device.launch_seconds
     for structure in structures(domain, device):
+        if (floor - device.launch_seconds) * structure.idleness > hope:
+            continue
         try:
             seed = structure.seed()
-            seeded.append((structure.estimate(seed), structure, seed))
         except ScheduleError as error:
             refusal = error
             continue
-        if not tuned:
+        seeded.append((structure.estimate(seed), structure, seed))
+        hope = min(hope, seeded[-1][0])
+        if not tuned and hope <= good_enough * WORTH_TUNING:
             tuned.append(structure.descend(seeded.pop()[2]))
-            if tuned[0][0] <= floor * GOOD_ENOUGH + device.launch_seconds:
-                break
-    seeded.sort(key=lambda entry: entry[0])
-    tuned += [structure.descend(seed) for _, structure, seed in seeded[:DESCENTS]]
+            hope = tuned[0][0]
+        if hope <= good_enough:
+            break
+    for estimate, structure, seed in sorted(seeded, key=lambda entry: entry[0])[:DESCENTS]:
+        if estimate <= hope * (1 if hope <= good_enough else WORTH_TUNING):
+            tuned.append(structure.descend(seed))
+            hope = min(hope, tuned[-1][0])
     best: tuple[Stage, ...] = ()
     for estimate, structure, tiling in sorted(tuned, key=lambda entry: entry[0]):
         if not best or estimate < seconds(best, device) * 0.98:
@@ -98,7 +107,7 @@ def best_few(domain: Domain, device: Device, count: int) -> list[tuple[Stage, ..
     ]
     found = {repr(best[0].nest.schedule): best for best in [best_stages(domain, device)]}
     for estimate, structure, tiling in (*tuned[: count // 4], *sorted(near, key=lambda entry: entry[0])):
-        if len(found) < count and estimate < tuned[0][0] * WORTH_TIMING:
+        if len(found) < count and estimate < tuned[0][0] * WORTH_TUNING:
             with suppress(ScheduleError):
                 schedule = structure.schedule(tiling)
                 found.setdefault(repr(schedule), stages_of(schedule, device))
@@ -106,8 +115,17 @@ def best_few(domain: Domain, device: Device, count: int) -> list[tuple[Stage, ..
 
 
 def structures(whole: Domain, device: Device) -> Iterator[Structure]:
-    """The likeliest first."""
+    """The likeliest first, and fewer for a long kernel. Most domains need only the first."""
+    ranked = _ranked_structures(whole, device)
+    yield next(ranked)[1]
+    count = min(max(SEEDED_VALUES // len(whole.values), MAX_STRUCTURES // 2), MAX_STRUCTURES)
+    yield from (structure for _, structure in sorted(ranked, key=lambda entry: entry[0])[:count])
+
+
+def _ranked_structures(whole: Domain, device: Device) -> Iterator[tuple[int, Structure]]:
     switched = {axis for value in whole.values for g in value.guards if g.relation == "==" for axis in g.index.axes}
+    # A finishing step that needed another is better cut into segments, which are priced once each.
+    finishing = any(isinstance(buffer.slot, str) for buffer in whole.loaded)
     for arranged in arrangements(whole):
         domain = arranged._domain
         options: dict[object, list[Mode]] = {}
@@ -123,7 +141,7 @@ def structures(whole: Domain, device: Device) -> Iterator[Structure]:
             elif any(is_pairwise(fold) and fold.over & leaf.roots for fold in domain.folds):
                 options[folds] = _pairwise_modes(leaf.axis, device)
             elif folds:
-                options[folds] = _fold_modes(members, scanned, device)
+                options[folds] = _fold_modes(members, scanned, finishing, device)
             else:
                 options[leaf.axis] = _parallel_modes(domain, leaf.axis, leaf.roots, switched)
         choices: list[tuple[tuple[int, Mode], ...]] = [()]
@@ -131,7 +149,8 @@ def structures(whole: Domain, device: Device) -> Iterator[Structure]:
             choices = sorted(((*c, m) for c in choices for m in enumerate(modes)), key=_unlikeliness)[:MAX_STRUCTURES]
         for choice in choices:
             mode = dict(zip(options, (mode for _, mode in choice), strict=True))
-            yield Structure(arranged, tuple(mode[kind] for kind in kinds), device)
+            structure = Structure(arranged, tuple(mode[kind] for kind in kinds), device)
+            yield _unlikeliness(choice) + MAX_STRUCTURES * (structure.idleness > HOPELESSLY_IDLE), structure
 
 
 def _unlikeliness(choice: tuple[tuple[int, Mode], ...]) -> int:
@@ -142,7 +161,7 @@ def _folds_over(domain: Domain, roots: frozenset[Axis]) -> frozenset[frozenset[A
     return frozenset(fold.over for fold in domain.folds if fold.over & roots)
 
 
-def _fold_modes(axes: list[Axis], scanned: bool, device: Device) -> list[Mode]:
+def _fold_modes(axes: list[Axis], scanned: bool, finishing: bool, device: Device) -> list[Mode]:
     sizes = [bounds(axis.extent)[1] for axis in axes if axis.extent != 1]
     size = math.prod(sizes)
     modes: list[Mode] = []
@@ -154,7 +173,7 @@ def _fold_modes(axes: list[Axis], scanned: bool, device: Device) -> list[Mode]:
             modes.append("tiled")
     if size > WARP or not modes:
         modes.append("loop")
-        if not scanned and not axes[0].name.startswith("share"):
+        if not scanned and not finishing:
             modes.append("shared")
     return modes
 

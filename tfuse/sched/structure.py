@@ -71,6 +71,14 @@ class Structure:
         self._finishing = self._each_share = 0.0
         self._estimates: dict[Tiling, float] = {}
 
+    @property
+    def idleness(self) -> float:
+        """The least time over a copy's that its few programs allow. A third of the processors can saturate DRAM."""
+        spread = (
+            size for size, mode in zip(self.sizes, self.modes, strict=True) if mode in ("grid", "shared", "spread")
+        )
+        return max(self.device.processors / 3 / max(math.prod(spread), 1), 1.0)
+
     def seed(self) -> Tiling:
         lanes = self.narrowest.copy()
         for n, mode in enumerate(self.modes):
