@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, check, check_fused, ids, kernels, param, rand
+from harness import DEVICE, check, check_fused, compare, ids, kernels, param, rand
 
 import tfuse
 
@@ -251,3 +251,9 @@ def test_an_updated_input_is_returned_without_a_copy(write):
     _, *others = cache_arguments()
     (plan,) = check(fn, rand(4, 64, 8)[1:], *others)
     assert "empty(" not in plan.source
+
+
+@pytest.mark.parametrize("inner", [lambda x: x.mul_(2).sin(), lambda x: (x + 1).sin() + x.add_(1)], ids=["new", "old"])
+def test_an_input_that_needs_a_gradient_is_not_saved_if_it_is_overwritten(inner):
+    compiled = torch.compile(inner, backend="tfuse", fullgraph=True)
+    compare(lambda x: compiled(x * 1), lambda x: inner(x * 1), param(30))

@@ -93,7 +93,7 @@ def test_a_compiled_optimizer_follows_a_changing_rate(kind, options):
 
     def trained(wrap, dtype):
         weights = [weight.to(dtype, copy=True).requires_grad_() for weight in start]
-        optimizer = kind(weights, lr=0.1 if options["foreach"] else torch.tensor(0.1, dtype=dtype), **options)
+        optimizer = kind(weights, lr=0.1 if options["foreach"] else weights[0].new_tensor(0.1), **options)
         step = wrap(optimizer.step)
         for each in gradients:
             for weight, gradient in zip(weights, each, strict=True):
@@ -254,6 +254,20 @@ def test_backward_twice_with_retain_graph():
     loss, expected = compiled(fn)(x, w), torch.autograd.grad(fn(x, w), (x, w))
     for _ in range(2):
         torch.testing.assert_close(torch.autograd.grad(loss, (x, w), retain_graph=True), expected)
+
+
+def test_a_gradient_that_forward_has_computed():
+    class Precomputed(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward((x @ x).cos())
+            return x.sin()
+
+        @staticmethod
+        def backward(context, gradient):
+            return context.saved_tensors[0]
+
+    check(lambda x: Precomputed.apply(x), param(5, 5))
 
 
 @pytest.mark.long

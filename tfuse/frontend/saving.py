@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from tfuse.frontend import ops
 from tfuse.frontend.custom_ops import is_seed
-from tfuse.frontend.torch_private import SYMBOLIC, OpOverload, hint_of
+from tfuse.frontend.torch_private import SYMBOLIC, OpOverload, hint_of, overwritten_inputs
 from tfuse.graph.extents import DEFAULT_HINT
 from tfuse.graph.pointwise import NARROW_FLOATS
 
@@ -32,7 +32,7 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[
     distance: dict[Node, int] = {}
     for node in reversed(graph.nodes):
         distance[node] = min((distance[user] + 1 for user in node.users), default=50) if node in forward else 0
-    overwritten = {node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+    overwritten = overwritten_inputs(graph)
 
     stored: dict[Node, bool] = {}
     network: nx.DiGraph[Any] = nx.DiGraph()
@@ -40,11 +40,13 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[
     for node in graph.nodes:
         if node.op == "output":
             continue
-        if node in backward:
+        is_input = node.op == "placeholder" and "tangents" not in node.name
+        if node in backward and not is_input and node not in forward:
             network.add_edge((node, "in"), "sink")
             continue
+        if node in backward:  # Backward returns it as it is, as it does a DTensor's mesh.
+            network.add_edge((node, "out"), "sink")
         readers = _readers(node)
-        is_input = node.op == "placeholder"
         in_memory = is_input or _is_call(node) or any(
             user.op == "output" or (user in forward and (_is_call(user) or era[user] != era[node])) for user in readers
         )  # fmt: skip

@@ -90,6 +90,19 @@ def outputs_that_alias_inputs() -> set[int]:
     return {position for position, info in infos if info.output_type.name in ("is_input", "alias_of_input")}
 
 
+def overwritten_inputs(joint: torch.fx.Graph) -> set[torch.fx.Node]:
+    """Those that the graph updates, and those that AOTAutograd updates after forward since they need a gradient."""
+    later = [getattr(_whole(role), "mutated_input", None) for role in joint.output_node().meta.get("desc", ())]
+    inputs = (node for node in joint.find_nodes(op="placeholder") if "desc" in node.meta)
+    copies = joint.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    return {node for node in inputs if _whole(node.meta["desc"]) in later} | {node.args[0] for node in copies}
+
+
+def _whole(role: Any) -> Any:
+    """For a tensor inside a subclass, the role of the subclass."""
+    return _whole(role.base) if type(role).__name__.startswith("SubclassGetAttr") else role
+
+
 @contextmanager
 def reparametrized(modules: Sequence[tuple[torch.nn.Module, dict[str, torch.Tensor]]]) -> Iterator[None]:
     """Put other tensors in the place of the modules' parameters and buffers, tied ones too."""
