@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import math
 import statistics
 import subprocess
@@ -10,7 +11,7 @@ import sys
 import time
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -23,10 +24,11 @@ from perf.measure.accuracy import Reference, Verdict, observe
 from perf.measure.gpu import Instruments
 from perf.records import COPY, Result, Segment
 from perf.suites import Entry
-from perf.workload import Function, Step, Workload, least_bytes
+from perf.workload import Function, Step, Workload, least_bytes, tensors
 
 # A model's step takes a thousand times a workload's, and varies less.
 MODEL_SAMPLES = 10
+ROTATED_BYTES, WARM_UPS = 64 << 20, 2
 
 
 @dataclass(frozen=True)
@@ -101,12 +103,22 @@ class Bench:
         samples = min(self._samples, MODEL_SAMPLES) if workload.model else self._samples
         return job.result(
             "ok",
-            gpu_us=self._instruments.gpu_us(step, samples),
+            gpu_us=self._instruments.gpu_us(self._in_turns(workload, step, samples), samples),
             host_us=self._instruments.host_us(step, samples),
             peak_bytes=self._instruments.peak_bytes(step),
             kernels=self._instruments.kernels(step),
             **known,
         )
+
+    def _in_turns(self, workload: Workload, step: Step, samples: int) -> Callable[[], object]:
+        """Small arguments are new in each sample. Lines loaded with `evict_last` outlast any flush of L2."""
+        if workload.model or sum(tensor.nbytes for tensor in tensors(step.args)) > ROTATED_BYTES:
+            return step
+        steps = [Step(step.fn, workload.arguments(self._device), workload.train) for _ in range(samples + WARM_UPS)]
+        for other in steps:
+            other.cotangents = step.cotangents and [cotangent.clone() for cotangent in step.cotangents]
+        turns = itertools.cycle(steps)
+        return lambda: next(turns)()
 
     def release(self, collect: bool = False) -> None:
         """Free the GPU's memory for the other workers. Compiling leaves tensors in cycles, which need `collect`."""

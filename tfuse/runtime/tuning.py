@@ -77,7 +77,7 @@ def seconds(candidates: Sequence[Sequence[Kernel]], domain: Domain, gpu: torch.d
     with torch.cuda.device(gpu):
         # Reading this evicts the cache, and keeps the GPU busy while the host enqueues the next launches.
         filler = torch.zeros(2 * torch_cuda.describe(gpu).l2_bytes, dtype=torch.float32, device=gpu)
-        return [_median_seconds(runner(kernels), filler) for kernels in candidates]
+        return _median_seconds([runner(kernels) for kernels in candidates], filler)
 
 
 def _filled(buffer: Buffer, domain: Domain, generator: torch.Generator) -> torch.Tensor:
@@ -91,13 +91,14 @@ def _filled(buffer: Buffer, domain: Domain, generator: torch.Generator) -> torch
     return tensor.random_(min(max(limit, 1), 2**31 - 1), generator=generator)
 
 
-def _median_seconds(run: Callable[[], object], filler: torch.Tensor) -> float:
-    run()
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(SAMPLES)]
-    for start, stop in events:
-        filler.max()
-        start.record()
-        run()
-        stop.record()
-    events[-1][1].synchronize()
-    return float(statistics.median(start.elapsed_time(stop) for start, stop in events)) / 1e3
+def _median_seconds(runs: Sequence[Callable[[], object]], filler: torch.Tensor) -> list[float]:
+    """They take turns, so that drift meets all alike, and so do the lines that one of them pins in L2."""
+    events = [[[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(SAMPLES + 1)] for _ in runs]
+    for sample in range(SAMPLES + 1):
+        for run, own in zip(runs, events, strict=True):
+            filler.max()
+            own[sample][0].record()
+            run()
+            own[sample][1].record()
+    torch.cuda.current_stream().synchronize()
+    return [statistics.median(start.elapsed_time(stop) for start, stop in own[1:]) / 1e3 for own in events]

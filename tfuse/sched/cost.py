@@ -206,8 +206,9 @@ def price(work: Profile, shape: Shape, device: Device, k: Constants = CONSTANTS)
     # Reductions and changes of layout need shared memory too, up to a float32 tile of it.
     if shared and shared + layout.elements * 4 > device.shared_bytes:
         return Cost(math.inf, math.inf, 0.0, registers)
-    # Unless it is given an allowance, the assembler saves registers by issuing a loop's loads one after another.
-    batched = looping and stages == 1
+    # Unless it is given an allowance, the assembler saves registers by issuing loads one after another,
+    # if they are in a loop or only feed a fold.
+    batched = stages == 1 and (looping or work.only_folds)
     used = min(max(registers * BATCHING_MARGIN, LEAST_BATCHING_REGISTERS) if batched else registers, allowed)
     slots = min(
         MAX_RESIDENT_PROGRAMS,

@@ -16,7 +16,7 @@ from tfuse.graph.pointwise import OPS
 from tfuse.sched.device import VECTOR_BYTES
 from tfuse.sched.domain import Domain
 from tfuse.sched.nest import Block, Nest
-from tfuse.sched.values import Buffer, Value, in_order
+from tfuse.sched.values import NO_AXES, Buffer, Value, in_order
 
 Names = tuple[str, ...]
 L1_RESIDENT = 32768  # bytes
@@ -74,6 +74,7 @@ class Profile(NamedTuple):
     reductions: Counter[Reduction]
     phases: Counter[Phase]
     streams: Counter[Stream]
+    only_folds: bool  # whether it stores nothing but their results
 
 
 def footprints(domain: Domain) -> dict[tuple[Buffer, bool], float]:
@@ -120,6 +121,7 @@ def profile(nest: Nest) -> Profile:
         elif value.op in ("reduce", "scan"):
             over = lanes(value.over)
             reductions.append(Reduction(over, lanes(value.axes - value.over), loops, value.op == "scan"))
+    folded = NO_AXES.union(*(value.over for value, _ in steps if value.op == "reduce"))
     distinct = footprints(nest.schedule._domain)
     streams = (
         Stream(
@@ -143,6 +145,7 @@ def profile(nest: Nest) -> Profile:
         reductions=Counter(reductions),
         phases=Counter(_phases(nest, steps)),
         streams=Counter(streams),
+        only_folds=bool(folded) and not any(value.op == "store" and value.axes & folded for value, _ in steps),
     )
 
 

@@ -77,8 +77,8 @@ def best_stages(domain: Domain, device: Device) -> tuple[Stage, ...]:
             hope = tuned[0][0]
         if hope <= good_enough:
             break
-    for estimate, structure, seed in sorted(seeded, key=lambda entry: entry[0])[:DESCENTS]:
-        if estimate <= hope * (1 if hope <= good_enough else WORTH_TUNING):
+    for rank, (estimate, structure, seed) in enumerate(sorted(seeded, key=lambda entry: entry[0])[:DESCENTS]):
+        if estimate <= hope or (hope > good_enough and (rank == 0 or estimate <= hope * WORTH_TUNING**2)):
             tuned.append(structure.descend(seed))
             hope = min(hope, tuned[-1][0])
     best: tuple[Stage, ...] = ()

@@ -29,6 +29,8 @@ LEAST_GAIN, LEAST_GAIN_IN_LAUNCHES = 0.006, 0.08
 SHARES_OF_EQUAL_COST = 512
 # Kernels can be packed into one launch only if they agree on warps, so near ties go to one number.
 USUAL_WARPS, UNUSUAL_PENALTY = 4, 1.004
+SEED_TILES = (2048, 32768)
+STAGES = 3  # of a pipeline
 
 
 class Tiling(NamedTuple):
@@ -96,7 +98,8 @@ class Structure:
 
         contiguous = {lane for access in self._profile.accesses for step, lane in access.strides if step == 1}
         square = [n for n in self.free if f"{self.axes[n].name}.inner" in contiguous]
-        seeds = [self._filled(lanes, first, size) for first in ([], square) for size in (2048, self.device.max_tile)]
+        seeds = [self._filled(lanes, first, size) for first in ([], square) for size in SEED_TILES]
+        seeds += [seed._replace(stages=STAGES) for seed in seeds if self.looped]
         return min(seeds, key=self.estimate)
 
     def _filled(self, resident: list[int], first: list[int], size: int) -> Tiling:
@@ -105,7 +108,8 @@ class Structure:
         for axes, cap in ((first, WARP), (self.free, size)):
             for n in reversed(axes):
                 lanes[n] = max(lanes[n], min(self.widest[n], cap, size * lanes[n] // math.prod(lanes)))
-        warps = min(max(math.prod(lanes) // 1024, USUAL_WARPS), 16)
+        copies = math.prod(-(-self.sizes[n] // lanes[n]) for n, mode in enumerate(self.modes) if mode == "tiled")
+        warps = min(max(power_of_two(copies * math.prod(lanes)) // 1024, USUAL_WARPS), 16)
         return Tiling(tuple(lanes), warps, 4 * self.device.processors)
 
     def _shares(self, tiling: Tiling) -> dict[int, int]:
@@ -194,12 +198,16 @@ class Structure:
                 for warps in (int(tiling.warps * scale) for scale in scales):
                     if 1 <= warps <= 32:
                         yield tiling._replace(lanes=lanes, warps=warps)
+        # A pipeline or fewer programs often pay only together with other warps.
+        rewarped = [
+            tiling._replace(warps=w) for w in (tiling.warps, tiling.warps * 2, tiling.warps // 2) if 1 <= w <= 32
+        ]
         if "shared" in self.modes:
             for programs in (tiling.programs * 2, tiling.programs // 2):
                 if self.device.processors <= programs <= 32 * self.device.processors:
-                    yield tiling._replace(programs=programs)
+                    yield from (other._replace(programs=programs) for other in rewarped)
         if self.looped:
-            yield from (tiling._replace(stages=stages) for stages in (1, 3) if stages != tiling.stages)
+            yield from (other._replace(stages=STAGES if tiling.stages == 1 else 1) for other in rewarped)
         blocked = any(access.vector < access.interior_vector for access in self._profile.accesses)
         if self._switch() and blocked and self.arranged._domain.edge is None:
             yield tiling._replace(unswitch=not tiling.unswitch)
