@@ -93,7 +93,7 @@ def test_a_compiled_optimizer_follows_a_changing_rate(kind, options):
 
     def trained(wrap, dtype):
         weights = [weight.to(dtype, copy=True).requires_grad_() for weight in start]
-        optimizer = kind(weights, lr=0.1 if options["foreach"] else weights[0].new_tensor(0.1), **options)
+        optimizer = kind(weights, lr=0.1 if options["foreach"] else torch.tensor(0.1, dtype=dtype), **options)
         step = wrap(optimizer.step)
         for each in gradients:
             for weight, gradient in zip(weights, each, strict=True):

@@ -55,7 +55,7 @@ _TINY = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 32, "num_atte
 
 def _decoder(kind: str, real: bool, widths: dict[str, Any], **tiny: Any) -> Any:
     sizes = widths if real else {**_TINY, "num_key_value_heads": 1, "head_dim": 8, **tiny}
-    return _transformer(kind, "CausalLM", num_hidden_layers=2, **sizes)
+    return _transformer(kind, "CausalLM", **{"num_hidden_layers": 2, **sizes})
 
 
 def _widths(vocabulary: int, hidden: int, inner: int, heads: int, shared_heads: int) -> dict[str, Any]:
@@ -88,9 +88,15 @@ def _qwen3(real: bool) -> Built:
     return _decoder("qwen3", real, {**_widths(151936, 1024, 3072, 16, 8), "tie_word_embeddings": True}), _text(real, 2)
 
 
-def _mixture_of_experts(real: bool) -> Built:
+def _mixtral(real: bool) -> Built:
+    widths = {**_widths(32000, 4096, 14336, 32, 8), "num_local_experts": 8, "num_experts_per_tok": 2}
+    return _decoder("mixtral", real, {**widths, "num_hidden_layers": 1}, num_local_experts=4), _text(real)
+
+
+def _small_experts(real: bool) -> Built:
+    """Mixtral's code with many narrow experts, about as in Granite's 1B mixture. Routing then weighs far more."""
     widths = {**_widths(49152, 1024, 512, 16, 8), "num_local_experts": 32, "num_experts_per_tok": 8}
-    return _decoder("mixtral", real, widths, num_local_experts=4), _text(real, 8)
+    return _decoder("mixtral", real, widths, num_local_experts=6, num_experts_per_tok=3), _text(real, 8)
 
 
 def _lora(real: bool) -> Built:
@@ -173,7 +179,8 @@ MODELS = {
         Model("t5", _t5, "T5Block"),
         Model("llama", _llama, "LlamaDecoderLayer"),
         Model("qwen3", _qwen3, "Qwen3DecoderLayer"),
-        Model("mixtral", _mixture_of_experts, "MixtralDecoderLayer"),
+        Model("mixtral", _mixtral, "MixtralDecoderLayer"),
+        Model("mixtral_small_experts", _small_experts, "MixtralDecoderLayer"),
         Model("lora", _lora, "LlamaDecoderLayer"),
         Model("whisper", _whisper, "WhisperEncoderLayer WhisperDecoderLayer"),
         Model("vit", _vit, "Block"),

@@ -30,6 +30,7 @@ class Trial:
         if hasattr(reference, "set_experts_implementation"):  # Grouped products have no float64 kernel.
             reference.set_experts_implementation("eager")
         self._exact = self._observe(reference, reference, wide)
+        del reference
         twin = copy.deepcopy(self.module)
         self._eager_errors = self._errors(self._observe(twin, twin, dtype))
 

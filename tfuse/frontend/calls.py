@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -30,6 +30,13 @@ def identity(value: torch.Tensor) -> torch.Tensor:
     return value
 
 
+def _expression(node: Node) -> Hashable:
+    call = node.args[0] if node.op == "result" else node
+    if call is node or call.attr.kind != "no_op" or not call.args:
+        return node
+    return call.attr.target, repr(call.attr.arguments), node.attr.path, *map(_expression, call.args)
+
+
 class Calls:
     def __init__(self, names: Mapping[sympy.Symbol, str]) -> None:
         self.names = names
@@ -38,6 +45,7 @@ class Calls:
         self.hints: dict[sympy.Symbol, int] = {}
         self.known: set[sympy.Symbol] = set()
         self.origin = Origin()
+        self._items: dict[Hashable, sympy.Symbol] = {}
 
     def number(self, value: Any) -> Any:
         self.hints |= torch_private.hints_of(value, self.names)
@@ -84,6 +92,18 @@ class Calls:
         if kind != "no_op" or fake is None:
             self.effects.append(call)
         return args[0] if op is torch.ops.aten.copy_.default else self.results(call, fake, ())
+
+    def item(self, scalar: Traced) -> sympy.Symbol:
+        """The symbol for what a 0-d CPU tensor holds. Equal expressions share one, and so are evaluated once."""
+        key, dtype = _expression(scalar.node), scalar.fake.dtype
+        if key not in self._items:
+            kind = {"real": True} if dtype.is_floating_point else {"integer": True}
+            symbol = self._items[key] = sympy.Symbol(f"item_{len(self.defined)}", **kind)
+            read = torch.ops.aten._local_scalar_dense.default
+            call = self.call_node(read, (scalar,), {}, "no_op", "it reads a CPU scalar")
+            how = Result((), ((symbol, "{}" if dtype.is_floating_point else "int({})"),), is_tensor=False)
+            self.defined[symbol] = Node("result", (call,), how, (), dtype, scalar.fake.device, self.origin)
+        return self._items[key]
 
     def own(self, tensor: Traced) -> Traced:
         """A copy that a call may overwrite. `in_place.py` spares it where the original will do."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import sympy
@@ -27,7 +27,7 @@ from tfuse.frontend.restricted import Restricted
 from tfuse.frontend.saving import RECOMPUTED
 from tfuse.frontend.torch_private import SYMBOLIC, OpOverload, TorchDispatchMode, pytree
 from tfuse.graph.build import Builder
-from tfuse.graph.node import Graph, Node, Origin, Result
+from tfuse.graph.node import Graph, Node, Origin
 from tfuse.graph.pointwise import DTYPES, NARROW_FLOATS, compute_dtype
 from tfuse.runtime import torch_cuda
 from tfuse.runtime.plan import Plan
@@ -79,6 +79,10 @@ class _Importer(Calls):
             else:
                 values[node] = self.operation(node.target, args, kwargs, fake)
         return in_place(Graph(inputs, outputs, self.effects, self.defined, self.hints, inputs_may_move))
+
+    @cached_property
+    def uses_a_gpu(self) -> bool:
+        return any(getattr(node.meta.get("val"), "is_cuda", False) for node in self.module.graph.nodes)
 
     def plan(self, module: fx.GraphModule) -> Plan:
         """For a branch or a loop's body, whose arguments no guard holds to their strides."""
@@ -140,7 +144,8 @@ class _Importer(Calls):
             if op is aten.lift_fresh_copy.default and fake.is_cpu:
                 return self.call(op, args, kwargs, fake, "no_op", "it is a constant")
             tensors = [arg.fake for arg in pytree.tree_leaves(args) if isinstance(arg, Traced)]
-            if not results and (not tensors or (op is aten._local_scalar_dense.default and tensors[0].is_cpu)):
+            reads = not results and (not tensors or (op is aten._local_scalar_dense.default and tensors[0].is_cpu))
+            if reads or (self.uses_a_gpu and _is_scalar_arithmetic(op, [*tensors, *results])):
                 return self.call(op, args, kwargs, fake, "no_op", "it only concerns numbers on the host")
             return self.call(op, args, kwargs, fake, "fallback", str(refusal))
 
@@ -215,12 +220,7 @@ class _Importer(Calls):
             return value.node
         # A CPU scalar in a GPU op becomes an argument of the kernel.
         dtype = value.fake.dtype
-        kind = {"real": True} if dtype.is_floating_point else {"integer": True}
-        symbol = sympy.Symbol(f"item_{len(self.defined)}", **kind)
-        call = self.call_node(aten._local_scalar_dense.default, (value,), {}, "no_op", "it reads a CPU scalar")
-        how = Result((), ((symbol, "{}" if dtype.is_floating_point else "int({})"),), is_tensor=False)
-        self.defined[symbol] = Node("result", (call,), how, (), dtype, value.fake.device, self.origin)
-        return context.convert(context.constant(symbol, compute_dtype(dtype)), dtype)
+        return context.convert(context.constant(self.item(value), compute_dtype(dtype)), dtype)
 
     def finished(self, node: Node | None, fake: torch.Tensor, base: Traced | None) -> Traced:
         if node is None:
@@ -235,6 +235,11 @@ class _Importer(Calls):
             target = replace(node.args[0], strides=own.strides)
             own = replace(node, args=(target, *node.args[1:]), strides=own.strides)
         return Traced(own, fake)
+
+
+def _is_scalar_arithmetic(op: Any, tensors: list[torch.Tensor]) -> bool:
+    """On 0-d CPU tensors, as an optimizer does with its rate."""
+    return ops.is_elementwise(op) and all(tensor.is_cpu and not tensor.dim() for tensor in tensors)
 
 
 def _lacks_kernels(tensor: torch.Tensor, device: torch.device) -> str | None:

@@ -141,16 +141,21 @@ class Partition:
         return dag
 
     def in_order(self, dag: nx.DiGraph[Group]) -> list[Group]:
-        """As in the user's program, except that a wait and the kernels behind it run only once something needs them."""
-        order = list(nx.lexicographical_topological_sort(dag, key=self.rank))
+        """As in the user's program, with two exceptions.
+
+        What the host works out from the inputs alone goes first, where it keeps no kernels from sharing
+        a launch. A wait, and the kernels behind it, run only once something needs them.
+        """
+        due: dict[Group, float] = {}
         late: dict[Group, None] = {}
-        for group in order:
+        for number, group in enumerate(nx.lexicographical_topological_sort(dag, key=self.rank)):
+            is_free = group.call is not None and group.call.attr.kind == "no_op" and bool(group.call.args)
+            due[group] = -1 if is_free and all(due[earlier] < 0 for earlier in dag.pred[group]) else number
             if group.awaits or (not _is_ordered(group) and any(earlier in late for earlier in dag.pred[group])):
                 late[group] = None
-        due: dict[Group, float] = {group: number for number, group in enumerate(order)}
         for group in reversed(late):
             due[group] = min((due[later] for later in dag.succ[group]), default=math.inf)
-        return list(nx.lexicographical_topological_sort(dag, key=lambda g: (due[g], self.rank(g)))) if late else order
+        return list(nx.lexicographical_topological_sort(dag, key=lambda group: (due[group], self.rank(group))))
 
 
 def _is_ordered(group: Group) -> bool:
