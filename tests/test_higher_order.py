@@ -162,6 +162,38 @@ def test_while_loop():
 
 
 @pytest.mark.long
+def test_branches_on_a_size_that_give_different_sizes():
+    def fn(x):
+        return torch.cond(x.shape[0] > 4, lambda x: x[1:].sin(), lambda x: x.repeat(2, 1), (x,)).sum(1) * 2
+
+    compiled = torch.compile(fn, backend="tfuse", fullgraph=True, dynamic=True)
+    for rows in (7, 3):
+        compare(compiled, lambda x: (x[1:].sin() if len(x) > 4 else x.repeat(2, 1)).sum(1) * 2, rand(rows, 5))
+
+
+@pytest.mark.long
+def test_a_loop_has_gradients():
+    def fn(x, w):
+        return torch.while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, (x * w).tanh()), (torch.tensor(0), x))[1]
+
+    compiled = torch.compile(fn, backend="tfuse", fullgraph=True)
+    compare(compiled, lambda x, w: (((x * w).tanh() * w).tanh() * w).tanh(), param(4, 3), param(3))
+
+
+@pytest.mark.long
+def test_updates_in_place_come_back_from_the_cache(monkeypatch):
+    def fn(cache, x):
+        cache[1] = x.sin()
+        torch.ops.tests.accumulate(cache[2:], x)
+        return cache @ x
+
+    compare(torch.compile(fn, backend="tfuse", fullgraph=True), fn, rand(4, 6), rand(6))
+    torch.compiler.reset()
+    monkeypatch.setattr("tfuse.frontend.backend.import_graph", None)
+    compare(torch.compile(fn, backend="tfuse", fullgraph=True), fn, rand(4, 6), rand(6))
+
+
+@pytest.mark.long
 def test_scan_and_map():
     def fn(xs):
         last, each = scan(lambda total, x: (total * 0.5 + x.cos(), total.sin()), torch.zeros_like(xs[0]), xs)

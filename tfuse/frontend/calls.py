@@ -44,6 +44,7 @@ class Calls:
         self.defined: dict[sympy.Symbol, Node] = {}
         self.hints: dict[sympy.Symbol, int] = {}
         self.known: set[sympy.Symbol] = set()
+        self.uninitialized: set[Node] = set()
         self.origin = Origin()
         self._items: dict[Hashable, sympy.Symbol] = {}
 
@@ -108,7 +109,7 @@ class Calls:
     def own(self, tensor: Traced) -> Traced:
         """A copy that a call may overwrite. `in_place.py` spares it where the original will do."""
         fake = tensor.fake
-        if (tensor.base or tensor).node.origin.op.startswith(("empty", "new_empty")):
+        if (tensor.base or tensor).node in self.uninitialized:
             like = {"dtype": fake.dtype, "device": fake.device}
             arguments = list(fake.shape), list(fake.stride())
             new: Traced = self.call(

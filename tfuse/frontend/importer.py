@@ -137,6 +137,9 @@ class _Importer(Calls):
             if op is aten.copy_.default:
                 return self.write(*args[:2])
             made = self.fused(op, args, kwargs, fake)
+            if ops.name(op).startswith(("empty", "new_empty")):
+                self.uninitialized.add(made.node)
+                return made
             return pytree.tree_map_only(Traced, self.rounded, made) if self.options.eager_rounding else made
         except Unsupported as refusal:
             if ops.is_view(op):
