@@ -27,7 +27,9 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_matches_eager_with_no_atomics(name):
-    plans = check(CASES[name], channels_last(param(1, 2, 6, 7)))
+    # On CUDA, eager's gradient of an average in channels-last ignores the padding, so it is no reference.
+    x = param(1, 2, 6, 7)
+    plans = check(CASES[name], x if name.startswith("average") and DEVICE == "cuda" else channels_last(x))
     assert not any("atomic" in plan.source for plan in plans)
 
 

@@ -103,3 +103,12 @@ def test_a_decomposition_that_would_branch_on_data_leaves_its_op_whole():
 
     x, mask = torch.arange(12.0, device=DEVICE).view(4, 3), torch.tensor([True, False, True, True], device=DEVICE)
     check(fn, x, mask, fallbacks=["aten.nonzero.default", "aten.searchsorted.Tensor"])
+
+
+def test_ranking_puts_nan_last_and_keeps_ties_in_order():
+    def fn(x, experts):
+        return x.sort(stable=True, descending=True), x.topk(2).values, experts.sort(stable=True), x.histc(4, -1, 2)
+
+    x = rand(3, 8).round()
+    x[0, 2] = x[0, 5] = math.nan
+    check(fn, x, ids(4, 300))

@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 LAYOUTS = ("dense", "gaps", "permuted")
 SAMPLES = 3  # of each op in each dtype
+# PyTorch does not say which of equal elements these put first, and its CPU and GPU kernels differ.
+UNORDERED_TIES = ("topk", "sort", "argsort", "msort")
 MAX_INTERPRETED = 50_000  # elements of a sample; larger ones take minutes with no GPU
 
 
@@ -44,7 +46,10 @@ class Case(NamedTuple):
 
     @property
     def layout(self):
-        return LAYOUTS[(self.key + self.number) % len(LAYOUTS)]
+        layout = LAYOUTS[(self.key + self.number) % len(LAYOUTS)]
+        # On CUDA, eager's gradient of an average in channels-last ignores the padding, so it is no reference.
+        is_wrong = DEVICE == "cuda" and layout == "permuted" and self.op.endswith((".avg_pool1d", ".avg_pool2d"))
+        return "dense" if is_wrong else layout
 
     @property
     def dynamic(self):
@@ -80,10 +85,18 @@ def calls(case):
     random.Random(case.key).shuffle(samples)
     for position in range(len(samples)):
         sample = samples[(position + case.number) % len(samples)]
+        if case.op in UNORDERED_TIES and case.dtype != torch.bool and not sample.kwargs.get("stable"):
+            sample.input = _distinct(sample.input)
         yield (
             op.op,
             map_leaves(torch.Tensor, partial(_laid_out, case.layout), (sample.input, sample.args, sample.kwargs)),
         )
+
+
+def _distinct(x):
+    """Up to 256 elements, the values differ in bfloat16 too."""
+    values = torch.randperm(x.numel(), device=x.device).view(x.shape) - x.numel() // 2
+    return values.to(x.dtype).requires_grad_(x.requires_grad)
 
 
 def _elements(sample):

@@ -21,9 +21,10 @@ REASONS = {
     r"_fft_.*": "A Fourier transform",
     r"complex|polar|_conj_physical": "Complex numbers",
     r".*sparse.*|to_dense|_to_dense": "Sparse tensors",
-    r"sort|topk|kthvalue|(nan)?median|mode|multinomial|isin": "It sorts or selects, and no primitive does",
+    r"kthvalue|(nan)?median|mode|multinomial|isin": "It sorts or selects in rows of any length, and no primitive does",
+    r"grid_sampler_.d_backward": "Backward is one kernel with atomics either way, and planning it took up to minutes",
     r"nonzero.*|masked_select|_?unique.*|bincount|repeat_interleave": "The size of its result depends on data",
-    r"histc|_?histogram.*": "A histogram, which PyTorch counts in shared memory and tfuse cannot",
+    r"_?histogram.*": "A histogram, which PyTorch counts in shared memory and tfuse cannot",
     r"_?(embedding_bag|segment_reduce|ctc_loss).*": "It loops over segments whose lengths are data",
     r"_[cp]dist_.*": "It reuses tiles of both operands, as a matrix product does",
     r"special_.*_polynomial_.*|special_zeta|igammac?|gcd|lcm": "Each element loops as often as its data asks",
@@ -89,7 +90,7 @@ def page(records):
         "",
         f"With torch {torch.__version__.split('+')[0]} on {device}:",
         "",
-        f"> {summary(records)}",
+        f"> {summary(records)}. The suite has {len(all_cases())} cases in all.",
         "",
         'A case is excused if `backend="aot_eager"` fails it too, and skipped if it has no sample that eager accepts.',
         "",
@@ -131,8 +132,9 @@ def main():
     parser.add_argument("page", type=Path)
     options = parser.parse_args()
     known = read_results(options.results)
-    if missing := [str(case) for case in all_cases() if str(case) not in known]:
-        parser.error(f"{options.results} lacks {len(missing)} cases, such as {missing[0]}; run `make test-long`")
+    seen = {name.rpartition("-")[0] for name in known}
+    if missing := [str(case) for case in all_cases() if str(case).rpartition("-")[0] not in seen]:
+        parser.error(f"{options.results} lacks some ops or dtypes, such as {missing[0]}; run `make test-long`")
     options.page.write_text(page(list(known.values())))
 
 

@@ -8,6 +8,7 @@ import torch
 
 from tfuse.frontend import torch_private
 from tfuse.frontend.ops import (  # noqa: F401 - they fill the tables
+    counting,
     indexing,
     interpolation,
     layout,

@@ -1,0 +1,72 @@
+"""Small sorts, selections and histograms, by counting. That is a fold, so it fuses with its neighbours."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tfuse.frontend.ops.lowering import Unsupported, decomposes
+from tfuse.frontend.ops.windows import positions
+
+aten = torch.ops.aten
+
+# Ranking compares every pair. In rows this short, that takes about as long as reading them does.
+SHORT_ROW = 16
+# PyTorch sorts rows up to this length in one launch, and longer ones in several.
+ONE_LAUNCH_ROW = 4096
+# The cost model gives an H100 about 2.5 million pairs a microsecond.
+MAX_PAIRS, MAX_PAIRS_IN_LONG_ROWS = 2**26, 2**28
+MAX_SELECTED_ROW = 256
+MAX_BINS = 64
+
+
+def _less(a: Tensor, b: Tensor) -> Tensor:
+    """A NaN is greater than any number."""
+    return ~(a >= b) & ~a.isnan() if a.is_floating_point() else a < b
+
+
+def _in_order(x: Tensor, dim: int, descending: bool, count: int | None = None) -> tuple[Tensor, Tensor]:
+    """The first `count` elements of each row in order, and their positions. Equal elements keep their order."""
+    if not x.dim() or not x.numel():
+        return x.clone(), torch.zeros_like(x, dtype=torch.int64)
+    rows, length = x.movedim(dim, -1), x.shape[dim]
+    if length > SHORT_ROW and x.numel() * length > (MAX_PAIRS if length <= ONE_LAUNCH_ROW else MAX_PAIRS_IN_LONG_ROWS):
+        raise Unsupported("its rows are too long to rank by comparing every pair")
+    at, own, other = positions(length, x), rows.unsqueeze(-1), rows.unsqueeze(-2)
+    first, second = (own, other) if descending else (other, own)
+    precedes = torch.where(at < at[:, None], ~_less(second, first), _less(first, second))
+    ranks = precedes.sum(-1, dtype=at.dtype)
+    if count is None and length > MAX_SELECTED_ROW:
+        order = torch.zeros_like(ranks).scatter(-1, ranks.long(), at.expand(ranks.shape))
+    else:
+        wanted = positions(length if count is None else count, x)[:, None]
+        order = torch.where(ranks.unsqueeze(-2) == wanted, at, 0).sum(-1, dtype=at.dtype)
+    return rows.gather(-1, order.long()).movedim(-1, dim), order.movedim(-1, dim)
+
+
+@decomposes(aten.sort.default, aten.sort.stable)
+def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Tensor, Tensor]:
+    if x.dtype == torch.bool:
+        raise Unsupported("booleans are nearly all ties, which PyTorch's kernel orders its own way")
+    return _in_order(x, dim, descending)
+
+
+@decomposes(aten.topk.default)
+def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, Tensor]:
+    if x.dim() and x.shape[dim] > MAX_SELECTED_ROW:
+        raise Unsupported("its rows are too long to rank by comparing every pair")
+    if not sorted or k == 0:
+        raise Unsupported("the order of its result is that of PyTorch's kernel")
+    return _in_order(x, dim, largest, k)
+
+
+@decomposes(aten.histc.default)
+def _histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    if bins > MAX_BINS or not min < max or x.dtype.itemsize < 4:
+        raise Unsupported("it is counted bin by bin only for few bins, a given range and a dtype of 32 bits or more")
+    x = x.reshape(-1)
+    low, high = (min, max) if x.is_floating_point() else (int(min), int(max))
+    x = x if x.is_floating_point() else x.long()
+    found = ((x - low) * bins).div(high - low, rounding_mode="trunc").clamp(max=bins - 1).int()
+    found = torch.where((x >= low) & (x <= high), found, -1)
+    return (found == positions(bins, x)[:, None]).sum(1, dtype=torch.int32 if x.numel() < 2**31 else torch.int64)
