@@ -163,9 +163,9 @@ def test_a_second_derivative_raises():
 
 def test_an_op_without_a_lowering_runs_through_pytorch():
     plans = check(
-        lambda x: (x * 2).sort(1).values + x.median(),
+        lambda x: (x * 2).kthvalue(2, 1, keepdim=True).values + x.median(),
         param(4, 7).detach(),
-        fallbacks=["aten.sort.default", "aten.median.default"],
+        fallbacks=["aten.kthvalue.default", "aten.median.default"],
     )
     assert plans[0].launches == 2
 

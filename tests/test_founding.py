@@ -178,9 +178,9 @@ def test_a_product_of_vectors_is_never_a_no_op(product, n):
 def test_each_segment_says_why_and_only_idle_ones_are_no_ops():
     def fn(x, scalar):
         y = x.softmax(-1) @ x.t()
-        return x.t(), x[:0] + 1, scalar.sum(), scalar.clone(), y.sort().values.cumsum(0), tfuse.cut(y).sum(1)
+        return x.t(), x[:0] + 1, scalar.sum(), scalar.clone(), y.kthvalue(2).values.cumsum(0), tfuse.cut(y).sum(1)
 
-    (plan,) = check(fn, rand(4, 5), rand(), fallbacks=["aten.sort.default"])
+    (plan,) = check(fn, rand(4, 5), rand(), fallbacks=["aten.kthvalue.default"])
     assert {segment.kind for segment in plan.segments} >= {"no_op", "library", "fallback", "normalization"}
     for segment in plan.segments:
         assert segment.reason

@@ -43,6 +43,8 @@ def conform(tensor: torch.Tensor | None, strides: tuple[int, ...]) -> torch.Tens
     """The tensor, copied if it is not laid out with these strides."""
     if tensor is None or tensor.layout != torch.strided or tensor.stride() == strides or not tensor.numel():
         return tensor
+    if tensor.dim() != len(strides):  # Tracing has the rank wrong for `unique_consecutive` along a negative dimension.
+        return tensor
     if all(n == 1 or a == b for n, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True)):
         return tensor
     distinct = tensor[tuple(slice(None) if stride else slice(1) for stride in strides)]

@@ -141,7 +141,7 @@ def _unread(graph: Graph) -> set[Node]:
     """The nodes whose strides nothing in the graph relies on. Marking a tensor as conjugated takes any."""
     found: set[Node] = set()
     for node in reversed(graph.nodes):
-        readers = list(graph.dag.successors(node))
+        readers = [r for r in graph.dag.successors(node) if node in r.args]  # Others only need a size of it.
         marking = all(
             r.op == "result" or (r.op == "call" and str(r.attr.target) == "aten._conj.default") for r in readers
         )
