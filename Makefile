@@ -20,12 +20,14 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-# Every op of PyTorch's OpInfo database. A second run resumes the first, and shards share one folder.
+# The long tests, in the first shard, and every op of PyTorch's OpInfo database.
+# A second run resumes the first, and shards share one folder.
 SHARD ?= 1/1
 ONLY ?=
 OPINFO_RESULTS ?= build/opinfo/$(shell git rev-parse --short HEAD)
 
 test-long: $(READY)
+	$(if $(filter 1/%,$(SHARD)),$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=8 -m long)
 	PYTHONPATH=tests $(BIN)/python tests/opinfo/opinfo_run.py $(OPINFO_RESULTS) --shard $(SHARD) --only='$(ONLY)'
 
 ops-table: $(READY)

@@ -30,6 +30,7 @@ def check_language_model(model, tokens):
     compile_for_the_gpu(plans)
 
 
+@pytest.mark.long
 @pytest.mark.pretrained
 def test_pretrained_distilgpt2():
     from transformers import AutoModelForCausalLM, AutoTokenizer

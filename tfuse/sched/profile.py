@@ -67,7 +67,9 @@ class Phase(NamedTuple):
 class Profile(NamedTuple):
     grid: Names
     lanes: Names
-    dimensions: tuple[Names, ...]  # the lanes that share each dimension of the tiles, from the innermost
+    dimensions: tuple[
+        Names, ...
+    ]  # the lanes that share each dimension of the tiles, in the order that threads take them
     loop_nests: tuple[Names, ...]  # each set of loops that surrounds some code, the empty one too
     accesses: Counter[Access]
     work: tuple[tuple[Names, Names, float], ...]  # lanes, loops, instructions
@@ -132,13 +134,15 @@ def profile(nest: Nest) -> Profile:
         )
         for (buffer, is_store), own in accesses.items()
     )
+    depths = sorted(set(nest.depths.values()))
+    dimensions = [tuple(axis.name for axis, own in nest.depths.items() if own == depth) for depth in depths]
+    # Arithmetic takes the layout of the loads, whose threads run along their contiguous lanes first.
+    loads = sorted((key for key in accesses if not key[1]), key=lambda key: -distinct.get(key, 0))
+    leading = next((lane for key in loads[:1] for own in accesses[key] for step, lane in own.strides if step == 1), "")
     return Profile(
         grid=tuple(axis.name for axis in nest.grid),
         lanes=tuple(axis.name for axis in nest.lanes),
-        dimensions=tuple(
-            tuple(axis.name for axis, own in nest.depths.items() if own == depth)
-            for depth in sorted(set(nest.depths.values()))
-        ),
+        dimensions=tuple(sorted(dimensions, key=lambda lanes: leading not in lanes)),
         loop_nests=tuple(dict.fromkeys([(), *(loops for _, loops in work)])),
         accesses=Counter(access for own in accesses.values() for access in own),
         work=tuple((*key, count) for key, count in work.items() if count),
