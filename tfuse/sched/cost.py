@@ -289,7 +289,7 @@ class _Traffic(NamedTuple):
     l2_bytes: float
     staged: float  # bytes of shared memory for each stage of a pipeline
     scalar_words: float  # elements that a thread moves one by one, each with an address or a mask of its own
-    waste: float  # DRAM time over that of a dense stream
+    waste: float  # the time that it loses, over that of a dense stream
 
 
 def _traffic(access: Access, work: Profile, shape: Shape, layout: _Layout, k: Constants) -> _Traffic:
@@ -338,7 +338,7 @@ def _traffic(access: Access, work: Profile, shape: Shape, layout: _Layout, k: Co
     if access.is_store and dense < run:  # Each instruction fills only parts of its sectors.
         lines += sectors * k.gapped_lines
     scalar_words = each * (requests == each) * (not uniform)
-    waste = 1 + (k.short_store if access.is_store else k.short_load) / max(run_bytes, SECTOR)
+    waste = (k.short_store if access.is_store else k.short_load) / max(run_bytes, SECTOR)
     return _Traffic(instructions, barriers, lines, l2_bytes, elements * size if pipelined else 0, scalar_words, waste)
 
 
@@ -367,11 +367,12 @@ def _dram_bytes(
         if distinct is None:
             leaves = ((*work.grid, *own.loops, *(lane for _, lane in own.strides)) for own in accesses)
             moved = count * accesses[0].size * float(sum(math.prod(map(extents.__getitem__, own)) for own in leaves))
-            factor = 1.0
+            requested = 0.0
         else:
             first, *again = [max([passes(load, distinct) for load in sweep]) for sweep in sweeps] or [1.0]
             moved = count * distinct * (first + sum(again) * missed_by_sweeps)
-            factor = min(map(waste.__getitem__, accesses))
+            # Short runs waste requests, also where they find their data in L2.
+            requested = count * distinct * (first + sum(again)) * min(map(waste.__getitem__, accesses))
         total += moved
-        wasted += moved * factor * (k.partial_factor if is_partial else 1)
+        wasted += (moved + requested) * (k.partial_factor if is_partial else 1)
     return total, wasted
