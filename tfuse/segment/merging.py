@@ -38,6 +38,7 @@ AT_THE_FLOOR = 1.2
 LEAST_SAVING = 0.05
 # A merge across a wider fan saves one launch of many, which packing saves too, and each would price all the others.
 MAX_FAN = 8
+SMALL = 0.1  # of the bytes that move in the time of a launch
 
 
 @dataclass
@@ -56,6 +57,7 @@ class Search:
         self.refusals: dict[Node, str] = {}  # why a buffer was not fused away
         self._queue: list[tuple[float, int, Move]] = []
         self._serial = itertools.count()
+        self._only_small = False
         self.stored = given | initially_stored(graph.dag.subgraph(nodes) if given else graph.dag, nodes, pinned)
         self.stored |= outliving(graph, nodes, self.stored)
         seeds: dict[Node, list[Node]] = {}
@@ -93,10 +95,12 @@ class Search:
         """Half a norm can price worse than none of it, so connected regions are also tried whole."""
         for region in self._regions():
             self._take_if_at_the_floor(Move(region))
-        self._queue.clear()
-        for group in list(self.partition.groups):
-            self._propose_around(group, only_earlier=True)
-        self._drain()
+        # Small kernels join each other first. Otherwise each step of their growth would price a large neighbour again.
+        for self._only_small in (True, False):
+            self._queue.clear()
+            for group in list(self.partition.groups):
+                self._propose_around(group, only_earlier=True)
+            self._drain()
         for region in self._regions():
             self._propose(Move(region))
         self._drain()
@@ -200,6 +204,9 @@ class Search:
         parts = [group.part for group in move.old if group.part]
         if len(parts) < len(move.old) or len({root.device for group in move.old for root in group.roots}) > 1:
             return
+        device = self.price.device
+        if self._only_small and bytes_moved(parts) > SMALL * device.bandwidth * device.launch_seconds:
+            return
         dropped = self._dropped(move)
         if move.recomputed:
             inputs = sum(map(self._bytes, move.old[0].needs)) if len(move.old[0].roots) == 1 else 0
@@ -209,7 +216,6 @@ class Search:
             made = {root for group in move.old for root in group.roots}
             needed = [node for group in move.old for node in group.needs]
             spared = sum(map(self._bytes, [*needed, *dropped])) - sum(map(self._bytes, set(needed) - made))
-        device = self.price.device
         if not move.recomputed and len(move.old) == 2 and spared < device.bandwidth * device.launch_seconds:
             neighbours = (
                 set(step(group)) for group in move.old for step in (self.partition.before, self.partition.after)
