@@ -119,7 +119,7 @@ def page(records):
             for op in by_kind[kind]:
                 for target, said in (pair for record in by_op[op] for pair in record["left"]):
                     by_reason[reason_for(target, said)].add(op)
-            lines += ["The reasons are of design. None is a timing.", ""] * (kind == "left")
+            lines += ["The reasons are of design. None rests on timing the two kernels.", ""] * (kind == "left")
             lines += ["| What is left, or why | Ops |", "|---|---|"]
             lines += [f"| {reason} | {listed(ops)} |" for reason, ops in sorted(by_reason.items())]
     excused = {record["op"] for record in records if record["status"] == "excused"}
