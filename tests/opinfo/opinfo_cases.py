@@ -16,6 +16,7 @@ SAMPLES = 3  # of each op in each dtype
 # PyTorch does not say which of equal elements these put first, and its CPU and GPU kernels differ.
 UNORDERED_TIES = ("topk", "sort", "argsort", "msort")
 MAX_INTERPRETED = 50_000  # elements of a sample; larger ones take minutes with no GPU
+MAX_INTERPRETED_SORT = 1000  # since ranking compares every pair
 
 
 @cache
@@ -81,7 +82,8 @@ def calls(case):
     random.seed(case.key)
     # `op.sample_inputs` walks the stack for a running test, which takes as long as a case does.
     samples = list(op.sample_inputs_func(op, DEVICE, case.dtype, differentiable and case.dtype.is_floating_point))
-    samples = [sample for sample in samples if DEVICE == "cuda" or _elements(sample) <= MAX_INTERPRETED] or samples
+    most = MAX_INTERPRETED_SORT if case.op in UNORDERED_TIES else MAX_INTERPRETED
+    samples = [sample for sample in samples if DEVICE == "cuda" or _elements(sample) <= most] or samples
     random.Random(case.key).shuffle(samples)
     for position in range(len(samples)):
         sample = samples[(position + case.number) % len(samples)]
