@@ -75,6 +75,8 @@ def to_float8_e5m2(x):
 
 _KINDS = {"floats": torch.float32, "integers": torch.int64, "bools": torch.bool}
 FUNCTIONS = {text[4 : text.index("(")]: text for text in _HELPERS.strip().split("\n\n")}
+if torch.tensor(1e9, device="cpu").to(torch.float8_e4m3fn).float() == 448:  # Newer releases of torch saturate too.
+    FUNCTIONS["to_float8_e4m3fn"] = "def to_float8_e4m3fn(x):\n    return x.to(tl.float8e4nv)"
 FUNCTIONS |= {
     f"{op}_{kind}": f"def {op}_{kind}(a, b):\n    return {OPS[op].expression(dtype).format('a', 'b')}"
     for op in ("add", "mul", "maximum", "minimum", "logaddexp")
