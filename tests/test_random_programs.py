@@ -90,6 +90,8 @@ def random_program(rng):
 
 
 def random_schedule(rng, schedule):
+    if schedule.axes and rng.random() < 0.7:
+        schedule = schedule.peel(rng.choice(list(schedule.axes)))
     for _ in range(rng.randint(0, 3)):
         names = list(schedule.axes)
         if len(names) > 1 and rng.random() < 0.4:
@@ -141,7 +143,7 @@ def test_any_schedule_that_is_accepted_is_right(seed):
     accepted = []
 
     def schedule(segment):
-        for _ in range(30):
+        for _ in range(60):
             try:
                 candidate = random_schedule(rng, segment.schedule.reset())
                 lower(candidate)

@@ -36,6 +36,8 @@ Chain = tuple[Stage, ...]
 
 def tuned(chain: Chain, device: Device, gpu: torch.device, hints: Mapping[sympy.Symbol, int], contract: bool) -> Chain:
     """The fastest way to compute the chain's domain, at the sizes in `hints`."""
+    if sum(stage.cost.seconds for stage in chain) < device.launch_seconds:
+        return chain
     domain = chain[0].nest.schedule.reset()._domain
     chains = best_few(domain, device, CANDIDATES)
     kernels = [[kernel([stage], "tuned", lambda _, b: b, contract) for stage in stages] for stages in chains]
@@ -50,7 +52,12 @@ def tuned(chain: Chain, device: Device, gpu: torch.device, hints: Mapping[sympy.
         except torch.OutOfMemoryError:
             log.warning("there is no memory to time schedules in, so the model's choice stands")
             return chain
-        winner = min(range(len(chains)), key=lambda n: times[n] * (1 + LEAST_GAIN * bool(n)))
+        # Other warps than the model's may keep the kernel from sharing a launch.
+        apart = [own[0].nest.schedule._warps != chain[0].nest.schedule._warps for own in chains]
+        handicaps = [
+            bool(n) * LEAST_GAIN * times[0] + other * device.launch_seconds / 4 for n, other in enumerate(apart)
+        ]
+        winner = min(range(len(chains)), key=lambda n: times[n] + handicaps[n])
         cache.write("tuned", name, winner)
     return chains[int(winner)]
 
