@@ -63,3 +63,10 @@ def test_a_loss_over_an_odd_vocabulary_moves_vectors():
     logits, labels = meta(4096, 30011, grad=True), ids(8, 4096).to("meta")
     for plan in tfuse.explain(lambda x, y: F.cross_entropy(x.float(), y), logits, labels).plans:
         assert 16 in kernels(plan)[0].compile().kernels[0].load_widths
+
+
+def test_an_edge_of_one_element_may_be_merged_with_its_body():
+    def merged(segment):
+        return segment.schedule.reset().peel("i").merge("i.edge", "i", "both").parallelize("both", "lane")
+
+    check(lambda x: x.sum(), rand(9), schedule=merged)

@@ -109,8 +109,10 @@ class Schedule:
         a, b = self._plain_leaf(outer, "merge"), self._plain_leaf(inner, "merge")
         if a is b:
             raise ScheduleError(f"cannot merge {outer!r} with itself")
-        roots = a.roots | b.roots
-        binders = {self._domain.binders(root) for root in roots if root.extent != 1}
+        # An axis of one element adds nothing, and must not lend the other's extent to its own folds and stores.
+        units = [leaf for leaf in (a, b) if leaf.axis.extent == 1 and all(root.extent == 1 for root in leaf.roots)]
+        roots = b.roots if a in units else a.roots if b in units else a.roots | b.roots
+        binders = {self._domain.binders(root) for root in roots}
         if len(binders) > 1:
             raise ScheduleError(f"cannot merge {outer!r} and {inner!r}: a fold or a store runs over only one of them")
         merged = Axis(name or f"{outer}*{inner}", canonical(a.axis.extent * b.axis.extent))

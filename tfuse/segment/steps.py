@@ -82,7 +82,8 @@ def _packs_well(host: Step, guest: Step) -> bool:
     together = launches(parts)
     for launch in together:
         costs = [piece.stage.cost for piece in launch]
-        affordable = max(HARMLESS_REGISTERS, max(costs, key=lambda cost: cost.seconds).registers)
+        longest = max(costs, key=lambda cost: cost.seconds)
+        affordable = max(HARMLESS_REGISTERS, longest.registers, min(cost.allowance for cost in costs))
         if len(launch) > MAX_PACKED_DOMAINS or any(cost.registers > affordable for cost in costs):
             return False
     return len(together) < len(launches(host.parts)) + len(launches(guest.parts))
