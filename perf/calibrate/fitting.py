@@ -24,7 +24,15 @@ Vector = NDArray[np.float64]
 EVENT_MICROSECONDS = 3.0  # what the events measure around a kernel that does nothing
 REGISTERS = ("base_registers", "register_factor", "scalar_registers")
 # The timings cannot tell these from others, so they keep their physical values.
-FIXED = ("l2_usable", "atomic_factor", "processor_bytes", "issue_rate", "shuffle_instructions", "spill_instructions")
+FIXED = (
+    "l2_usable",
+    "atomic_factor",
+    "processor_bytes",
+    "issue_rate",
+    "shuffle_instructions",
+    "spill_instructions",
+    "dram_latency",
+)
 PULL_TO_PRESENT = 0.08
 
 

@@ -38,7 +38,7 @@ class Constants:
     crowding: float = 0.089  # the mean loss at 128 registers, to layouts that Triton converts between
 
     # Seconds
-    dram_latency: float = 4.28e-07
+    dram_latency: float = 6e-07  # not fitted: a lower one fits as well, and leaves too few bytes in flight
     l2_latency: float = 9.25e-08
     barrier_latency: float = 2.09e-08
     barrier_warps: float = 0.156  # how much longer a barrier takes for each warp

@@ -30,6 +30,7 @@ SHARES_OF_EQUAL_COST = 512
 # Kernels can be packed into one launch only if they agree on warps, so near ties go to one number.
 USUAL_WARPS, UNUSUAL_PENALTY = 4, 1.004
 SEED_TILES = (2048, 32768)
+SHORT_RUN = 16  # contiguous elements that no tile cuts, since its pieces would share their sectors
 STAGES = 3  # of a pipeline
 
 
@@ -98,6 +99,9 @@ class Structure:
 
         contiguous = {lane for access in self._profile.accesses for step, lane in access.strides if step == 1}
         square = [n for n in self.free if f"{self.axes[n].name}.inner" in contiguous]
+        for n in square:
+            if self.sizes[n] <= SHORT_RUN:
+                lanes[n] = self.narrowest[n] = self.widest[n]
         seeds = [self._filled(lanes, first, size) for first in ([], square) for size in SEED_TILES]
         seeds += [seed._replace(stages=STAGES) for seed in seeds if self.looped]
         return min(seeds, key=self.estimate)

@@ -313,18 +313,14 @@ class Printer:
             return self.pairwise(
                 Term(text, lanes), next(iter(over)), combiner(value.arg.removeprefix(PAIRWISE), value.dtype)
             )
-        present = [axis for axis in self.nest.lanes if axis in lanes]
-        folded = [axis for axis in present if axis in over]
-        if len(folded) > 1 and present[present.index(folded[0]) :][: len(folded)] == folded:
-            # Neighbouring dimensions become one, so that the warps exchange their results only once.
-            shape = self.shape(lanes - over)
-            shape[self.dims[folded[-1]]] = math.prod(axis.extent for axis in folded)
-            text, folded = f"tl.reshape({text}, {shape})", folded[-1:]
-        for dim in reversed([self.dims[axis] for axis in folded]):
-            if value.arg == "add" and value.dtype.is_floating_point:
-                text = f"tl.sum({text}, {dim}, keep_dims=True)"
-            else:
-                text = f"tl.reduce({text}, {dim}, {combiner(value.arg, value.dtype)}, keep_dims=True)"
+        summing = value.arg == "add" and value.dtype.is_floating_point
+        template = "tl.sum({}, {}" if summing else f"tl.reduce({{}}, {{}}, {combiner(value.arg, value.dtype)}"
+        if len(over) > 1 and lanes == over:
+            # Flat, the warps exchange their results only once. A reshape that keeps the order can take Triton minutes.
+            flat = f"tl.reshape({text}, [{math.prod(self.shape(lanes))}], can_reorder=True)"
+            return Term(f"{template.format(flat, 0)})")
+        for axis in reversed(self.nest.lanes):
+            text = f"{template.format(text, self.dims[axis])}, keep_dims=True)" if axis in over else text
         return Term(text, lanes - over)
 
     def pairwise(self, tile: Term, axis: Axis, join: str) -> Term:
