@@ -18,6 +18,7 @@ from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
 from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext, tracing
+from torch._inductor.inductor_prims import fma
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -40,6 +41,7 @@ __all__ = [
     "FakeTensorMode",
     "RestartAnalysis",
     "TorchDispatchMode",
+    "fma",
     "python_dispatcher",
     "pytree",
     "real_tensors",
