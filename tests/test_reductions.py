@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from harness import check, check_fused, ids, kernels, param, rand
 
+import tfuse
+
 pytestmark = pytest.mark.usefixtures("any_device")
 
 
@@ -172,3 +174,9 @@ def test_the_tiny_device_loops_and_splits(request):
         assert roles == {"grid", "loop", "lane"}
     else:
         assert plan.launches == 1
+
+
+def test_a_reduction_is_not_rounded_between_kernels(any_device):
+    a = rand(40, dtype=torch.bfloat16) + 4
+    b = torch.cat([a, a[:1] * 0 + 0.25])
+    assert tfuse.fuse(lambda a, b: b.sum() - a.sum())(a, b) == 0.25

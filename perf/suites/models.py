@@ -1,4 +1,7 @@
-"""Five whole models in bfloat16, with random weights: training, inference and decoding. They need transformers and timm."""
+"""Five whole models in bfloat16, with random weights: training, inference and decoding.
+
+They need transformers and timm.
+"""
 
 from __future__ import annotations
 

@@ -76,9 +76,9 @@ def _constant(goal: fx.Node) -> Tensor | None:
             return None
         pending += [operand for operand in node.all_input_nodes if operand not in needed]
         needed.update(node.all_input_nodes)
-    interpreter = fx.Interpreter(goal.graph.owning_module)  # type: ignore[arg-type]
+    interpreter = fx.Interpreter(goal.graph.owning_module)
     try:
-        with torch_private.real_tensors(), _Repeatable():
+        with torch_private.real_tensors(), _Repeatable():  # type: ignore[no-untyped-call]
             for node in sorted(needed):
                 interpreter.env[node] = interpreter.run_node(node)
     except _NotConstant:

@@ -117,14 +117,13 @@ class _Rewriter:
         return self.call(aten.add.Tensor, plain, self.call(aten.view.default, bias, [-1] + [1] * (_fake(x).dim() - 2)))
 
     def convolution_backward(self, node: fx.Node) -> None:
-        *rest, wanted = node.args
-        for user in [
-            user for user in node.users if user.target is operator.getitem and user.args[1] == 2 and wanted[2]
-        ]:  # type: ignore[index]
+        arguments: Any = node.args
+        *rest, wanted = arguments
+        for user in [user for user in node.users if wanted[2] and user.args[1:] == (2,)]:
             dims = [0, *range(2, _fake(rest[0]).dim())]
             user.replace_all_uses_with(self.call(aten.sum.dim_IntList, rest[0], dims))
             self.graph.erase_node(user)
-            node.args = (*rest, [*wanted[:2], False])  # type: ignore[index, misc]
+            node.args = (*rest, [*wanted[:2], False])
             node.meta["val"] = (*_fake(node)[:2], None)
 
     def clone(self, node: fx.Node) -> Any:

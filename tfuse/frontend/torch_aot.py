@@ -16,7 +16,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
-from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
+from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler  # type: ignore[attr-defined]
 from torch._guards import TracingContext
 from torch._inductor.codecache import sha256_hash
 from torch._inductor.output_code import OutputCode
@@ -180,7 +180,7 @@ def _caching(key: str) -> Iterator[None]:
 
     with (
         torch._functorch.config.patch(bundled_autograd_cache=True),
-        torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag} {key}"),
+        torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag} {key}"),  # type: ignore[attr-defined]
         mock.patch.multiple(AOTAutogradCache, _get_tmp_dir_for_key=whole_entries, save=save_if_possible),
     ):
         yield

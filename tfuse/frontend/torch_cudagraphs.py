@@ -63,7 +63,7 @@ def _obstacle(module: torch.fx.GraphModule, graph: Graph) -> str | None:
         if branches or any(tag in _SYNCHRONIZING for tag in getattr(node.target, "tags", ())):
             return f"{node.target} waits for the GPU"
     unsafe = get_first_incompatible_cudagraph_node(module)
-    return unsafe and f"{unsafe.target} cannot be captured"
+    return None if unsafe is None else f"{unsafe.target} cannot be captured"
 
 
 def replayed(run: Run, capture: Capture, args: list[Any]) -> Run:

@@ -19,30 +19,24 @@ PAIRWISE = "pairwise_"  # before the name of a monoid that joins neighbours firs
 
 
 def invariant(graph: Graph) -> Graph:
-    new: dict[Node, Node] = {}
     parts: dict[Node, list[Node]] = {}
-    for old in graph.nodes:
+
+    def rewritten(old: Node, args: tuple[Node, ...]) -> Node:
         if old.op == "input":
-            new[old] = old
-            continue
+            return old
+        if old.op == "part" and old.args[0] in parts:
+            return parts[old.args[0]][int(old.attr)]
         # As a value that two passes compute, it is not rounded where it crosses a cut.
-        node = replace(old, args=tuple(new[arg] for arg in old.args), origin=old.origin._replace(recomputed=True))
+        node = replace(old, args=args, origin=old.origin._replace(recomputed=True))
         if node.op == "map" and node.attr == "div":
-            node = replace(node, attr="exact_div")
-        elif node.op == "part" and old.args[0] in parts:
-            node = parts[old.args[0]][node.attr]
-        elif node.op == "fold" and node.attr[0] in ("moments", "exponentials"):
+            return replace(node, attr="exact_div")
+        if node.op == "fold" and node.attr[0] in ("moments", "exponentials"):
             parts[old] = _in_two_sweeps(node)
         elif node.op == "fold" and node.attr[0] in ("add", "mul") and node.dtype.is_floating_point:
-            node = _pairwise(node, node.attr[0], node.args[0])
-        new[old] = node
+            return _pairwise(node, node.attr[0], node.args[0])
+        return node
 
-    def renamed(value: Any) -> Any:
-        return new.get(value, value) if isinstance(value, Node) else value
-
-    defined = {symbol: renamed(node) for symbol, node in graph.defined.items()}
-    outputs, effects = map(renamed, graph.outputs), map(renamed, graph.effects)
-    return Graph(graph.inputs, outputs, effects, defined, graph.hints, graph.inputs_may_move)
+    return graph.rebuilt(rewritten)
 
 
 def _pairwise(fold: Node, op: str, x: Node) -> Node:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from tfuse.graph.extents import product
 from tfuse.graph.node import VIEWS, Graph, Node
 from tfuse.graph.pointwise import NARROW_FLOATS
 
@@ -29,16 +30,24 @@ def _fits_its_dtype(node: Node, args: tuple[Node, ...]) -> bool:
     return passes_on and all(arg.dtype == node.dtype and not arg.widened for arg in sources)
 
 
+def _is_as_small(node: Node, operand: Node) -> bool:
+    return node.op in ("part", "map", "reshape") and product(node.shape) == product(operand.shape)
+
+
 def simplify(graph: Graph) -> Graph:
     """Compute equal subexpressions once, and widen the buffers of narrow floats that backward computes again.
 
     A cut would round such a value in one pass only, and a softmax's saved sum would no longer fit its terms.
+    The results of folds are widened too. They are few, and rounding costs most where two of them are subtracted.
     """
     pinned = pinned_nodes(graph)
     first: dict[tuple[Any, ...], Node] = {}
 
+    reduced: set[Node] = set()
+
     def simplified(old: Node, args: tuple[Node, ...]) -> Node:
-        narrow = old.origin.recomputed and old not in pinned and old.dtype in NARROW_FLOATS
+        reduced.update([old] * (old.op == "fold" or any(_is_as_small(old, arg) for arg in old.args if arg in reduced)))
+        narrow = (old.origin.recomputed or old in reduced) and old not in pinned and old.dtype in NARROW_FLOATS
         widened = narrow and not _fits_its_dtype(old, args)
         node = old if args == old.args and not widened else replace(old, args=args, widened=widened)
         return node if old in pinned else first.setdefault((node.signature, args, node.device, widened), node)

@@ -74,7 +74,8 @@ class Function:
         _check(driver.cuModuleGetFunction(ctypes.byref(self._handle), module, binary.name.encode()), doing)
         _check(driver.cuFuncSetAttribute(self._handle, _MAX_DYNAMIC_SHARED_BYTES, binary.shared), doing)
         self._scratch = (0,) * (binary.parameters - len(types))
-        layout = struct.Struct(_CONFIG + "".join(_CODES.get(kind, "P") for kind in (*types, *self._scratch)))  # type: ignore[arg-type]
+        codes = "".join(_CODES.get(kind, "P") for kind in types) + "P" * len(self._scratch)
+        layout = struct.Struct(_CONFIG + codes)
         self._pack, self._size = layout.pack_into, layout.size - struct.calcsize(_CONFIG)
         self._shape, self._launch = (1, 1, binary.threads, 1, 1, binary.shared), driver.cuLaunchKernelEx
 

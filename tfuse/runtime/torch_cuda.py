@@ -15,7 +15,7 @@ COPY_EFFICIENCY = 0.91
 # A build of torch without CUDA lacks these, and never calls them.
 raw_stream: Callable[[int], int] = vars(torch._C).get("_cuda_getCurrentRawStream")  # type: ignore[assignment]
 current_device: Callable[[], int] = vars(torch._C).get("_cuda_getDevice")  # type: ignore[assignment]
-empty_on_current_device: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda
+empty_on_current_device: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 @cache

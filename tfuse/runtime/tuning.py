@@ -78,7 +78,9 @@ def seconds(candidates: Sequence[Sequence[Kernel]], domain: Domain, gpu: torch.d
     tensors = {buffer: _filled(buffer, domain, generator) for buffer in dict.fromkeys(buffers)}
 
     def runner(kernels: Sequence[Kernel]) -> Callable[[], object]:
-        calls = [(functions[k], hint(k.programs), *map(tensors.get, k.tensors), *map(hint, k.scalars)) for k in kernels]
+        calls: list[Any] = [
+            (functions[k], hint(k.programs), *map(tensors.get, k.tensors), *map(hint, k.scalars)) for k in kernels
+        ]
         return lambda: [function(*arguments) for function, *arguments in calls]
 
     with torch.cuda.device(gpu):

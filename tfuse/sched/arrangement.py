@@ -36,8 +36,8 @@ def arrangements(domain: Domain) -> Iterator[Schedule]:
 
 def _blocks_outermost(schedule: Schedule) -> Iterator[Schedule]:
     """Each thread holds the whole of a tile's outermost dimension, and so folds along it with no exchange."""
-    *outer, innermost = schedule._leaves or [None]
-    across = [fold.over for fold in schedule._domain.folds if innermost and not fold.over & innermost.roots]
+    outer, innermost = list(schedule._leaves[:-1]), schedule._leaves[-1:]
+    across = [fold.over for fold in schedule._domain.folds for leaf in innermost if not fold.over & leaf.roots]
     blocks = [leaf for leaf in outer if leaf.roots in across and 1 < hint(leaf.axis.extent) <= LONGEST_BLOCK]
     ordered = [*blocks, *(leaf for leaf in outer if leaf not in blocks)]
     if ordered != outer:

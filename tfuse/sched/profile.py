@@ -44,7 +44,7 @@ class Stream(NamedTuple):
     bytes: float | None  # distinct ones; None for partial results, whose number the tiling decides
     is_partial: bool
     accesses: tuple[Access, ...]
-    # For each sweep that loads it, and each load there: the leaves around it, and whether its address varies along each.
+    # For each sweep that loads it, and each load there: the leaves around it, and whether it varies along each.
     sweeps: tuple[tuple[tuple[tuple[str, bool], ...], ...], ...]
 
 

@@ -99,8 +99,10 @@ class Structure:
 
         contiguous = {lane for access in self._profile.accesses for step, lane in access.strides if step == 1}
         square = [n for n in self.free if f"{self.axes[n].name}.inner" in contiguous]
+        heavy = self.arranged._domain.heavy
         for n in square:
-            if self.sizes[n] <= SHORT_RUN:
+            roots = self.arranged._leaves[n].roots
+            if self.sizes[n] <= SHORT_RUN and any(a.index.terms.get(root) == 1 for a in heavy for root in roots):
                 lanes[n] = self.narrowest[n] = self.widest[n]
         seeds = [self._filled(lanes, first, size) for first in ([], square) for size in SEED_TILES]
         seeds += [seed._replace(stages=STAGES) for seed in seeds if self.looped]

@@ -11,6 +11,7 @@ import sympy
 import torch
 
 from tfuse.frontend.ops.lowering import Context, Unsupported, decomposes, lowers, wide
+from tfuse.frontend.torch_private import fma
 from tfuse.graph.build import Scalar
 from tfuse.graph.node import Node
 from tfuse.graph.pointwise import NARROW_FLOATS, OPS, compute_dtype
@@ -78,6 +79,12 @@ def _add(c: Context, a: Operand, b: Operand, alpha: Scalar = 1) -> Node:
 @lowers(aten.sub, prims.sub)
 def _sub(c: Context, a: Operand, b: Operand, alpha: Scalar = 1) -> Node:
     return apply(c, "sub", a, _scaled(c, b, alpha))
+
+
+@lowers(fma)
+def _fma(c: Context, a: Operand, b: Operand, addend: Operand) -> Node:
+    """Dynamo writes `addcmul_` and its like so."""
+    return apply(c, "add", apply(c, "mul", a, b), addend)
 
 
 @lowers(aten.rsub)
