@@ -152,7 +152,7 @@ def test_only_a_compilation_that_ran_out_of_memory_is_tried_again(run, calls):
 
 
 def test_inductor_compiles_a_model_only_in_its_turn(run, calls):
-    run("gpt2", "--suite", "models", "--backends", "inductor,tfuse")
+    run("gpt2$", "--suite", "models", "--backends", "inductor,tfuse")
     expected = [("compile", "tfuse"), ("measure", "tfuse"), ("measure", "inductor")]
     assert [(method, backend) for method, _, _, backend in calls] == expected
 

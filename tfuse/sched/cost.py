@@ -25,7 +25,7 @@ BATCHING_MARGIN, LEAST_BATCHING_REGISTERS = 1.2, 40
 
 @dataclass(frozen=True)
 class Constants:
-    """What the data sheet does not give. Fitted together to timings of 5,300 schedules on an H100, unless marked.
+    """What the data sheet does not give. Fitted together to timings of 4,700 schedules on an H100, unless marked.
 
     They describe the model and not the hardware: each also absorbs what the others leave out.
     """
