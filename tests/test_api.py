@@ -394,3 +394,9 @@ def test_a_fault_of_our_own_raises_with_a_script_that_meets_it_again(monkeypatch
         assert str(script) in str(raised.value)
         with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="planted"):
             exec(script.read_text(), {})
+
+
+@pytest.mark.parametrize("mode", torch._inductor.list_mode_options())
+def test_every_mode_of_torch_compile_is_accepted(mode):
+    x = rand(4)
+    assert torch.equal(torch.compile(lambda x: x + 1, backend="tfuse", mode=mode)(x), x + 1)

@@ -85,3 +85,10 @@ def test_a_constant_mask_that_the_kernel_can_do_without_is_dropped(name):
 
     (plan,) = check(fn, rand(2, 8, 2, 16))
     assert any("where" in segment.ops for segment in kernels(plan)) == stays
+
+
+def test_a_mask_on_the_meta_device_is_left_alone():
+    def fn(q):
+        return F.scaled_dot_product_attention(q, q, q, torch.ones(8, 8, dtype=torch.bool, device=q.device))
+
+    assert tfuse.explain(fn, meta(2, 2, 8, 16)).plans

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copyreg
+import math
 import multiprocessing
 import pickle
 import random
@@ -85,7 +86,9 @@ def _compiled(entry: Entry, count: int, seed: int) -> list[list[Timing]]:
 def _timed(timings: Sequence[Timing]) -> list[Timing]:
     kernels = [[_kernel(timing.schedule)] for timing in timings]
     seconds = tuning.seconds(kernels, timings[0].schedule._domain, torch.device("cuda", 0))
-    return [timing._replace(microseconds=own * 1e6) for timing, own in zip(timings, seconds, strict=True)]
+    return [
+        timing._replace(microseconds=own * 1e6) for timing, own in zip(timings, seconds, strict=True) if own < math.inf
+    ]
 
 
 def measure(entries: Sequence[Entry], count: int, seed: int, file: Path) -> None:

@@ -12,13 +12,16 @@ from torch import Tensor, fx
 from torch.nn.functional import scaled_dot_product_attention
 
 from tfuse.frontend import torch_private
+from tfuse.frontend.options import Options
 from tfuse.frontend.torch_private import TorchDispatchMode
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
-def simplify_masks(module: fx.GraphModule) -> None:
+def simplify_masks(module: fx.GraphModule, options: Options) -> None:
     """Drop a constant mask that hides nothing, name one that is causal, and lay out one that the kernels refuse."""
+    if options.eager_rounding or options.eager_random:  # Another kernel rounds and draws otherwise.
+        return
     kinds: dict[fx.Node, str | None] = {}
     for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
         given: dict[str, Any] = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
@@ -53,7 +56,7 @@ def _is_plain(node: fx.Node) -> bool:
 def _kind(mask: fx.Node) -> str | None:
     """Whether the mask is always "open" or "causal"."""
     value = _constant(mask)
-    if value is None or not value.numel():
+    if value is None or value.is_meta or not value.numel():
         return None
     if value.is_floating_point():
         if not bool(((value == 0) | (value == -torch.inf)).all()):

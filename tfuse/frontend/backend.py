@@ -35,8 +35,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     parsed = Options.parse(options or {}, mode)
-    if not (parsed.eager_rounding or parsed.eager_random):  # Another kernel rounds and draws otherwise.
-        simplify_masks(module)
+    simplify_masks(module, parsed)
     return compile_module(module, example_inputs, parsed, {}, will_run=True)[0]
 
 
@@ -114,7 +113,8 @@ def _cache_key(module: Any, options: Options) -> str | None:
     """What a plan depends on besides the graph. A `schedule` function may do anything, and so is never cached."""
     if options.schedule is not None or not torch_aot.can_cache(module):
         return None
-    gpus = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    gpus = (torch.device("cuda", index) for index in range(count))
     devices = [torch_cuda.describe(device) for device in (torch.device("cpu"), *gpus)]
     return disk.key(options, devices, [line_of(node) for node in module.graph.nodes])
 

@@ -10,6 +10,7 @@ import torch
 
 from tfuse.errors import ArgumentError
 from tfuse.frontend import torch_private
+from tfuse.frontend.attention import simplify_masks
 from tfuse.frontend.fuse import Fused, _Call
 from tfuse.frontend.options import Options
 from tfuse.runtime.plan import Plan
@@ -52,6 +53,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanatio
 
     def backend(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         remember_frame()
+        simplify_masks(module, parsed)
 
         def run(*inputs: Any) -> Any:
             # The code after a graph break may need values, so each graph runs in eager, on copies of what it updates.

@@ -36,7 +36,9 @@ def rewrite_around_calls(module: fx.GraphModule, options: Options) -> None:
         aten.clone.default: rewriter.clone,
     }
     for node in list(module.graph.nodes):
-        if node.target in rules and options.fuses_on(_fake(node.args[0]).device):
+        operands = [_fake(operand) for operand in node.all_input_nodes] if node.target in rules else []
+        dense = all(operand.layout == torch.strided for operand in operands if isinstance(operand, torch.Tensor))
+        if operands and dense and options.fuses_on(operands[0].device):
             rewriter.origin = node
             with module.graph.inserting_before(node):
                 new = rules[node.target](node)

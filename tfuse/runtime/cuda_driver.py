@@ -13,8 +13,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from tfuse.errors import InternalError
-
 _CODES = {"i32": "i", "i64": "q", "fp64": "d"}
 _MAX_DYNAMIC_SHARED_BYTES, _INVALID_CONTEXT = 8, 201  # an attribute and an error of cuda.h
 # CUlaunchConfig: grid, block, shared bytes, stream, and no attributes. The parameters follow it in one buffer.
@@ -36,10 +34,11 @@ def _driver() -> Any:
 
 
 def _check(status: int, doing: str) -> None:
+    """As torch does. The error may be that of an earlier kernel, such as a failed assertion."""
     if status:
         text = ctypes.c_char_p()
         _driver().cuGetErrorString(status, ctypes.byref(text))
-        raise InternalError(f"CUDA error while {doing}: {(text.value or b'unknown').decode()}")
+        raise RuntimeError(f"CUDA error while {doing}: {(text.value or b'unknown').decode()}")
 
 
 def _enter(index: int) -> None:

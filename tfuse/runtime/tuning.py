@@ -7,6 +7,7 @@ and random state are never touched.
 from __future__ import annotations
 
 import logging
+import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -55,7 +56,7 @@ def tuned(chain: Chain, device: Device, gpu: torch.device, hints: Mapping[sympy.
         # Other warps than the model's may keep the kernel from sharing a launch.
         apart = [own[0].nest.schedule._warps != chain[0].nest.schedule._warps for own in chains]
         handicaps = [
-            bool(n) * LEAST_GAIN * times[0] + other * device.launch_seconds / 4 for n, other in enumerate(apart)
+            bool(n) * LEAST_GAIN * min(times) + other * device.launch_seconds / 4 for n, other in enumerate(apart)
         ]
         winner = min(range(len(chains)), key=lambda n: times[n] + handicaps[n])
         cache.write("tuned", name, winner)
@@ -69,10 +70,11 @@ def unchecked(made: Kernel) -> Launchable:
 
 
 def seconds(candidates: Sequence[Sequence[Kernel]], domain: Domain, gpu: torch.device) -> list[float]:
-    """The median time of each sequence of kernels, starting from a cold L2 cache."""
+    """The median time of each sequence of kernels, starting from a cold L2 cache; infinite if it cannot be launched."""
     functions = {made: unchecked(made) for kernels in candidates for made in kernels}
-    for function in functions.values():
-        function.binary(torch_cuda.architecture(gpu.index))
+    binaries = {made: function.binary(torch_cuda.architecture(gpu.index)) for made, function in functions.items()}
+    limit = torch_cuda.describe(gpu).shared_bytes
+    fitting = [n for n, own in enumerate(candidates) if all(binaries[made].result().shared <= limit for made in own)]
     generator = torch.Generator(gpu)
     buffers: list[Any] = [buffer for made in functions for buffer in made.tensors]
     tensors = {buffer: _filled(buffer, domain, generator) for buffer in dict.fromkeys(buffers)}
@@ -86,7 +88,8 @@ def seconds(candidates: Sequence[Sequence[Kernel]], domain: Domain, gpu: torch.d
     with torch.cuda.device(gpu):
         # Reading this evicts the cache, and keeps the GPU busy while the host enqueues the next launches.
         filler = torch.zeros(2 * torch_cuda.describe(gpu).l2_bytes, dtype=torch.float32, device=gpu)
-        return _median_seconds([runner(kernels) for kernels in candidates], filler)
+        times = dict(zip(fitting, _median_seconds([runner(candidates[n]) for n in fitting], filler), strict=True))
+    return [times.get(n, math.inf) for n in range(len(candidates))]
 
 
 def _filled(buffer: Buffer, domain: Domain, generator: torch.Generator) -> torch.Tensor:
