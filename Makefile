@@ -27,6 +27,7 @@ ONLY ?=
 OPINFO_RESULTS ?= build/opinfo/$(shell git rev-parse --short HEAD)
 
 test-long: $(READY)
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[models]"
 	$(if $(filter 1/%,$(SHARD)),$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=8 -m long)
 	PYTHONPATH=tests $(BIN)/python tests/opinfo/opinfo_run.py $(OPINFO_RESULTS) --shard $(SHARD) --only='$(ONLY)'
 

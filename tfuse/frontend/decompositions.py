@@ -216,6 +216,8 @@ def _group_norm(
     if bias is not None:
         result = result + bias.reshape(c, *[1] * (x.dim() - 2))
     kept = x.dtype if weight is None else weight.dtype
+    # Newer releases of torch pass any layout on, and leave it to the op to choose the result's.
+    result = result.contiguous(memory_format=torch_private.suggest_memory_format(x))
     return result.to(x.dtype), mean.squeeze(2).to(kept), rstd.squeeze(2).to(kept)
 
 
