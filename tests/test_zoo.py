@@ -93,10 +93,10 @@ def test_generate_replays_each_step_of_decoding(monkeypatch):
 
 
 def test_a_wrong_gradient_is_noticed():
-    trial = Trial(MODELS["vit"], True, False, DEVICE, torch.float32)
-    trial.module.norm.bias.register_hook(lambda gradient: gradient * 1.001)
+    trial = Trial(MODELS["gpt2"], True, False, DEVICE, torch.float32)
+    trial.module.transformer.ln_f.bias.register_hook(lambda gradient: gradient * 1.001)
     (complaint,) = trial.complaints(trial.module)
-    assert complaint.startswith("the gradient of norm.bias errs")
+    assert complaint.startswith("the gradient of transformer.ln_f.bias errs")
 
 
 @pytest.mark.long
