@@ -45,11 +45,7 @@ class Timing(NamedTuple):
 
 
 def candidates(chosen: Schedule, count: int, rng: random.Random) -> list[Schedule]:
-    tuned = []
-    for structure in search.structures(chosen.reset()._domain, H100):
-        with suppress(ScheduleError):
-            tuned.append(structure.descend(structure.seed()))
-    tuned.sort(key=lambda entry: entry[0])
+    tuned = search.tuned_structures(chosen.reset()._domain, H100)
     found = {repr(chosen): chosen}
     for attempt in range(20 * count):
         _, structure, tiling = tuned[min(int(rng.expovariate(0.8)), len(tuned) - 1)]

@@ -13,8 +13,7 @@ from torch import fx
 
 from tfuse.frontend import ops, torch_private
 from tfuse.frontend.options import Options
-from tfuse.frontend.torch_private import hint_of
-from tfuse.graph.extents import DEFAULT_HINT
+from tfuse.frontend.torch_private import hint_of, likely
 from tfuse.runtime import torch_cuda
 from tfuse.sched.device import VECTOR_BYTES
 
@@ -52,10 +51,6 @@ def _fake(node: Any) -> Any:
     return node.meta["val"]
 
 
-def _likely(size: Any) -> int:
-    return DEFAULT_HINT if hint_of(size) is None else int(hint_of(size))
-
-
 class _Rewriter:
     """Each rule returns the node that takes the place of the old one, or None."""
 
@@ -85,8 +80,8 @@ class _Rewriter:
         m, k, n = (-size % width if name in contiguous and isinstance(size, int) else 0 for name, size in sizes.items())
         copied = [tensor for tensor, grows in ((left, m or k), (right, k or n), (result, m or n)) if grows]
         device = torch_cuda.describe(result.device)
-        cost = sum(2 * _likely(t.numel()) * t.element_size() + device.launch_seconds * device.bandwidth for t in copied)
-        if not copied or 2 * _likely(result.numel()) * _likely(sizes["k"]) < cost * WASTE_PER_BYTE:
+        cost = sum(2 * likely(t.numel()) * t.element_size() + device.launch_seconds * device.bandwidth for t in copied)
+        if not copied or 2 * likely(result.numel()) * likely(sizes["k"]) < cost * WASTE_PER_BYTE:
             return None
         if bias and hint_of(_fake(bias[0]).size(0)) != hint_of(sizes["n"]):
             return None

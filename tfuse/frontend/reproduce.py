@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from tfuse.errors import InternalError
-from tfuse.frontend.torch_private import hint_of
-from tfuse.graph.extents import DEFAULT_HINT
+from tfuse.frontend.torch_private import likely
 from tfuse.runtime import cache
 
 _SCRIPT = """\
@@ -48,9 +47,6 @@ def internal_error(graph: torch.fx.GraphModule, cause: Exception) -> InternalErr
 
 
 def _example(value: Any) -> str:
-    def likely(number: Any) -> Any:
-        return DEFAULT_HINT if hint_of(number) is None else hint_of(number)
-
     if not isinstance(value, torch.Tensor):
         return repr(likely(value))
     return (

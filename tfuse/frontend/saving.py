@@ -13,8 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from tfuse.frontend import ops
 from tfuse.frontend.custom_ops import is_seed
-from tfuse.frontend.torch_private import SYMBOLIC, OpOverload, hint_of, overwritten_inputs
-from tfuse.graph.extents import DEFAULT_HINT
+from tfuse.frontend.torch_private import SYMBOLIC, OpOverload, hint_of, likely, overwritten_inputs
 from tfuse.graph.pointwise import NARROW_FLOATS
 
 aten = torch.ops.aten
@@ -120,6 +119,6 @@ def _readers(node: Node) -> list[Node]:
 def _bytes(node: Node) -> float:
     value = node.meta.get("val")
     if isinstance(value, torch.Tensor):
-        sizes = (hint_of(n) for n, stride in zip(value.shape, value.stride(), strict=True) if hint_of(stride) != 0)
-        return math.prod(DEFAULT_HINT if n is None else n for n in sizes) * value.element_size() + 16
+        sizes = (likely(n) for n, stride in zip(value.shape, value.stride(), strict=True) if hint_of(stride) != 0)
+        return int(math.prod(sizes)) * value.element_size() + 16
     return math.inf if isinstance(value, tuple | list) or node.op == "get_attr" else 1

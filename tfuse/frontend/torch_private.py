@@ -168,6 +168,11 @@ def hint_of(value: Any) -> Any:
     return value.node.hint if isinstance(value, SYMBOLIC) else value
 
 
+def likely(value: Any) -> Any:
+    """The hint, or a guess where there is none."""
+    return extents.DEFAULT_HINT if hint_of(value) is None else hint_of(value)
+
+
 def hints_of(value: Any, names: Mapping[sympy.Symbol, str]) -> dict[sympy.Symbol, int]:
     """The values in the traced call of the symbols in a number."""
     if not isinstance(value, torch.SymInt):

@@ -95,13 +95,18 @@ def best_stages(domain: Domain, device: Device) -> tuple[Stage, ...]:
     return best
 
 
-def best_few(domain: Domain, device: Device, count: int) -> list[tuple[Stage, ...]]:
-    """The model's choice, and then the schedules that it ranks next: each structure's best, and their neighbours."""
+def tuned_structures(domain: Domain, device: Device) -> list[tuple[float, Structure, Tiling]]:
+    """Every structure with its best tiling, from the lowest estimate."""
     tuned = []
     for structure in structures(domain, device):
         with suppress(ScheduleError):
             tuned.append(structure.descend(structure.seed()))
-    tuned.sort(key=lambda entry: entry[0])
+    return sorted(tuned, key=lambda entry: entry[0])
+
+
+def best_few(domain: Domain, device: Device, count: int) -> list[tuple[Stage, ...]]:
+    """The model's choice, and then the schedules that it ranks next: each structure's best, and their neighbours."""
+    tuned = tuned_structures(domain, device)
     near = [
         (own.estimate(other), own, other) for _, own, tiling in tuned[:DESCENTS] for other in own.neighbours(tiling)
     ]
