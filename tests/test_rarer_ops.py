@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, check, ids, param, rand
+from harness import DEVICE, check, check_fused, ids, observe, param, rand
 
 import tfuse
 
@@ -112,3 +112,21 @@ def test_ranking_puts_nan_last_and_keeps_ties_in_order():
     x = rand(3, 8).round()
     x[0, 2] = x[0, 5] = math.nan
     check(fn, x, ids(4, 300))
+
+
+def test_the_experts_that_a_router_picked_are_sorted_by_counting():
+    def fn(scores):
+        return scores[:, :6].topk(3).indices.reshape(-1).sort(stable=True)
+
+    for plan in [*check(fn, rand(50, 8)), *check_fused(fn, (rand(50, 8),), (rand(64, 8),))]:
+        assert "scan" in [segment.kind for segment in plan.segments]
+
+
+def test_backward_decides_a_hinge_from_the_norms_that_forward_had():
+    def fn(x, y):
+        return (x.norm(dim=1) - y.norm(dim=1)).relu()
+
+    x = param(64, 10, dtype=torch.bfloat16)
+    y = (x * (1 + rand(64, 10) / 200)).bfloat16().detach().requires_grad_()
+    got, exact = observe(tfuse.fuse(fn), (x, y)), observe(fn, (x, y), wide=True)
+    torch.testing.assert_close(got["gradient 0"].double(), exact["gradient 0"], atol=0.02, rtol=0)

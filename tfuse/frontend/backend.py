@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -92,13 +94,25 @@ def compile_module(
         return _Pass(plan, capture, options.cpu is None and plan.device.type == "cpu" and plan.launches > 0)
 
     rewrite = partial(rewrite_around_calls, options=options)
-    with above_autograd(options):
+    with above_autograd(options), _without_collections():
         compiled, passes = torch_aot.compile_with_autograd(
             module, inputs, compiler, _decompositions(options), rewrite, choose_saved, _cache_key(module, options)
         )
     if failures:  # AOTAutograd only logs a failure to compile backward.
         raise failures[0]
     return compiled, [own.plan for own in passes]
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Tracing and planning make millions of objects and little garbage, and each collection would walk them all."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _decompositions(options: Options) -> dict[Any, Callable[..., Any]]:

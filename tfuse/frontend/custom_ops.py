@@ -58,6 +58,16 @@ def random_bits(seed: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
 random_bits.register_fake(lambda seed, size: seed.new_empty(size))
 
 
+@torch.library.custom_op("tfuse::sort_positions", mutates_args=())
+def _sort_positions(x: torch.Tensor, bound: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The stable sort of a vector of positions, which lie from 0 to below `bound`."""
+    values, order = x.sort(stable=True)
+    return values, order
+
+
+_sort_positions.register_fake(lambda x, bound: (x.new_empty(x.shape), x.new_empty(x.shape)))
+
+
 def _decomposed(op: Any, blank: Callable[..., Results], *args: Any) -> Results:
     """An op on real tensors, which is needed where tracing folds a constant or the op is left to PyTorch."""
     from tfuse.frontend.ops.lowering import DECOMPOSITIONS  # They are registered for the ops of this module.

@@ -25,7 +25,7 @@ from tfuse.frontend.ops.eager_strides import laid_out_like
 from tfuse.frontend.ops.lowering import DECOMPOSITIONS, wide
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_private import pytree
-from tfuse.graph.pointwise import DTYPES, compute_dtype
+from tfuse.graph.pointwise import DTYPES, NARROW_FLOATS, compute_dtype
 
 aten = torch.ops.aten
 # `empty_like` is among them because it needs only a shape, and must not keep its operand alive.
@@ -132,6 +132,24 @@ def _in_eagers_layout(batch_norm: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _TABLE |= {op: _in_eagers_layout(function) for op, function in _BATCH_NORMS.items()}
+
+
+def _with_a_wide_result(op: Any, x: Tensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
+    """Backward can then be given the float32 result. A rounded one may put it on the other side of a hinge."""
+    if dtype is not None or x.dtype not in NARROW_FLOATS:
+        return NotImplemented
+    return op(x, *args, dtype=torch.float32, **kwargs).to(x.dtype)
+
+
+WIDE_SUMS = (aten.linalg_vector_norm.default, aten.sum.dim_IntList, aten.mean.dim)
+for _op in WIDE_SUMS:
+    _around(_with_a_wide_result, _op)
+
+
+@_decomposes(aten.norm.ScalarOpt_dim)
+def _norm(x: Tensor, p: float | None, dim: Sequence[int], keepdim: bool = False) -> Any:
+    narrow = x.dtype in NARROW_FLOATS
+    return aten.linalg_vector_norm(x, 2 if p is None else p, dim or None, keepdim) if narrow else NotImplemented
 
 
 # Pooling and padding

@@ -22,6 +22,8 @@ aten = torch.ops.aten
 # The operations that a misaligned product wastes in the time that one byte takes to move. On an H100 aligned
 # products reach 200 for each byte of bandwidth, and misaligned ones take 2.7 to 6 times as long.
 WASTE_PER_BYTE = 200 / 1.7
+MAX_COUNTED = 256
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.clone.default, aten.t.default, aten.alias.default)
 
 
 def rewrite_around_calls(module: fx.GraphModule, options: Options) -> None:
@@ -33,6 +35,8 @@ def rewrite_around_calls(module: fx.GraphModule, options: Options) -> None:
         aten.convolution.default: rewriter.convolution,
         aten.convolution_backward.default: rewriter.convolution_backward,
         aten.clone.default: rewriter.clone,
+        aten.sort.default: rewriter.sort,
+        aten.sort.stable: rewriter.sort,
     }
     for node in list(module.graph.nodes):
         operands = [_fake(operand) for operand in node.all_input_nodes] if node.target in rules else []
@@ -122,6 +126,20 @@ class _Rewriter:
             self.graph.erase_node(user)
             node.args = (*rest, [*wanted[:2], False])
             node.meta["val"] = (*_fake(node)[:2], None)
+
+    def sort(self, node: fx.Node) -> fx.Node | None:
+        """PyTorch sorts all 64 bits of the experts that a router picked. Few values can be counted instead."""
+        x = source = node.all_input_nodes[0]
+        while source.target in _RESHAPES:
+            source = source.all_input_nodes[0]
+        picking: Any = source.args[0] if source.target is operator.getitem and source.args[1] == 1 else source
+        if picking.target is not aten.topk.default or _fake(x).dim() != 1 or not _fake(picking.args[0]).dim():
+            return None
+        bound = _fake(picking.args[0]).size(picking.args[2] if len(picking.args) > 2 else -1)
+        descending = node.kwargs.get("descending") or any(node.args[2:])
+        if descending or not isinstance(bound, int) or bound > MAX_COUNTED or not likely(_fake(x).numel()):
+            return None
+        return self.call(torch.ops.tfuse.sort_positions.default, x, bound)
 
     def clone(self, node: fx.Node) -> Any:
         """A copy of a call's result in the same layout, as a dropout of 0 leaves, matters only if it is returned."""

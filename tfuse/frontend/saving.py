@@ -13,12 +13,14 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from tfuse.frontend import ops
 from tfuse.frontend.custom_ops import is_seed
+from tfuse.frontend.decompositions import WIDE_SUMS
 from tfuse.frontend.torch_private import SYMBOLIC, OpOverload, hint_of, likely, overwritten_inputs
 from tfuse.graph.pointwise import NARROW_FLOATS
 
 aten = torch.ops.aten
 # Each step further from backward makes a tensor this much dearer, so that of two equal cuts the later wins.
 DISTANCE_PENALTY = 0.01
+ROUNDING_PENALTY = 2.5  # makes a sum in a narrow float dearer than in float32
 RECOMPUTED = "tfuse_recomputed"  # marks, in its `meta`, a node that both passes compute
 
 
@@ -31,7 +33,7 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[
     distance: dict[Node, int] = {}
     for node in reversed(graph.nodes):
         distance[node] = min((distance[user] + 1 for user in node.users), default=50) if node in forward else 0
-    overwritten = overwritten_inputs(graph)
+    overwritten, rounded = overwritten_inputs(graph), _rounded_sums(graph)
 
     stored: dict[Node, bool] = {}
     network: nx.DiGraph[Any] = nx.DiGraph()
@@ -57,7 +59,7 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[
             network.add_edge("source", (node, "in"))
         # A view is in memory if what it views is.
         stored[node] = in_memory or (ops.is_view(node.target) and stored.get(node.all_input_nodes[0], True))
-        size = _bytes(node) * (1 if stored[node] else 2)
+        size = _bytes(node) * (1 if stored[node] else 2) * (ROUNDING_PENALTY if node in rounded else 1)
         size *= 1e6 if _base(node) in overwritten else 1 + DISTANCE_PENALTY * min(distance[node], 50)
         if checkpointed or size == math.inf:
             network.add_edge((node, "in"), (node, "out"))
@@ -72,6 +74,17 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[
             needed.add(node)
             node.meta[RECOMPUTED] = node in forward
     return saved
+
+
+def _rounded_sums(graph: Graph) -> set[Node]:
+    """The narrow floats that are computed from sums, element for element. They are few, and worth their digits."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        passes_on = ops.is_view(node.target) or ops.is_elementwise(node.target)
+        if passes_on and getattr(node.meta.get("val"), "dtype", None) in NARROW_FLOATS:
+            sums = (arg for arg in node.all_input_nodes if arg in found or arg.target in WIDE_SUMS)
+            found.update(node for arg in sums if _bytes(node) <= _bytes(arg))
+    return found
 
 
 def _may_recompute(node: Node, readers: list[Node], forward: set[Node], era: dict[Node, int]) -> bool:

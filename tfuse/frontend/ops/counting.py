@@ -18,6 +18,7 @@ ONE_LAUNCH_ROW = 4096
 MAX_PAIRS, MAX_PAIRS_IN_LONG_ROWS = 2**26, 2**28
 MAX_SELECTED_ROW = 256
 MAX_BINS = 64
+BLOCK = 64  # of a vector that is sorted by counting
 
 
 def _less(a: Tensor, b: Tensor) -> Tensor:
@@ -49,6 +50,21 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool | Non
     if x.dtype == torch.bool:
         raise Unsupported("booleans are nearly all ties, which PyTorch's kernel orders its own way")
     return _in_order(x, dim, descending)
+
+
+@decomposes(torch.ops.tfuse.sort_positions)
+def _sort_positions(x: Tensor, bound: int) -> tuple[Tensor, Tensor]:
+    """An element follows all smaller ones, and its equals in earlier blocks and in its own."""
+    count = x.shape[0]
+    blocks = (count + BLOCK - 1) // BLOCK
+    keys = torch.constant_pad_nd(x.int(), [0, blocks * BLOCK - count], bound).view(blocks, BLOCK)
+    sizes = (keys == positions(bound, x)[:, None, None]).sum(2, dtype=torch.int32).view(-1)
+    starts = sizes.cumsum(0, dtype=torch.int32) - sizes
+    at = positions(BLOCK, x)
+    ahead = ((keys[:, :, None] == keys[:, None]) & (at < at[:, None])).sum(2, dtype=torch.int32).view(-1)[:count]
+    own = torch.arange(count, device=x.device)
+    places = (starts[x * blocks + own // BLOCK] + ahead).long()
+    return torch.empty_like(x).scatter(0, places, x), torch.empty_like(own).scatter(0, places, own)
 
 
 @decomposes(aten.topk.default)
