@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, compile_for_the_gpu
+from harness import DEVICE, compile_for_the_gpu, rand
 
 import tfuse
 
@@ -88,3 +88,13 @@ def test_every_reader_sees_the_same_draw():
     plus, total, times = draw(fn, ones(40 * 30).view(40, 30))
     torch.testing.assert_close(plus - 1, times)
     torch.testing.assert_close(total, times.sum(0))
+
+
+def test_layers_that_differ_only_in_their_seeds_share_a_kernel():
+    def fn(x, w):
+        for _ in range(3):
+            x = F.dropout(x @ w, 0.5)
+        return x
+
+    plan = tfuse.fuse(fn).plan(rand(8, 16), rand(16, 16))
+    assert (plan.launches, plan.source.count("@launchable")) == (3, 1)

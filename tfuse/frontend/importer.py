@@ -26,11 +26,11 @@ from tfuse.frontend.options import Options
 from tfuse.frontend.restricted import Restricted
 from tfuse.frontend.saving import RECOMPUTED
 from tfuse.frontend.torch_private import SYMBOLIC, OpOverload, TorchDispatchMode, pytree
-from tfuse.graph.build import Builder
 from tfuse.graph.node import Graph, Node, Origin
 from tfuse.graph.pointwise import DTYPES, NARROW_FLOATS, compute_dtype
 from tfuse.runtime import torch_cuda
 from tfuse.runtime.plan import Plan
+from tfuse.sched.device import VECTOR_BYTES
 
 aten = torch.ops.aten
 # The first architecture with instructions for each of these dtypes.
@@ -50,7 +50,7 @@ class _Importer(Calls):
     def __init__(self, module: fx.GraphModule, options: Options, names: Mapping[sympy.Symbol, str]) -> None:
         super().__init__(names)
         self.module, self.options = module, options
-        self.seeds: dict[torch.device, tuple[Traced, Iterator[int]]] = {}
+        self.seeds: dict[torch.device, Iterator[Traced]] = {}
         self.writes: dict[Node, Node] = {}  # by the value that each gives an input
         self.coarse = False
 
@@ -172,18 +172,23 @@ class _Importer(Calls):
         return target
 
     def seed(self, fake: torch.Tensor) -> Traced:
-        """One call draws the seeds of all of a graph's random ops."""
+        """One call draws the seeds of all of a graph's random ops.
+
+        Each is an aligned buffer of its own, so that layers which differ only in their seeds share their kernels.
+        """
         if fake.device not in self.seeds:
             nodes = (n for n in self.module.graph.nodes if is_seed(n.target, n.args))
-            count = sum(n.meta["val"].device == fake.device for n in nodes)
+            size = [sum(n.meta["val"].device == fake.device for n in nodes), VECTOR_BYTES // fake.element_size()]
             drawn = self.call(
-                aten.randint.low, (*SEED_RANGE, [count]), {"device": fake.device}, fake.new_empty(count),
+                aten.randint.low, (*SEED_RANGE, size), {"device": fake.device}, fake.new_empty(size),
                 "library", "it draws seeds from PyTorch's generator",
             )  # fmt: skip
-            self.seeds[fake.device] = drawn, iter(range(count))
-        drawn, unused = self.seeds[fake.device]
-        position, build = next(unused), Builder(fake.device, self.origin)
-        return Traced(build.reshape(build.slice(drawn.node, 0, position, 1), ()), drawn.fake[position], drawn)
+            column = Traced(drawn.node, drawn.fake[:, 0], drawn)
+            views = self.call(
+                aten.unbind.int, (column,), {}, column.fake.unbind(), "no_op", "it is a view", aliases=True
+            )
+            self.seeds[fake.device] = iter(views)
+        return next(self.seeds[fake.device])
 
     def fused(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
         """Raises `Unsupported` if the op, or any piece of it, has no lowering."""

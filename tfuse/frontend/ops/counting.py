@@ -14,8 +14,8 @@ aten = torch.ops.aten
 SHORT_ROW = 16
 # PyTorch sorts rows up to this length in one launch, and longer ones in several.
 ONE_LAUNCH_ROW = 4096
-# The cost model gives an H100 about 2.5 million pairs a microsecond.
-MAX_PAIRS, MAX_PAIRS_IN_LONG_ROWS = 2**26, 2**28
+# An H100 ranks 1.4 million pairs a microsecond. PyTorch sorts 4,096 elements in 47 us, and 16,384 in 91.
+MAX_PAIRS, MAX_PAIRS_IN_LONG_ROWS = 2**25, 2**26
 MAX_SELECTED_ROW = 256
 MAX_BINS = 64
 BLOCK = 64  # of a vector that is sorted by counting
