@@ -11,7 +11,7 @@ import heapq
 import itertools
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -38,6 +38,8 @@ AT_THE_FLOOR = 1.2
 LEAST_SAVING = 0.05
 # A merge across a wider fan saves one launch of many, which packing saves too, and each would price all the others.
 MAX_FAN = 8
+# A move is not priced if the same work on the same large tensors has already priced this many times dearer.
+CLEAR_LOSS = 1.05
 SMALL = 0.1  # of the bytes that move in the time of a launch
 
 
@@ -58,6 +60,8 @@ class Search:
         self._queue: list[tuple[float, int, Move]] = []
         self._serial = itertools.count()
         self._only_small = False
+        self._sizes: dict[Node, int] = {}
+        self._bulk_seconds: dict[Hashable, float] = {}  # the least that a fragment with this bulk was priced at
         self.stored = given | initially_stored(graph.dag.subgraph(nodes) if given else graph.dag, nodes, pinned)
         self.stored |= outliving(graph, nodes, self.stored)
         seeds: dict[Node, list[Node]] = {}
@@ -153,17 +157,30 @@ class Search:
         fragments = [Fragment(roots, lambda n: n in self.stored and n not in dropped) for roots in each if roots]
         for fragment in fragments:
             _check_barriers(fragment)
+        before, bulks = sum(group.seconds for group in move.old), list(map(self._bulk, fragments))
+        least = sum(self._bulk_seconds.get(bulk, 0) for bulk in bulks)
+        if least > before * CLEAR_LOSS + 2 * self.price.device.launch_seconds:
+            raise ScheduleError(f"fusing it is predicted to cost about {(least - before) * 1e6:.0f} us more")
         # Looking for a cycle is cheaper than pricing.
         unpriced = [Group(f.roots, needs_of(self.graph, Part(f, ())), Part(f, ())) for f in fragments]
         self._exchange(move.old, unpriced)
         self.partition.exchange(unpriced, move.old)
         move.new = tuple(self._group(self.price(fragment)) for fragment in fragments)
-        saving = sum(group.seconds for group in move.old) - sum(group.seconds for group in move.new)
+        for bulk, group in zip(bulks, move.new, strict=True):
+            self._bulk_seconds[bulk] = min(self._bulk_seconds.get(bulk, math.inf), group.seconds)
+        saving = before - sum(group.seconds for group in move.new)
         if not saving >= 0:
             raise ScheduleError(f"fusing it is predicted to cost {-saving * 1e6:.1f} us more")
-        if len(move.new) == len(move.old) and saving < LEAST_SAVING * sum(group.seconds for group in move.old):
+        if len(move.new) == len(move.old) and saving < LEAST_SAVING * before:
             raise ScheduleError("recomputing it would gain too little to keep its operands alive for")
         return saving
+
+    def _bulk(self, fragment: Fragment) -> Hashable:
+        """What decides a fragment's time: its large tensors, the folds of them, and whether it overwrites any input."""
+        large = max(map(self._bytes, (*fragment.loads, *fragment.roots))) / 16
+        nodes = (n for n in fragment.body if any(self._bytes(own) > large for own in (n, *n.args)))
+        stored = frozenset(root for root in fragment.roots if self._bytes(root) > large)
+        return frozenset(nodes), stored, any(root.overwrites for root in fragment.roots)
 
     def _exchange(self, old: Iterable[Group], new: Iterable[Group]) -> None:
         self.partition.exchange(old, new)
@@ -226,7 +243,9 @@ class Search:
         heapq.heappush(self._queue, (-hope, next(self._serial), move))
 
     def _bytes(self, node: Node) -> float:
-        return hint(self.price.variant(product(node.shape))) * node.buffer_dtype.itemsize
+        if node not in self._sizes:
+            self._sizes[node] = hint(self.price.variant(product(node.shape))) * node.buffer_dtype.itemsize
+        return self._sizes[node]
 
     def _regions(self) -> list[tuple[Group, ...]]:
         """The sets of three or more kernels that pass data to each other with no call in between."""
