@@ -43,6 +43,18 @@ def _run(options: argparse.Namespace, console: Console) -> bool:
     return command.run(request, gpu.Cuda(), console)
 
 
+def _planning(options: argparse.Namespace, console: Console) -> bool:
+    from perf.measure import command, planning
+
+    header = command.header_for(options.commit, options.label, "CPU")
+    writer, measured = history.Writer(options.out, header), []
+    for each in planning.measurements(options.jobs):
+        writer.add(each)
+        measured.append(each)
+    report.print_planning(measured, console)
+    return True
+
+
 def _list(options: argparse.Namespace, console: Console) -> bool:
     entries = suites.select(options.suite, options.pattern)
     rows = ([entry.name, entry.load().family, entry.source] for entry in entries)
@@ -145,13 +157,17 @@ def _backends(text: str) -> list[str]:
 
 
 def parser() -> argparse.ArgumentParser:
-    choosing, reading, printing, working = (argparse.ArgumentParser(add_help=False) for _ in range(4))
+    choosing, reading, writing, printing, working = (argparse.ArgumentParser(add_help=False) for _ in range(5))
     choosing.add_argument("pattern", nargs="?", default="", help="only workloads whose name this regex is found in")
     about = f"any of {', '.join(suites.SUITES)} and your own files, with commas between (default: workloads)"
     choosing.add_argument("--suite", type=lambda text: text.split(","), default=["workloads"], help=about)
     reading.add_argument("--history", type=Path, default=history.DEFAULT, metavar="DIR", help="default: perf/history")
     about = "only runs whose device, torch or Triton version contains this"
     reading.add_argument("--environment", default="", metavar="TEXT", help=about)
+    about = "where the file goes (default: perf/history)"
+    writing.add_argument("--out", type=Path, default=history.DEFAULT, metavar="DIR", help=about)
+    writing.add_argument("--commit", type=_word, help="the commit to file the run under (default: HEAD)")
+    writing.add_argument("--label", type=_word, help="keep this run apart from others of the same commit")
     printing.add_argument("--markdown", action="store_true", help="print Markdown")
     cores = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
     working.add_argument(
@@ -166,21 +182,19 @@ def parser() -> argparse.ArgumentParser:
         added.set_defaults(command=action)
         return added
 
-    add = command("run", _run, "measure workloads on the GPU", choosing, working).add_argument
+    add = command("run", _run, "measure workloads on the GPU", choosing, writing, working).add_argument
     add(
         "--backends",
         type=_backends,
         default=list(BACKENDS),
         help=f"default: {','.join(BACKENDS)}; the copy always runs",
     )
-    add("--out", type=Path, default=history.DEFAULT, metavar="DIR", help="where the file goes (default: perf/history)")
-    add("--commit", type=_word, help="the commit to file the run under (default: HEAD)")
-    add("--label", type=_word, help="keep this run apart from others of the same commit")
     add("--part", type=_part, default=(1, 1), metavar="K/N", help="take every Nth workload, starting at the Kth")
     add("--resume", action="store_true", help="skip what this run has already measured in the folder")
     add("--samples", type=_at_least(5), default=25, help="timings of each workload (default: %(default)s)")
     add("--timeout", type=_positive, default=400, metavar="SECONDS", help="for one job (default: %(default)s)")
 
+    command("planning", _planning, "measure how planning scales with the graph, with no GPU", writing, working)
     command("list", _list, "name the workloads", choosing)
     add = command("show", _show, "print one run", reading, printing).add_argument
     add("run", nargs="?", default="latest", help=RUN_HELP)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from perf import commits
 from perf.errors import UsageError
-from perf.records import FORMAT, Header, Result, decode, encode
+from perf.records import FORMAT, Header, Planning, Result, decode, encode
 
 DEFAULT = Path(__file__).parent / "history"
 
@@ -21,6 +21,7 @@ DEFAULT = Path(__file__).parent / "history"
 class Run:
     header: Header
     results: dict[tuple[str, str], Result] = field(default_factory=dict)  # by workload and backend
+    plannings: list[Planning] = field(default_factory=list)
 
     def of(self, backend: str) -> dict[str, Result]:
         return {name: result for (name, which), result in self.results.items() if which == backend}
@@ -30,6 +31,7 @@ class Run:
 class History:
     runs: list[Run]  # oldest commit first
     problems: list[str]  # each names a file, or a line, that was left out
+    planned: list[Run] = field(default_factory=list)  # the parts that measured planning, oldest first
 
     def series(self) -> dict[str, list[Run]]:
         """The runs of each environment."""
@@ -78,10 +80,11 @@ def load(paths: Iterable[Path], environment: str = "") -> History:
     Where parts of a run measure the same thing, the later one counts.
     """
     problems: list[str] = []
-    parts = [part for file in files(paths) if (part := read(file, problems)) and part.results]
+    parts = [part for file in files(paths) if (part := read(file, problems))]
+    parts.sort(key=lambda part: _seconds(part.header.started))
     runs: list[Run] = []
-    for part in sorted(parts, key=lambda part: _seconds(part.header.started)):
-        if environment.lower() not in part.header.environment.lower():
+    for part in parts:
+        if not part.results or environment.lower() not in part.header.environment.lower():
             continue
         run = next((run for run in runs if same_run(run.header, part.header)), None)
         if run is None:
@@ -91,7 +94,7 @@ def load(paths: Iterable[Path], environment: str = "") -> History:
         if not run.header.committed:
             run.header = replace(part.header, started=run.header.started)
     runs.sort(key=lambda run: _seconds(run.header.committed or run.header.started))
-    return History(runs, problems)
+    return History(runs, problems, [part for part in parts if part.plannings])
 
 
 def _seconds(moment: str) -> float:
@@ -115,8 +118,11 @@ def read(file: Path, problems: list[str]) -> Run | None:
         return None
     for number, line in enumerate(lines, start=2):
         try:
-            if line.strip():
-                result = decode(Result, json.loads(line))
+            fields = json.loads(line) if line.strip() else None
+            if isinstance(fields, dict) and "graph" in fields:
+                run.plannings.append(decode(Planning, fields))
+            elif line.strip():
+                result = decode(Result, fields)
                 run.results[result.workload, result.backend] = result
         except ValueError as error:
             problems.append(f"{file}:{number} is damaged ({error}); line skipped")
@@ -149,7 +155,7 @@ class Writer:
         with self.path.open("x", encoding="utf-8") as file:
             file.write(encode(header))
 
-    def add(self, result: Result) -> None:
+    def add(self, result: Result | Planning) -> None:
         with self.path.open("a", encoding="utf-8") as file:
             file.write(encode(result))
 

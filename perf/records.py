@@ -1,4 +1,4 @@
-"""What a history file holds: a `Header` on its first line and a `Result` on each of the others, as JSON."""
+"""What a history file holds: a `Header` on its first line and a `Result` or a `Planning` on each other."""
 
 from __future__ import annotations
 
@@ -118,7 +118,18 @@ class Result:
         return sum(segment.count * segment.predicted_us for segment in self.segments)
 
 
-def encode(record: Header | Result) -> str:
+@dataclass(frozen=True)
+class Planning:
+    """Tracing and planning one graph of a family that grows with `size`."""
+
+    graph: str
+    size: int
+    cpu_s: float
+    grown_bytes: int  # of the process's peak resident memory
+    launches: int
+
+
+def encode(record: Header | Result | Planning) -> str:
     fields = {name: value for name, value in dataclasses.asdict(record).items() if value not in (None, [])}
     return json.dumps(fields, separators=(",", ":"), allow_nan=False) + "\n"
 

@@ -13,11 +13,11 @@ from rich.table import Table
 from perf import analysis
 from perf.analysis import REGRESSIONS, Difference
 from perf.history import History, Run
-from perf.records import BACKENDS, COPY, Result
+from perf.records import BACKENDS, COPY, Planning, Result
 
 _STYLES = {"broke": "red", "slower": "red", "worse": "red", "differs": "red", "faster": "green", "better": "green"}
 
-ASIDE = {"sweep", "control"}  # families that count towards no mean
+ASIDE = {"sweep", "control", "host"}  # families that count towards no mean
 
 
 def new_console(stderr: bool = False) -> Console:
@@ -91,6 +91,21 @@ def print_run(run: Run, console: Console, markdown: bool = False) -> None:
     columns = [*backends, "tfuse's launches", "host us", "cold s", "warm s", "peak MB"]
     print_table(["Workload", *(f">{column}" for column in columns)], rows, console, markdown)
     print_standing(run, console, markdown)
+
+
+def print_planning(plannings: Sequence[Planning], console: Console) -> None:
+    smallest: dict[str, Planning] = {}
+    rows = []
+    for each in plannings:
+        base = smallest.setdefault(each.graph, each)
+        figures = (
+            each.cpu_s,
+            each.grown_bytes / 1e6,
+            each.cpu_s / base.cpu_s,
+            each.grown_bytes / (base.grown_bytes or 1),
+        )
+        rows.append([each.graph, str(each.size), str(each.launches), *(f"{figure:.1f}" for figure in figures)])
+    print_table(["Graph", ">Size", ">Launches", ">CPU s", ">MB", ">Time, times", ">Memory, times"], rows, console)
 
 
 def print_comparison(

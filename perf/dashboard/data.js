@@ -36,7 +36,7 @@ const own = (run, name, backend = "tfuse") => run.workloads.get(name)?.results.g
 const shiftsOf = (run) => DATA.shifts.filter((shift) => DATA.runs[shift.first].environment === run.environment);
 
 /** The workloads that have a copy beside them and count towards the headline: no models and no sweep. */
-const judged = (run) => [...run.workloads.values()].filter((each) => !each.sweep && !["model", "control"].includes(each.family));
+const judged = (run) => [...run.workloads.values()].filter((each) => !each.sweep && !["model", "control", "host"].includes(each.family));
 
 /** Peers do not change with tfuse, so a run that skipped one borrows it from another run of its series. */
 function lookUp(run, name, backend) {

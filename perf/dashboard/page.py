@@ -16,7 +16,7 @@ from perf.history import History, Run
 from perf.records import Result
 
 HERE = Path(__file__).parent
-SCRIPTS = ("dom.js", "data.js", "charts.js", "summary.js", "trends.js", "workload.js", "main.js")
+SCRIPTS = ("dom.js", "data.js", "charts.js", "models.js", "summary.js", "trends.js", "workload.js", "main.js")
 
 
 def write(history: History, path: Path) -> None:
@@ -44,7 +44,14 @@ def data(history: History) -> dict[str, Any]:
         for series in history.series().values()
         for shift in analysis.shifts(series)
     ]
-    return {"runs": runs, "shifts": shifts, "sources": list(sources), "problems": history.problems}
+    planning = [{"name": run.header.name, "rows": list(map(asdict, run.plannings))} for run in history.planned[-1:]]
+    return {
+        "runs": runs,
+        "shifts": shifts,
+        "planning": planning,
+        "sources": list(sources),
+        "problems": history.problems,
+    }
 
 
 def _run(run: Run, sources: dict[str, int]) -> dict[str, Any]:

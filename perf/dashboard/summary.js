@@ -90,30 +90,6 @@ function weakestTable(run) {
     : note("No peer has been measured.");
 }
 
-function modelsPanel(chosen) {
-  const [run, models] = latestWith(chosen, (each) => each.family === "model");
-  if (!run) return null;
-  const backends = ["tfuse", ...PEERS].filter((backend) => models.some(({ name }) => lookUp(run, name, backend)));
-  const rows = models.map(({ name }) => {
-    const [ours, peer] = [own(run, name), fastestPeer(run, name)];
-    const steps = backends.map((backend) => lookUp(run, name, backend));
-    return [
-      workloadLink(name, { run: run.id }),
-      ...steps.map((result) => number(result?.median / 1e3, (ms) => fixed(ms, 1)) ?? timeCell(result)),
-      ratioCell(ratio(ours, peer), verdict(peer, ours), times),
-      number(ours?.peak_bytes / 1e9, (gigabytes) => fixed(gigabytes, 1)),
-      number(ours?.cold_compile_s, (seconds) => fixed(seconds, 0)),
-    ];
-  });
-  const titles = backends.map((backend) => `>${BACKENDS[backend].title} ms`);
-  const more = [">tfuse over fastest peer", ">tfuse peak GB", ">tfuse first step s"];
-  return panel(
-    "Whole models, one training step",
-    run !== chosen && `From ${run.name}.`,
-    table(["Model", ...titles, ...more], rows),
-  );
-}
-
 function overview(run) {
   const names = [...run.workloads.keys()].filter((name) => own(run, name));
   const changes = names.map((name) => difference(name, previous(run, name), own(run, name)));
@@ -144,6 +120,7 @@ function overview(run) {
         ),
       ),
     modelsPanel(run),
+    columns(hostPanel(run), planningPanel()),
   ];
 }
 

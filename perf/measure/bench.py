@@ -6,12 +6,11 @@ import gc
 import itertools
 import math
 import statistics
-import subprocess
-import sys
 import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from typing import Any
 import torch
 
 import tfuse
-from perf.measure import backends
+from perf.measure import backends, new_process
 from perf.measure.accuracy import Reference, Verdict, observe
 from perf.measure.gpu import Instruments
 from perf.records import COPY, Result, Segment
@@ -67,15 +66,15 @@ class Bench:
         self._start(job.backend)
         args = workload.arguments(self._device)
         binaries, graphs = self._folder(), self._folder()
-        with tfuse.record() as plans:
-            fn, cold = self._first_call(workload, job.backend, args, binaries, graphs)
-        if workload.model:
-            self.release(collect=True)
-            command = [job.entry.source, job.entry.name, job.backend, self._device, str(binaries), str(graphs)]
-            printed = subprocess.check_output([sys.executable, "-m", "perf.measure.new_process", *command], text=True)
-            warm = float(printed.split()[-1])
-        else:
-            fn, warm = self._first_call(workload, job.backend, args, binaries, graphs)
+        command = [job.entry.source, job.entry.name, job.backend, self._device, str(binaries), str(graphs)]
+        with new_process.started(command) if workload.model else nullcontext() as warm_start:
+            with tfuse.record() as plans:
+                fn, cold = self._first_call(workload, job.backend, args, binaries, graphs)
+            if warm_start:
+                self.release(collect=True)
+                warm = warm_start()
+            else:
+                fn, warm = self._first_call(workload, job.backend, args, binaries, graphs)
         if alone or job.backend not in backends.SELF_TUNING:
             self._kept[job] = fn, args if workload.model else None
         return Compilation(round(cold, 2), round(warm, 2), binaries, describe(plans))

@@ -46,7 +46,7 @@ def run(request: Request, instruments: Instruments, console: Console) -> bool:
     began = time.monotonic()
     part, parts = request.part
     entries = suites.select(request.suite, request.pattern)[part - 1 :: parts]
-    header = _header(request, instruments.name())
+    header = header_for(request.commit, request.label, instruments.name())
     if "tfuse" in request.backends and not entry_points(group="torch_dynamo_backends", name="tfuse"):
         raise UsageError("torch.compile does not know tfuse; install it with `pip install --no-deps -e .`")
     jobs = [Job(entry, backend) for entry in entries for backend in request.backends]
@@ -75,14 +75,13 @@ def run(request: Request, instruments: Instruments, console: Console) -> bool:
     return not bad
 
 
-def _header(request: Request, device: str) -> Header:
-    commit = commits.look_up(request.commit or "HEAD")
-    if commit is None and not request.commit:
+def header_for(revision: str | None, label: str | None, device: str) -> Header:
+    commit = commits.look_up(revision or "HEAD")
+    if commit is None and not revision:
         raise UsageError("git cannot tell which commit this is; name it with --commit")
-    commit = commit or commits.Commit(str(request.commit))
-    label = request.label
+    commit = commit or commits.Commit(str(revision))
     if label is None:
-        label = "edited" if request.commit is None and commits.compiler_is_edited() else ""
+        label = "edited" if revision is None and commits.compiler_is_edited() else ""
     now = datetime.now(UTC).isoformat(timespec="milliseconds")
     return Header(
         commit.sha, label, device, str(torch.__version__), triton.__version__, now, commit.date, commit.subject

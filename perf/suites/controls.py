@@ -9,7 +9,7 @@ from perf.suites import workloads
 from perf.suites.inputs import arguments, data
 from perf.workload import Workload
 
-_TINY = Workload("tiny_softmax", f.softmax, arguments(data(8, 64)), family="control")
+_TINY = Workload("tiny_softmax", f.softmax, arguments(data(8, 64)), family="host")
 
 WORKLOADS = [
     *(

@@ -5,6 +5,7 @@ from the key alone, so the bits of a result never depend on which shapes were se
 """
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import sympy
@@ -26,6 +27,7 @@ class SizeClass(NamedTuple):
     divisor: int
 
 
+@lru_cache(maxsize=1 << 12)
 def inner_class(size: int) -> tuple[int, int, int]:
     """The class of a stride, or of an extent that is contiguous or folded. Tiles depend on it closely."""
     if size <= SMALL_EXTENT or not size & (size - 1) or (size <= PINNED_MULTIPLES and not size & 15):
@@ -34,6 +36,7 @@ def inner_class(size: int) -> tuple[int, int, int]:
     return high // 2 + 1, high, min(size & -size, 16)
 
 
+@lru_cache(maxsize=1 << 12)
 def outer_class(size: int) -> tuple[int, int, int]:
     """The class of any other extent. It only decides how many programs there are."""
     if size <= 1:

@@ -26,6 +26,7 @@ from tfuse.runtime.tuning import tuned
 from tfuse.sched.schedule import Schedule
 from tfuse.sched.search import stages_of
 from tfuse.segment.pricing import Part, Pricer
+from tfuse.segment.reuse import with_spent_buffers
 from tfuse.segment.steps import Step, segment, variant_steps
 from tfuse.triton_gen import launcher
 from tfuse.triton_gen.host import Host
@@ -80,7 +81,8 @@ class Plan:
         self._classify = {s: inner_class if s in inner else outer_class for s in symbols if s.is_integer}
         classes = {s: classify(graph.hints.get(s, DEFAULT_HINT - 1)) for s, classify in self._classify.items()}
         self._price = Pricer(torch_cuda.describe(self.device), classes)
-        self._steps = segment(self._graph, self._price, partial(self._reschedule, self._price, graph.hints))
+        steps = segment(self._graph, self._price, partial(self._reschedule, self._price, graph.hints))
+        self._steps = with_spent_buffers(self._graph, steps)
         self._cut = [_unscheduled(step) for step in self._steps]
         self._output_shapes = [node.shape for node in self._graph.outputs if isinstance(node, Node)]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.node import Graph, Node
@@ -30,6 +30,7 @@ class Step:
     roots: tuple[Node, ...]
     needs: tuple[Node, ...]
     reason: str
+    spent: frozenset[Node] = frozenset()  # operands that it may overwrite
 
 
 def segment(graph: Graph, price: Pricer, reschedule: Reschedule) -> list[Step]:
@@ -43,7 +44,7 @@ def variant_steps(graph: Graph, step: Step, price: Pricer, reschedule: Reschedul
     except ScheduleError:
         nodes = sorted({node for part in step.parts for node in part.fragment.body}, key=graph.position.__getitem__)
         return _steps(Search(graph, nodes, set(step.roots), set(step.needs), price), reschedule)
-    return [Step(tuple(reschedule(part, step.reason) for part in parts), None, step.roots, step.needs, step.reason)]
+    return [replace(step, parts=tuple(reschedule(part, step.reason) for part in parts))]
 
 
 def _steps(search: Search, reschedule: Reschedule) -> list[Step]:

@@ -15,6 +15,7 @@ from tfuse.graph.variants import Variant
 from tfuse.sched.fragment import target
 from tfuse.sched.values import Buffer
 from tfuse.segment.pricing import launches
+from tfuse.segment.reuse import overwritten
 from tfuse.segment.steps import Step
 from tfuse.triton_gen import prelude
 from tfuse.triton_gen.kernel import Kernel, kernel
@@ -65,7 +66,7 @@ def structure(step: Step) -> Hashable:
     order = {node: n for n, node in enumerate((*parameters(step), *step.roots))}
     parts = tuple((part.fragment.key, tuple(order[node] for node in part.fragment.buffers)) for part in step.parts)
     schedules = tuple(chain[0].nest.schedule._steps for part in step.parts for chain in part.chains)
-    return parts, schedules, step.roots[0].device
+    return parts, schedules, step.roots[0].device, frozenset(order.get(node) for node in step.spent)
 
 
 def label(step: Step) -> str:
@@ -91,10 +92,13 @@ def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, co
     ]
     gpu, kernels = (whole.roots[0].device.index or 0) if whole.roots[0].device.type == "cuda" else None, []
 
-    def allocate(key: Hashable, stem: str, shape: Iterable[Extent], strides: Iterable[Extent], dtype: object) -> None:
+    reused = {new: names[old] for step in steps for new, old in overwritten(step).items()}
+
+    def allocate(key: Any, stem: str, shape: Iterable[Extent], strides: Iterable[Extent], dtype: object) -> None:
         names[key] = f"{stem}_{len(names)}"
-        sizes = as_tuple(map(python, shape)), as_tuple(map(python, strides))
-        lines.append(f"{names[key]} = empty({', '.join(sizes)}, {dtype}, {gpu})")
+        sizes = f"{as_tuple(map(python, shape))}, {as_tuple(map(python, strides))}"
+        made = f"{reused[key]}.as_strided_({sizes})" if key in reused else f"empty({sizes}, {dtype}, {gpu})"
+        lines.append(f"{names[key]} = {made}")
 
     for number, step in enumerate(steps):
         for node in results(step):

@@ -1,0 +1,73 @@
+"""Which results are written over a buffer that their kernel is the last to read. That lowers the peak of memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tfuse.graph.node import Call, Graph, Node
+from tfuse.sched.device import WARP
+from tfuse.sched.nest import Nest
+from tfuse.sched.values import in_order
+from tfuse.segment.steps import Step
+
+
+def with_spent_buffers(graph: Graph, steps: Sequence[Step]) -> list[Step]:
+    """Each fused step learns which of its operands the plan owns and never reads again."""
+    last = {node.storage: step for step in steps for node in step.needs}
+    # Any other call may return memory that it keeps, or still use its operands after it has returned.
+    strangers = (step for step in steps if step.call and not _keeps_nothing(step.call.attr))
+    held = {node.storage for step in strangers for node in (*step.needs, *step.roots)}
+    held |= {node.storage for node in graph.outputs if isinstance(node, Node)}
+
+    def spent(step: Step) -> frozenset[Node]:
+        owners = [node.storage for node in step.needs] if step.parts else []
+        own = (node for node in step.needs if node.op != "input" and owners.count(node) == 1)
+        return frozenset(node for node in own if last[node] is step and node not in held)
+
+    return [replace(step, spent=spent(step)) for step in steps]
+
+
+def _keeps_nothing(call: Call) -> bool:
+    return call.aliases or (call.kind == "library" and getattr(call.target, "namespace", "") == "aten")
+
+
+def overwritten(step: Step) -> dict[Node, Node]:
+    """For some of the step's results, the spent buffer that each may take."""
+    taken: dict[Node, Node] = {}
+    for old in (node for node in step.needs if node in step.spent):
+        readers = [
+            (part.fragment, stage.nest)
+            for part in step.parts
+            if old in part.fragment.loads
+            for chain in part.chains
+            for stage in chain
+            if any(b.slot == part.fragment.buffers.index(old) for b in stage.nest.schedule._domain.loaded)
+        ]
+        if len(readers) == 1:
+            [(fragment, nest)], slot = readers, readers[0][0].buffers.index
+            free = (root for root in fragment.roots if root.previous is None and root not in taken)
+            if new := next((root for root in free if _may_share(nest, slot(old), slot(root))), None):
+                taken[new] = old
+    return taken
+
+
+def _may_share(nest: Nest, old: int, new: int) -> bool:
+    """Whether each element is loaded by one thread alone, and the store to its place waits for that load."""
+    order = [value for value, _ in nest.body.walk() if value.op in ("load", "store")]
+    loads = {value: n for n, value in enumerate(order) if value.buffer.slot == old}
+    stores = {value.index: (value, n) for n, value in enumerate(order) if value.buffer.slot == new}
+    everywhere = [s for s in nest.schedule._domain.stores if s.buffer.slot == new]
+    if len(everywhere) != 1 or not loads or len(loads) != len(stores) or {v.index for v in loads} != stores.keys():
+        return False
+    for load, position in loads.items():
+        store, later = stores[load.index]
+        elements = math.prod(lane.extent for lane in nest.lanes if lane in load.index.axes)
+        alike = load.buffer[1:] == store.buffer[1:] and load.guards == store.guards
+        whole = store.over <= load.index.axes and store.over.issuperset(nest.grid)
+        if not (alike and whole and position < later and elements >= nest.schedule._warps * WARP):
+            return False
+        if load not in in_order([store]):
+            return False
+    return True
