@@ -15,6 +15,7 @@ from tfuse.frontend.declared import Input
 from tfuse.frontend.explain import explain
 from tfuse.frontend.fuse import fuse
 from tfuse.runtime.plan import Plan, record
+from tfuse.runtime.recipe import Recipe
 from tfuse.runtime.segment import Segment
 from tfuse.sched.schedule import Schedule
 
@@ -26,6 +27,7 @@ __all__ = [
     "InternalError",
     "OptionError",
     "Plan",
+    "Recipe",
     "Schedule",
     "ScheduleError",
     "Segment",

@@ -78,8 +78,8 @@ def compile_module(
         try:
             imported = import_graph(graph, options, names, is_backward=bool(earlier))
             with torch_private.real_tensors():
-                plan = Plan(imported, options.settings())
-        except (Error, torch_private.RestartAnalysis) as error:
+                plan = Plan(imported, options.settings(backward=bool(earlier)))
+        except (Error, Warning, torch_private.RestartAnalysis) as error:
             failures.append(error)
             raise
         except Exception as error:
@@ -124,8 +124,8 @@ def _decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
 
 
 def _cache_key(module: Any, options: Options) -> str | None:
-    """What a plan depends on besides the graph. A `schedule` function may do anything, and so is never cached."""
-    if options.schedule is not None or not torch_aot.can_cache(module):
+    """What a plan depends on besides the graph. A user's function may do anything, and so is never cached."""
+    if options.schedule is not None or options.recipes or not torch_aot.can_cache(module):
         return None
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     gpus = (torch.device("cuda", index) for index in range(count))

@@ -26,7 +26,7 @@ from tfuse.frontend.options import Options
 from tfuse.frontend.restricted import Restricted
 from tfuse.frontend.saving import RECOMPUTED
 from tfuse.frontend.torch_private import SYMBOLIC, OpOverload, TorchDispatchMode, pytree
-from tfuse.graph.node import Graph, Node, Origin
+from tfuse.graph.node import RETURNED_VIEW, Graph, Node, Origin
 from tfuse.graph.pointwise import DTYPES, NARROW_FLOATS, compute_dtype
 from tfuse.runtime import torch_cuda
 from tfuse.runtime.plan import Plan
@@ -88,7 +88,7 @@ class _Importer(Calls):
         """For a branch or a loop's body, whose arguments no guard holds to their strides."""
         graph = _Importer(module, self.options, self.names).run(inputs_may_move=True)
         with torch_private.real_tensors():
-            return Plan(graph, self.options.settings())
+            return Plan(graph, self.options.settings()._replace(recipes=()))
 
     # Inputs and outputs
 
@@ -120,7 +120,7 @@ class _Importer(Calls):
         if value.base is None:
             return value.node
         self.origin = value.node.origin if value.node is not value.base.node else Origin("alias")
-        return self.call(identity, (value,), {}, value.fake, "no_op", "the output is a view", aliases=True).node
+        return self.call(identity, (value,), {}, value.fake, "no_op", RETURNED_VIEW, aliases=True).node
 
     # Ops
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 import torch
 
 from tfuse.errors import OptionError
-from tfuse.runtime.plan import ScheduleHook, Settings
+from tfuse.runtime.recipe import Recipe
+from tfuse.runtime.steering import ScheduleHook, Settings
 
 MODES: dict[str, dict[str, bool]] = {
     "default": {},
@@ -25,6 +26,7 @@ class Options:
     autotune: bool = False
     cudagraphs: bool = False
     schedule: ScheduleHook | None = None
+    recipe: Recipe | Sequence[Recipe] | None = None
     eager_rounding: bool = False
     eager_random: bool = False
     batch_invariant: bool = False
@@ -45,11 +47,18 @@ class Options:
             raise OptionError(f"cpu={options.cpu!r} is not valid; give 'interpret' or 'eager'")
         if options.schedule is not None and not callable(options.schedule):
             raise OptionError("schedule must be a function from a segment to a Schedule or None")
+        if not all(isinstance(recipe, Recipe) for recipe in options.recipes):
+            raise OptionError("recipe must be a tfuse.Recipe or a list of them; paste plan.recipe as code, not as text")
         return options
 
-    def settings(self) -> Settings:
+    @property
+    def recipes(self) -> Sequence[Any]:
+        return self.recipe if isinstance(self.recipe, list | tuple) else [] if self.recipe is None else [self.recipe]
+
+    def settings(self, backward: bool = False) -> Settings:
         contract = not (self.eager_rounding or self.batch_invariant)
-        return Settings(self.schedule, self.autotune, contract, self.batch_invariant)
+        recipes = tuple(recipe for recipe in self.recipes if recipe.backward == backward)
+        return Settings(self.schedule, self.autotune, contract, self.batch_invariant, recipes, backward)
 
     def fuses_on(self, device: torch.device) -> bool:
         """Whether work on the device goes to generated kernels."""

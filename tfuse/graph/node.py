@@ -40,6 +40,7 @@ import torch
 from tfuse.graph.extents import Extent, Shape, dense_strides, hint, symbols_in
 
 VIEWS = frozenset(["reshape", "permute", "expand", "slice"])
+RETURNED_VIEW = "the output is a view"  # the reason of the call that makes it
 
 
 class Origin(NamedTuple):

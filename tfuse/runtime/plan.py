@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -12,38 +12,25 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from tfuse.errors import ScheduleError
 from tfuse.graph.extents import DEFAULT_HINT
 from tfuse.graph.invariance import invariant
+from tfuse.graph.naming import value_names
 from tfuse.graph.node import Graph, Node
 from tfuse.graph.rewrite import simplify
 from tfuse.graph.variants import inner_class, inner_symbols, outer_class
 from tfuse.runtime import torch_cuda
 from tfuse.runtime.launchable import Launchable
+from tfuse.runtime.recipe import recipe_text
 from tfuse.runtime.segment import Segment
+from tfuse.runtime.steering import Settings, Sizes, Steering
 from tfuse.runtime.support import execute
-from tfuse.runtime.tuning import tuned
-from tfuse.sched.schedule import Schedule
-from tfuse.sched.search import stages_of
 from tfuse.segment.pricing import Part, Pricer
 from tfuse.segment.reuse import with_spent_buffers
-from tfuse.segment.steps import Step, segment, variant_steps
+from tfuse.segment.steps import Step, variant_steps
 from tfuse.triton_gen import launcher
 from tfuse.triton_gen.host import Host
 
-ScheduleHook = Callable[[Segment], Schedule | None]
-Sizes = Mapping[sympy.Symbol, int]
 Classes = tuple[tuple[int, int, int], ...]
-
-
-class Settings(NamedTuple):
-    """The options that concern a plan."""
-
-    hook: ScheduleHook | None = None
-    autotune: bool = False
-    contract: bool = True  # whether a product and a sum may be rounded only once
-    batch_invariant: bool = False
-
 
 _recordings: list[list[Plan]] = []
 _recording_lock = threading.Lock()
@@ -81,8 +68,8 @@ class Plan:
         self._classify = {s: inner_class if s in inner else outer_class for s in symbols if s.is_integer}
         classes = {s: classify(graph.hints.get(s, DEFAULT_HINT - 1)) for s, classify in self._classify.items()}
         self._price = Pricer(torch_cuda.describe(self.device), classes)
-        steps = segment(self._graph, self._price, partial(self._reschedule, self._price, graph.hints))
-        self._steps = with_spent_buffers(self._graph, steps)
+        self._steering = Steering(settings, value_names(self._graph))
+        self._steps = with_spent_buffers(self._graph, self._steering.steps(self._graph, self._price, self._reschedule))
         self._cut = [_unscheduled(step) for step in self._steps]
         self._output_shapes = [node.shape for node in self._graph.outputs if isinstance(node, Node)]
 
@@ -104,7 +91,7 @@ class Plan:
     @cached_property
     def _steps(self) -> list[Step]:
         def scheduled(part: Part, reason: str) -> Part:
-            return self._reschedule(self._price, self._graph.hints, self._price(part.fragment), reason)
+            return self._reschedule(self._price(part.fragment), reason)
 
         return [replace(step, parts=tuple(scheduled(part, step.reason) for part in step.parts)) for step in self._cut]
 
@@ -127,6 +114,11 @@ class Plan:
         """The ATen ops that are left to PyTorch, library calls aside."""
         calls = (step.call.attr for step in self._cut if step.call)
         return tuple(dict.fromkeys(str(call.target) for call in calls if call.kind == "fallback"))
+
+    @property
+    def recipe(self) -> str:
+        """Its cuts and schedules, as Python for the `recipe` option."""
+        return recipe_text(self._steps, self._steering.directions.names, self._settings.backward)
 
     def __repr__(self) -> str:
         return f"<Plan for {self.device}: {len(self._cut)} segments, {self.launches} launches>"
@@ -162,6 +154,10 @@ class Plan:
         variant = price.variant if step.call else price.variant_for(launcher.key_symbols(step))
         return Segment(step, price.device, variant, sizes, text, self._settings.contract)
 
+    def _reschedule(self, part: Part, reason: str) -> Part:
+        price, sizes = self._price, self._graph.hints
+        return self._steering(price, sizes, partial(self._segment, price, sizes), part, reason)
+
     def _function(self, functions: dict[Hashable, _Function], step: Step) -> str:
         """The expression for a step's launcher. Equal steps share one, and symbolic ones pick a variant."""
         key = launcher.structure(step)
@@ -182,32 +178,11 @@ class Plan:
         step = self._symbolic[number]
         price = Pricer(self._price.device, dict(zip(launcher.key_symbols(step), key, strict=True)))
         sizes = dict(zip(launcher.symbols(step), arguments[len(launcher.parameters(step)) :], strict=True))
-        steps = variant_steps(self._graph, step, price, partial(self._reschedule, price, sizes))
+        steer = self._steering.lenient(price, sizes, partial(self._segment, price, sizes))
+        steps = variant_steps(self._graph, step, price, self._steering.directions, steer)
         made = launcher.launcher("run", step, steps, price.variant, self._settings.contract)
         function: Callable[..., Any] = self._load(launcher.module([made]))["run"]
         return function
-
-    def _reschedule(self, price: Pricer, sizes: Sizes, part: Part, reason: str) -> Part:
-        """Time each domain's schedules if that is asked for, and show it to the user's hook as a segment of its own."""
-        hook, fragment, chains = self._settings.hook, part.fragment, list(part.chains)
-        gpu = fragment.roots[0].device
-        # Only the sizes of a real call are known to keep every address inside its buffer.
-        if self._settings.autotune and gpu.type == "cuda" and fragment.size_symbols <= sizes.keys():
-            hints = price.variant.hints(sizes)
-            chains = [tuned(chain, price.device, gpu, hints, self._settings.contract) for chain in chains]
-        for number, chain in enumerate(chains if hook else ()):
-            alone = Step((Part(fragment, (chain,)),), None, fragment.roots, fragment.loads, reason)
-            schedule = hook(self._segment(price, sizes, alone))  # type: ignore[misc]
-            if schedule is None:
-                continue
-            if not isinstance(schedule, Schedule):
-                raise ScheduleError(
-                    f"the schedule option must return a Schedule or None, not {type(schedule).__name__}"
-                )
-            if schedule.reset() != chain[0].nest.schedule.reset():
-                raise ScheduleError("the schedule belongs to another segment; derive it from segment.schedule")
-            chains[number] = stages_of(schedule, price.device)
-        return Part(fragment, tuple(chains))
 
 
 def _unscheduled(step: Step) -> Step:

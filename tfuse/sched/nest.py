@@ -235,10 +235,11 @@ def _extreme(index: Index, fixed: frozenset[Axis], greatest: bool) -> Index | No
 def _check_overwrites(body: Block, grid: tuple[Axis, ...], domain: Domain) -> None:
     """Each element of an overwritten input must be read only by the program that stores it, and before that."""
     written = set()
-    for value, _ in body.walk():
+    for value, loops in body.walk():
         if value.op == "store" and value.buffer in domain.loaded:
             if lacking := [axis.name for axis in grid if axis not in value.over and axis.extent != 1]:
                 raise ScheduleError(f"programs along {lacking[0]!r} would read an input that one of them overwrites")
             written.add((value.buffer, value.index))
         elif value.op == "load" and (value.buffer, value.index) in written:
-            raise ScheduleError("a later sweep would read an input after it is overwritten")
+            along = ", ".join(repr(axis.name) for axis in loops)
+            raise ScheduleError(f"a later sweep along {along} would read an input after it is overwritten")

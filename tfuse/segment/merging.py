@@ -11,7 +11,7 @@ import heapq
 import itertools
 import logging
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -43,6 +43,9 @@ CLEAR_LOSS = 1.05
 SMALL = 0.1  # of the bytes that move in the time of a launch
 
 
+Nodes = Collection[Node]
+
+
 @dataclass
 class Move:
     old: tuple[Group, ...]
@@ -52,9 +55,12 @@ class Move:
 
 
 class Search:
-    def __init__(self, graph: Graph, nodes: list[Node], pinned: set[Node], given: set[Node], price: Pricer) -> None:
-        """Cuts `nodes`. Those `given` have buffers already, and the `pinned` must get them."""
-        self.graph, self.pinned, self.price = graph, pinned, price
+    def __init__(
+        self, graph: Graph, nodes: list[Node], pinned: set[Node], given: set[Node], price: Pricer, cuts: Nodes = ()
+    ) -> None:
+        """Cuts `nodes`. Those `given` have buffers already, the `pinned` must get them, and no kernel spans `cuts`."""
+        self.graph, self.pinned, self.price, self.cuts = graph, pinned, price, cuts
+        self.fixed: set[Group] = set()  # no move touches these
         self.partition = Partition(graph)
         self.refusals: dict[Node, str] = {}  # why a buffer was not fused away
         self._queue: list[tuple[float, int, Move]] = []
@@ -94,6 +100,18 @@ class Search:
     def _group(self, part: Part) -> Group:
         seconds = predicted_seconds([part], self.price.device)
         return Group(part.fragment.roots, needs_of(self.graph, part), part, seconds=seconds)
+
+    def fix(self, fragment: Fragment) -> None:
+        self._check_barriers(fragment)
+        group = self._group(self.price(fragment))
+        self._exchange([], [group])
+        self.fixed.add(group)
+
+    def force(self, move: Move) -> None:
+        """Make a merge whatever it costs."""
+        fragments = self._fragments(move)
+        self._exchange(move.old, [self._group(self.price(fragment)) for fragment in fragments])
+        self.stored -= move.dropped
 
     def run(self) -> None:
         """Half a norm can price worse than none of it, so connected regions are also tried whole."""
@@ -147,8 +165,7 @@ class Search:
         readers = self.partition.readers
         return frozenset(r for r in roots if r not in self.pinned and all(g in move.old for g in readers[r]))
 
-    def _evaluate(self, move: Move) -> float:
-        """Price the move's new groups, and return the seconds that it saves."""
+    def _fragments(self, move: Move) -> list[Fragment]:
         move.dropped = dropped = self._dropped(move)
         if move.recomputed and not dropped:
             raise ScheduleError("its readers changed")
@@ -156,7 +173,22 @@ class Search:
         each = each if move.recomputed else [sorted(itertools.chain(*each), key=self.graph.position.__getitem__)]
         fragments = [Fragment(roots, lambda n: n in self.stored and n not in dropped) for roots in each if roots]
         for fragment in fragments:
-            _check_barriers(fragment)
+            self._check_barriers(fragment)
+        return fragments
+
+    def _check_barriers(self, fragment: Fragment) -> None:
+        if len({root.device for root in fragment.roots}) > 1:
+            raise ScheduleError("its results are on different devices")
+        for node in fragment.body:
+            for operand in operands(node):
+                if (operand.op in ("cut", "scatter") or operand in self.cuts) and operand in fragment.roots:
+                    raise ScheduleError("a scatter must finish first" if operand.op == "scatter" else "a cut is forced")
+            if node.op == "scatter" and target(node) in fragment.roots:
+                raise ScheduleError("a scatter's target must be filled first")
+
+    def _evaluate(self, move: Move) -> float:
+        """Price the move's new groups, and return the seconds that it saves."""
+        fragments = self._fragments(move)
         before, bulks = sum(group.seconds for group in move.old), list(map(self._bulk, fragments))
         least = sum(self._bulk_seconds.get(bulk, 0) for bulk in bulks)
         if least > before * CLEAR_LOSS + 2 * self.price.device.launch_seconds:
@@ -219,7 +251,7 @@ class Search:
 
     def _propose(self, move: Move) -> None:
         parts = [group.part for group in move.old if group.part]
-        if len(parts) < len(move.old) or len({root.device for group in move.old for root in group.roots}) > 1:
+        if len(parts) < len(move.old) or not self.fixed.isdisjoint(move.old):
             return
         device = self.price.device
         if self._only_small and bytes_moved(parts) > SMALL * device.bandwidth * device.launch_seconds:
@@ -255,17 +287,7 @@ class Search:
             own = self.partition.rank(group) if group.call else -math.inf
             last_call[group] = max([own, *(last_call[earlier] for earlier in dag.predecessors(group))])
         joined: nx.Graph[Group] = nx.Graph()
-        joined.add_edges_from((a, b) for a, b in dag.edges if a.part and b.part and last_call[a] == last_call[b])
+        free = {group for group in dag if group.part} - self.fixed
+        joined.add_edges_from((a, b) for a, b in dag.edges if {a, b} <= free and last_call[a] == last_call[b])
         regions = (sorted(region, key=self.partition.rank) for region in nx.connected_components(joined))
-        return [
-            tuple(region) for region in regions if len(region) > 2 and len({g.roots[0].device for g in region}) == 1
-        ]
-
-
-def _check_barriers(fragment: Fragment) -> None:
-    for node in fragment.body:
-        for operand in operands(node):
-            if operand.op in ("cut", "scatter") and operand in fragment.roots:
-                raise ScheduleError("tfuse.cut forces it" if operand.op == "cut" else "a scatter must finish first")
-        if node.op == "scatter" and target(node) in fragment.roots:
-            raise ScheduleError("a scatter's target must be filled first")
+        return [tuple(region) for region in regions if len(region) > 2]

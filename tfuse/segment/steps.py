@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tfuse.errors import ScheduleError
-from tfuse.graph.node import Graph, Node
-from tfuse.graph.rewrite import pinned_nodes
+from tfuse.graph.node import RETURNED_VIEW, Graph, Node
+from tfuse.segment.directed import Directions, directed_search
 from tfuse.segment.groups import Group
 from tfuse.segment.merging import Search
 from tfuse.segment.pricing import Part, Pricer, launches
@@ -33,23 +33,26 @@ class Step:
     spent: frozenset[Node] = frozenset()  # operands that it may overwrite
 
 
-def segment(graph: Graph, price: Pricer, reschedule: Reschedule) -> list[Step]:
-    return _steps(Search(graph, graph.nodes, pinned_nodes(graph), set(), price), reschedule)
+def segment(graph: Graph, price: Pricer, directions: Directions, reschedule: Reschedule) -> list[Step]:
+    return _steps(directed_search(graph, price, directions), directions, reschedule)
 
 
-def variant_steps(graph: Graph, step: Step, price: Pricer, reschedule: Reschedule) -> list[Step]:
+def variant_steps(
+    graph: Graph, step: Step, price: Pricer, directions: Directions, reschedule: Reschedule
+) -> list[Step]:
     """The step for another class of sizes. Should no one kernel serve there, it is cut again."""
     try:
         parts = [price(part.fragment) for part in step.parts]
     except ScheduleError:
         nodes = sorted({node for part in step.parts for node in part.fragment.body}, key=graph.position.__getitem__)
-        return _steps(Search(graph, nodes, set(step.roots), set(step.needs), price), reschedule)
+        search = Search(graph, nodes, set(step.roots), set(step.needs), price)
+        search.run()
+        return _steps(search, directions, reschedule)
     return [replace(step, parts=tuple(reschedule(part, step.reason) for part in parts))]
 
 
-def _steps(search: Search, reschedule: Reschedule) -> list[Step]:
+def _steps(search: Search, directions: Directions, reschedule: Reschedule) -> list[Step]:
     """Packing comes after the queue: it only saves a launch, and an early pack would block better moves."""
-    search.run()
     dag = search.partition.dag()
     steps: list[Step] = []
     position: dict[Group, int] = {}
@@ -61,7 +64,7 @@ def _steps(search: Search, reschedule: Reschedule) -> list[Step]:
             after_call = after_call if group.call.attr.kind == "no_op" else len(steps) + 1
             host = None
         else:
-            reason = _reason(search, group, group.part)
+            reason = _reason(search, directions, group, group.part)
             step = Step((reschedule(group.part, reason),), None, group.roots, group.needs, reason)
             earliest = max([after_call, *(position[earlier] + 1 for earlier in dag.predecessors(group))])
             host = next((n for n in range(earliest, len(steps)) if _packs_well(steps[n], step)), None)
@@ -97,7 +100,7 @@ def _packed(host: Step, guest: Step) -> Step:
     return Step((*host.parts, *guest.parts), None, (*host.roots, *guest.roots), needs, note + " | ".join(reasons))
 
 
-def _reason(search: Search, group: Group, part: Part) -> str:
+def _reason(search: Search, directions: Directions, group: Group, part: Part) -> str:
     """Why the group is a kernel, and why it ends where it does."""
     if not part.chains:
         return "its results have no elements"
@@ -108,10 +111,18 @@ def _reason(search: Search, group: Group, part: Part) -> str:
             return "it updates an input"
         if root.op in ("cut", "scatter"):
             return "tfuse.cut forces it" if root.op == "cut" else "it scatters"
-        if call := next((reader.call for reader in readers if reader.call), None):
-            return f"{call.origin.op} needs it in memory"
-        if root in search.pinned and not any(user.op == "scatter" for user in search.graph.dag.successors(root)):
+        calls = [reader.call for reader in readers if reader.call]
+        if root in search.graph.outputs or any(call.attr.reason == RETURNED_VIEW for call in calls):
             return "it is an output"
+        if calls:
+            return f"{calls[0].origin.op} needs it in memory"
+        if root in directions.cut or group in search.fixed:
+            return "the recipe says so"
+        if root in search.pinned:
+            return "a scatter updates it"
         return search.refusals.get(root, "several kernels read it")
 
-    return "; ".join(dict.fromkeys(f"stores {root.origin.op} because {why_stored(root)}" for root in group.roots))
+    reasons: dict[str, list[str]] = {}
+    for root in group.roots:
+        reasons.setdefault(why_stored(root), []).append(directions.names[root])
+    return "; ".join(f"stores {' '.join(names)} because {why}" for why, names in reasons.items())

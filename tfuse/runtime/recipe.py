@@ -1,0 +1,108 @@
+"""Recipes: a user's cuts and schedules for one graph, and a plan's own as Python that can be pasted back."""
+
+from __future__ import annotations
+
+import textwrap
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+
+from tfuse.errors import OptionError, ScheduleError
+from tfuse.graph.node import Node
+from tfuse.sched.schedule import Schedule
+from tfuse.segment.directed import Directions
+from tfuse.segment.steps import Step
+from tfuse.triton_gen.host import source_lines
+
+# Raise it when a name or a primitive changes its meaning, and translate recipes in the older formats.
+FORMAT = 1
+WIDTH = 100  # of a printed recipe
+
+Rewrite = Callable[[Schedule], Schedule] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """How one graph is cut and scheduled. What it leaves open is planned automatically."""
+
+    kernels: Mapping[str, Rewrite | Sequence[Rewrite]] = field(default_factory=dict)  # by the values that each stores
+    _: KW_ONLY
+    cut: Sequence[str] = ()  # values that go through memory
+    join: Sequence[str] = ()  # values that share a kernel with their readers
+    backward: bool = False
+    format: int = FORMAT
+
+    def __post_init__(self) -> None:
+        if self.format != FORMAT:
+            raise OptionError(f"the recipe is in format {self.format!r}, and this release of tfuse reads {FORMAT}")
+        if not isinstance(self.kernels, Mapping) or not all(isinstance(k, str) and k.split() for k in self.kernels):
+            raise OptionError("a recipe's kernels are a dict whose keys name what each stores, as in 'add_0 mul_1'")
+        if not all(own is None or callable(own) for key in self.kernels for own in self._rewrites(key)):
+            raise OptionError("a kernel's schedule is a function of its automatic one, None, or a list of such")
+        if not all(isinstance(n, list | tuple) and all(isinstance(x, str) for x in n) for n in (self.cut, self.join)):
+            raise OptionError("cut and join are lists of names, as in cut=['mul_1']")
+        for names in ([*self._stored, *self.join], [*self.cut, *self.join]):
+            if twice := [name for name in names if names.count(name) > 1]:
+                raise OptionError(f"the recipe names {twice[0]} twice")
+
+    @property
+    def _stored(self) -> list[str]:
+        return [name for key in self.kernels for name in key.split()]
+
+    @property
+    def _names(self) -> set[str]:
+        return {*self._stored, *self.cut, *self.join}
+
+    def _rewrites(self, key: str) -> Sequence[Rewrite]:
+        given = self.kernels[key]
+        return given if isinstance(given, list | tuple) else [given]  # type: ignore[list-item]
+
+
+class Bound:
+    """The recipe that fits a graph, with the graph's nodes in the place of names."""
+
+    def __init__(self, recipes: Sequence[Recipe], names: Mapping[Node, str]) -> None:
+        nodes = {name: node for node, name in names.items()}
+        fitting = [recipe for recipe in recipes if recipe._names <= nodes.keys()]
+        if recipes and not fitting:
+            lacking = min((sorted(recipe._names - nodes.keys()) for recipe in recipes), key=len)
+            warnings.warn(
+                f"no recipe fits this graph, so it is planned automatically. It has no {', '.join(lacking)}, "
+                f"but {textwrap.shorten(', '.join(nodes), 400)}",
+                stacklevel=2,
+            )
+        recipe = self.recipe = max(fitting, key=lambda recipe: len(recipe._names), default=Recipe())
+        kernels = {key: tuple(nodes[name] for name in key.split()) for key in recipe.kernels}
+        self._rewrites = {frozenset(roots): recipe._rewrites(key) for key, roots in kernels.items()}
+        cut, join = (tuple(nodes[name] for name in own) for own in (recipe.cut, recipe.join))
+        self.directions = Directions(names, tuple(kernels.values()), cut, join)
+
+    def rewrites(self, roots: Iterable[Node], domains: int) -> Sequence[Rewrite]:
+        """One for each domain of the kernel that stores the roots."""
+        found = self._rewrites.get(frozenset(roots), [None])
+        if any(found) and domains and len(found) != domains:
+            raise ScheduleError(f"it has {domains} domains, and needs a list with a schedule or None for each")
+        return found if any(found) else [None] * domains
+
+
+def recipe_text(steps: Sequence[Step], names: Mapping[Node, str], backward: bool) -> str:
+    lines = []
+    for part in (part for step in steps for part in step.parts):
+        fragment = part.fragment
+        inside = [names[n] for n in fragment.body if n.strides and n.op == "map" and n not in fragment.roots]
+        remarks = [*source_lines(Step((part,), None, (), (), "")), *[f"computes {' '.join(inside)}"] * bool(inside)]
+        lines += [f"# {line}" for remark in remarks for line in textwrap.wrap(_printable(remark), WIDTH)]
+        written = [_function_text(chain[0].nest.schedule) for chain in part.chains] or ["None"]
+        several = "[\n" + textwrap.indent("".join(f"{text},\n" for text in written), "    ") + "]"
+        lines.append(f'"{" ".join(names[root] for root in fragment.roots)}": {several if written[1:] else written[0]},')
+    kernels = textwrap.indent("".join(f"{line}\n" for line in lines), " " * 8)
+    role = "    backward=True,\n" * backward
+    return f"tfuse.Recipe(\n    {{\n{kernels}    }},\n{role}    format={FORMAT},\n)"
+
+
+def _printable(text: str) -> str:
+    return "".join(filter(str.isprintable, text))
+
+
+def _function_text(schedule: Schedule) -> str:
+    return "lambda schedule: (\n    schedule.reset()" + "".join(f"\n    {step}" for step in schedule._steps) + "\n)"

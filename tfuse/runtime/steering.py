@@ -1,0 +1,118 @@
+"""Who may replace an automatic schedule, in this order: the tuner, a recipe, and the `schedule` function."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakSet
+
+import sympy
+
+from tfuse.errors import Error, ScheduleError
+from tfuse.graph.node import Graph, Node
+from tfuse.runtime.recipe import Bound, Recipe
+from tfuse.runtime.segment import Segment
+from tfuse.runtime.tuning import Chain, tuned
+from tfuse.sched.device import Device
+from tfuse.sched.schedule import Schedule
+from tfuse.sched.search import stages_of
+from tfuse.segment.directed import Directions, refusing
+from tfuse.segment.pricing import Part, Pricer
+from tfuse.segment.steps import Reschedule, Step, segment
+
+ScheduleHook = Callable[[Segment], Schedule | None]
+Sizes = Mapping[sympy.Symbol, int]
+
+
+class Settings(NamedTuple):
+    """The options that concern a plan."""
+
+    hook: ScheduleHook | None = None
+    autotune: bool = False
+    contract: bool = True  # whether a product and a sum may be rounded only once
+    batch_invariant: bool = False
+    recipes: tuple[Recipe, ...] = ()
+    backward: bool = False
+
+
+_accepted: WeakSet[Recipe] = WeakSet()
+
+
+class Steering:
+    def __init__(self, settings: Settings, names: Mapping[Node, str]) -> None:
+        self._settings, self._recipe = settings, Bound(settings.recipes, names)
+
+    @property
+    def directions(self) -> Directions:
+        return self._recipe.directions
+
+    def steps(self, graph: Graph, price: Pricer, reschedule: Reschedule) -> list[Step]:
+        """A recipe that was accepted once never stops a call, as one with a size of 1 might: it has other axes."""
+        try:
+            steps = segment(graph, price, self.directions, reschedule)
+        except ScheduleError as refusal:
+            if self._recipe.recipe not in _accepted:
+                raise
+            _warn(refusal)
+            self._recipe = Bound((), self.directions.names)
+            return self.steps(graph, price, reschedule)
+        _accepted.add(self._recipe.recipe)
+        return steps
+
+    def __call__(self, price: Pricer, sizes: Sizes, show: Callable[[Step], Segment], part: Part, reason: str) -> Part:
+        """The hook sees each domain as a segment of its own."""
+        settings, (fragment, chains) = self._settings, part
+        gpu = fragment.roots[0].device
+        with refusing(f"the schedule for {self.directions.label(fragment.roots)} is refused"):
+            steered = []
+            for chain, rewrite in zip(chains, self._recipe.rewrites(fragment.roots, len(chains)), strict=False):
+                if rewrite:
+                    chain = _replaced(chain, partial(rewrite, chain[0].nest.schedule), price.device)
+                # Only the sizes of a real call are known to keep every address inside its buffer.
+                elif settings.autotune and gpu.type == "cuda" and fragment.size_symbols <= sizes.keys():
+                    chain = tuned(chain, price.device, gpu, price.variant.hints(sizes), settings.contract)
+                if settings.hook:
+                    alone = Step((Part(fragment, (chain,)),), None, fragment.roots, fragment.loads, reason)
+                    chain = _replaced(chain, partial(settings.hook, show(alone)), price.device)
+                steered.append(chain)
+        return Part(fragment, tuple(steered))
+
+    def lenient(self, price: Pricer, sizes: Sizes, show: Callable[[Step], Segment]) -> Callable[[Part, str], Part]:
+        """For a later class of sizes. The plan is running by then, and must finish."""
+        strict = partial(self, price, sizes, show)
+
+        def steer(part: Part, reason: str) -> Part:
+            try:
+                return strict(part, reason)
+            except ScheduleError as refusal:
+                _warn(refusal)
+                return part
+
+        return steer
+
+
+def _warn(refusal: ScheduleError) -> None:
+    warnings.warn(f"the automatic schedule serves these sizes, for which {refusal}", stacklevel=2)
+
+
+def _replaced(chain: Chain, users: Callable[[], object], device: Device) -> Chain:
+    try:
+        schedule = users()
+    except Error:
+        raise
+    except Exception as error:
+        raise ScheduleError(f"its function raised {error!r}") from error
+    if schedule is None:
+        return chain
+    if not isinstance(schedule, Schedule):
+        raise ScheduleError(f"a schedule function must return a Schedule or None, not {type(schedule).__name__}")
+    if schedule.reset() != chain[0].nest.schedule.reset():
+        raise ScheduleError("it belongs to another segment; derive it from the one that is given")
+    stages = stages_of(schedule, device)
+    if stages[0].cost.seconds == math.inf:
+        name = max(schedule._leaves, key=lambda leaf: leaf.stages).axis.name
+        raise ScheduleError(f"the pipeline along {name!r} overfills shared memory; use fewer stages or fewer lanes")
+    return stages

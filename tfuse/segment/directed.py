@@ -1,0 +1,67 @@
+"""The search for cuts under a user's directions: whole kernels, forced cuts and forbidden ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import networkx as nx
+
+from tfuse.errors import ScheduleError
+from tfuse.graph.node import Graph, Node
+from tfuse.graph.rewrite import pinned_nodes
+from tfuse.sched.fragment import Fragment
+from tfuse.segment.merging import Move, Search
+from tfuse.segment.pricing import Pricer
+
+
+class Directions(NamedTuple):
+    names: Mapping[Node, str]
+    kernels: tuple[tuple[Node, ...], ...] = ()  # what each stores
+    cut: tuple[Node, ...] = ()
+    join: tuple[Node, ...] = ()
+
+    def label(self, nodes: tuple[Node, ...]) -> str:
+        return " ".join(self.names[node] for node in nodes)
+
+
+@contextmanager
+def refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ScheduleError as refusal:
+        raise ScheduleError(f"{what}: {refusal}") from refusal.__cause__
+
+
+def directed_search(graph: Graph, price: Pricer, directions: Directions) -> Search:
+    """A given kernel computes all that it needs, back to the values that must be in memory or are directed there."""
+    listed = {root for roots in directions.kernels for root in roots}
+    pinned = pinned_nodes(graph) | listed | set(directions.cut)
+    left = pinned - listed
+    for node in reversed(graph.nodes):
+        left.update(arg for arg in node.args if node in left and arg not in listed)
+    search = Search(graph, [node for node in graph.nodes if node in left], pinned, listed, price, directions.cut)
+    for roots in directions.kernels:
+        with refusing(f"no kernel can store {directions.label(roots)}"):
+            search.fix(Fragment(sorted(roots, key=graph.position.__getitem__), pinned.__contains__))
+    search.run()
+    for node in directions.join:
+        with refusing(f"{directions.names[node]} cannot share a kernel with its readers"):
+            _join(search, node)
+    return search
+
+
+def _join(search: Search, node: Node) -> None:
+    """Whatever must run between them joins too."""
+    partition = search.partition
+    if not (readers := partition.readers[node]):
+        return
+    dag, maker = partition.dag(), partition.maker[node]
+    between = nx.descendants(dag, maker) & set().union(*(nx.ancestors(dag, reader) for reader in readers))
+    groups = sorted({maker, *readers, *between}, key=partition.rank)
+    if call := next((group.call for group in groups if group.call), None):
+        raise ScheduleError(f"PyTorch runs {call.origin.op}, which needs it in memory")
+    if not search.fixed.isdisjoint(groups):
+        raise ScheduleError("the recipe gives one of those kernels whole")
+    search.force(Move(tuple(groups)))
