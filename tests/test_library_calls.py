@@ -50,6 +50,15 @@ def test_a_convolutions_bias_joins_the_next_kernel(layout):
     assert "False]" in products(backward)[0].source
 
 
+@pytest.mark.parametrize("images", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("weights", [torch.contiguous_format, torch.channels_last])
+def test_a_convolution_over_patches_is_a_product(images, weights):
+    x = rand(2, 3, 4, 8, dtype=torch.bfloat16).contiguous(memory_format=images).requires_grad_()
+    w = rand(8, 3, 2, 4, dtype=torch.bfloat16).contiguous(memory_format=weights).requires_grad_()
+    plans = check(lambda x, w, b: F.conv2d(x, w, b, (2, 4)), x, w, param(8, dtype=torch.bfloat16))
+    assert not any("aten.convolution" in plan.source for plan in plans)
+
+
 def test_nothing_is_copied_between_two_calls():
     (plan,) = check(lambda x, w: F.dropout(x @ w, 0.0).clone() @ w, rand(4, 4), rand(4, 4))
     assert plan.launches == 0

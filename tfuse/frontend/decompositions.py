@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tfuse.frontend import torch_private
+from tfuse.frontend import patches, torch_private
 from tfuse.frontend.custom_ops import SEED_RANGE, exponentials, fast_exp, is_seed, random_bits
 from tfuse.frontend.ops import eager_strides, foreach, interpolation, pooling, torch_dispatch
 from tfuse.frontend.ops.eager_strides import laid_out_like
@@ -106,6 +106,8 @@ def _around(wrapper: Callable[..., Any], op: Any) -> None:
 
 for _op, _wrapper in eager_strides.WRAPPERS.items():
     _around(_wrapper, _op)
+_around(patches.convolution, aten.convolution.default)
+_around(patches.convolution_backward, aten.convolution_backward.default)
 
 
 def _copy_of(view: Any) -> Callable[..., Any]:
