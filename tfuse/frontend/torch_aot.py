@@ -140,7 +140,7 @@ def _needs_no_wrapper(inputs: Sequence[Any]) -> bool:
         is_autocasting()
         or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
         or any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors)
-        or not all(isinstance(value, torch.Tensor | torch.SymInt) for value in inputs)
+        or not all(isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat) for value in inputs)
         or any(info.mutates_data or info.mutates_metadata for info in about.input_info)
         or any(info.output_type.name != "non_alias" for info in about.output_info)
         or about.grad_enabled_mutation is not None
