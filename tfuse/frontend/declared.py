@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import keyword
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ import sympy
 import torch
 
 from tfuse.errors import ArgumentError, ShapeError
+from tfuse.frontend.arguments import Call
+from tfuse.frontend.numbers import Tape
 from tfuse.frontend.options import Options
 from tfuse.frontend.signature import planned_device
 from tfuse.frontend.torch_private import Shapes
@@ -38,7 +41,10 @@ class Input:
 
 
 def _is_usable(name: str) -> bool:
-    return name.isascii() and name.isidentifier() and not (keyword.iskeyword(name) or is_reserved(name))
+    taken = (
+        keyword.iskeyword(name) or is_reserved(name) or re.fullmatch(r"number(s|_\d+)|type|repr|abs|bool|float", name)
+    )
+    return name.isascii() and name.isidentifier() and not taken
 
 
 class Relation(NamedTuple):
@@ -48,6 +54,15 @@ class Relation(NamedTuple):
     extent: Extent
     line: str
 
+    def check(self, found: Mapping[str, tuple[int, str]]) -> None:
+        """`found` has each symbol's size in a call, and where it was read."""
+        (size, place), extent = found[self.name], self.extent
+        wanted = max(substitute(extent, {symbol(n): size for n, (size, _) in found.items()}), 0)
+        if size != wanted:
+            places = {symbol(n): sympy.Symbol(place) for n, (_, place) in found.items()}
+            formula = "" if isinstance(extent, int) else f"{extent.xreplace(places)} = "
+            raise ShapeError(f"{place} is {size}, but the function needs {formula}{wanted}\n{self.line}")
+
 
 class Declaration:
     def __init__(self, inputs: Sequence[Input]) -> None:
@@ -56,23 +71,33 @@ class Declaration:
         self.inputs = tuple(inputs)
         self.names = list(dict.fromkeys(n for given in inputs for n in given.shape if isinstance(n, str)))
         self.relations: list[Relation] = []
-        self.generic: Trace | None = None
+        self._latest: tuple[Hashable, Trace] | None = None
 
-    def trace(self, function: Callable[..., Any], options: Options) -> Trace:
+    def examples(self) -> list[torch.Tensor]:
+        shapes = ([n if isinstance(n, int) else 2 for n in given.shape] for given in self.inputs)
+        return [torch.empty(shape, dtype=i.dtype, device="meta") for shape, i in zip(shapes, self.inputs, strict=True)]
+
+    def trace(self, call: Call, options: Options) -> tuple[Trace, list[Relation]]:
+        """The trace for the declared sizes, and the relations between them, with the call's other arguments."""
+        key = call.structure, repr(call.numbers)
+        if self._latest is None or self._latest[0] != key:
+            self._latest, self.relations = None, []
+            self._latest = key, self._solve(call, options)
+        return self._latest[1], self.relations
+
+    def _solve(self, call: Call, options: Options) -> Trace:
         """Trace with unrelated sizes. Where that fails, solve the comparison that failed, and try again."""
-        if self.generic is not None:
-            return self.generic
         hints = {name: 1024 + 256 * n for n, name in enumerate(self.names)}
         for _ in range(4 * len(self.names)):
             shapes = Shapes()
             try:
-                return self._attempt(function, options, shapes, hints)
+                return self._attempt(call, options, shapes, hints)
             except ShapeError as error:
                 if not self._learn(shapes, hints, str(error).rpartition("\n")[2]):
                     raise
-        return self._attempt(function, options, Shapes(), hints)
+        return self._attempt(call, options, Shapes(), hints)
 
-    def _attempt(self, function: Callable[..., Any], options: Options, shapes: Shapes, hints: dict[str, int]) -> Trace:
+    def _attempt(self, call: Call, options: Options, shapes: Shapes, hints: dict[str, int]) -> Trace:
         solved = {relation.name: relation.extent for relation in self.relations}
         sizes: dict[str, Any] = {name: shapes.size(name, hints[name]) for name in self.names if name not in solved}
         sizes |= {
@@ -82,8 +107,10 @@ class Declaration:
         with shapes.mode:
             device = planned_device(torch.device("meta"))
             fakes = [torch.empty([sizes.get(n, n) for n in i.shape], dtype=i.dtype, device=device) for i in self.inputs]
-        self.generic = trace(function, fakes, shapes, options, len(fakes))
-        return self.generic
+        tape = Tape(call.numbers)
+        tape.pin_all()
+        tape.begin(shapes)
+        return trace(call, fakes, tape, options, None)
 
     def _learn(self, shapes: Shapes, hints: dict[str, int], line: str) -> bool:
         for guard in reversed(shapes.guards):
@@ -104,12 +131,13 @@ class Declaration:
                     return True
         return False
 
-    def check(self, tensors: Sequence[torch.Tensor], labels: Callable[[], Sequence[str]]) -> dict[str, tuple[int, str]]:
+    def check(self, call: Call) -> dict[str, tuple[int, str]]:
         """Each symbol's size in the call, and where it was read. Raises if the call breaks the declaration."""
+        tensors = call.tensors[: call.argument_count]
         if len(tensors) != len(self.inputs):
             raise ArgumentError(f"{len(self.inputs)} inputs are declared, but the call has {len(tensors)} tensors")
         found: dict[str, tuple[int, str]] = {}
-        for label, tensor, declared in zip(labels(), tensors, self.inputs, strict=True):
+        for label, tensor, declared in zip(call.labels, tensors, self.inputs, strict=False):
             if tensor.dtype != declared.dtype:
                 raise ArgumentError(f"{label} is {tensor.dtype}, but is declared as {declared.dtype}; convert it first")
             if tensor.dim() != len(declared.shape):
@@ -121,13 +149,3 @@ class Declaration:
                     why = f"{extent} = {source} = {wanted}" if source else wanted
                     raise ShapeError(f"{place} is {size}, but is declared as {why}")
         return found
-
-    def check_relations(self, found: dict[str, tuple[int, str]]) -> None:
-        for name, extent, line in self.relations:
-            wanted = max(substitute(extent, {symbol(n): size for n, (size, _) in found.items()}), 0)
-            if found[name][0] != wanted:
-                places = {symbol(n): sympy.Symbol(place) for n, (_, place) in found.items()}
-                formula = "" if isinstance(extent, int) else f"{extent.xreplace(places)} = "
-                raise ShapeError(
-                    f"{found[name][1]} is {found[name][0]}, but the function needs {formula}{wanted}\n{line}"
-                )

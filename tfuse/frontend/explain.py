@@ -10,8 +10,9 @@ import torch
 
 from tfuse.errors import ArgumentError
 from tfuse.frontend import torch_private
+from tfuse.frontend.arguments import Call
 from tfuse.frontend.attention import simplify_masks
-from tfuse.frontend.fuse import Fused, _Call
+from tfuse.frontend.fuse import Fused
 from tfuse.frontend.options import Options
 from tfuse.runtime.plan import Plan
 
@@ -45,7 +46,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanatio
     if isinstance(fn, Fused):
         inputs = fn._declared.inputs if fn._declared else None
         fused = Fused(fn._fn, inputs, replace(fn._options, **options)) if options else fn
-        return Explanation((tuple(fused._plans(args, {})),))
+        return Explanation((tuple(fused._planned(args, {}).plans),))
     if not callable(fn):
         raise ArgumentError(f"tfuse.explain takes a function or a module, not {type(fn).__name__}")
     graphs: list[tuple[Plan, ...]] = []
@@ -58,8 +59,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanatio
         def run(*inputs: Any) -> Any:
             # The code after a graph break may need values, so each graph runs in eager, on copies of what it updates.
             interpret = torch.fx.Interpreter(module).run
-            call = _Call(interpret, inputs, {})
-            found = Fused(interpret, None, parsed, static=True)._trace_for(call)
+            call = Call(interpret, inputs, {})
+            found = Fused(interpret, None, parsed, static=True)._trace_for(call)[0]
             if first_run:
                 graphs.append(tuple(found.plans))
                 first_run.clear()

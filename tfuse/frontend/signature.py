@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tfuse.frontend.torch_aot import is_autocasting, is_deterministic
-
-_PLAIN_TENSORS = frozenset([torch.Tensor, torch.nn.Parameter])
-_PLAIN_CONSTANTS = frozenset([bool, int, float, str, torch.dtype, type(None)])
+from tfuse.frontend.torch_private import Shapes
 
 # How a stride is known: as a constant, as the product of a dimension's stride and size, or not at all.
 Stride = int | tuple[int] | None
@@ -39,18 +37,12 @@ def tensor_key(tensor: torch.Tensor, static: bool = False) -> TensorKey:
     return TensorKey(tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_leaf, *layout)
 
 
-def exact_key(args: Sequence[Any]) -> Hashable:
-    """All that picking a trace looks at, for plain tensors and constants, in a microsecond. Otherwise None."""
-    key: list[Any] = [torch.is_grad_enabled(), torch.get_default_dtype(), is_deterministic()]
-    for arg in args:
-        kind = type(arg)
-        if kind in _PLAIN_TENSORS and arg.layout is torch.strided:
-            key += arg.shape, arg.stride(), arg.dtype, arg.device, arg.requires_grad, arg.is_leaf
-        elif kind in _PLAIN_CONSTANTS:
-            key.append(repr(arg))
-        else:
-            return None
-    return None if is_autocasting() else tuple(key)
+def global_state() -> Hashable:
+    """What a trace assumes besides its arguments."""
+    state = torch.is_grad_enabled(), torch.get_default_dtype(), is_deterministic()
+    if not is_autocasting():
+        return state
+    return *state, *[torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
 
 
 @lru_cache(maxsize=4096)
@@ -63,6 +55,28 @@ def pattern(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int
         if shape[dim] > 1 or stride not in ends:
             ends[stride * max(shape[dim], 1)] = dim
     return tuple(n if n <= 1 else None for n in shape), tuple(known)
+
+
+def symbolic_fakes(
+    tensors: Sequence[torch.Tensor], keys: Sequence[TensorKey], declared: Sequence[Sequence[int | str]], shapes: Shapes
+) -> list[torch.Tensor]:
+    """Each size and stride that the keys leave open is a symbol of its own, unless `declared` names or fixes it."""
+    sizes: dict[str, Any] = {}
+
+    def size(name: str | int, value: int) -> Any:
+        if isinstance(name, str) and name not in sizes:
+            sizes[name] = shapes.size(name, value)
+        return sizes[name] if isinstance(name, str) else name
+
+    def fake(n: int, key: TensorKey, tensor: torch.Tensor) -> torch.Tensor:
+        names = declared[n] if n < len(declared) else [f"size_{n}_{dim}" for dim in range(tensor.dim())]
+        extents = [
+            size(names[dim], tensor.size(dim)) if known is None else known for dim, known in enumerate(key.sizes)
+        ]
+        return fake_tensor(key, extents, lambda dim: size(f"stride_{n}_{dim}", tensor.stride(dim)))
+
+    with shapes.mode:
+        return list(map(fake, range(len(keys)), keys, tensors))
 
 
 def fake_tensor(key: TensorKey, sizes: Sequence[Any], free_stride: Callable[[int], Any]) -> torch.Tensor:

@@ -7,13 +7,14 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 import torch._decomp
 import torch._dynamo
 from torch._C._dynamo.eval_frame import reset_code
+from torch._C._dynamo.guards import GlobalStateGuard, TensorGuards
 from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
 from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.source import ConstantSource
@@ -51,6 +52,9 @@ __all__ = [
 OpOverload = torch._ops.OpOverload
 DATA_DEPENDENT = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_mode_of, _FAKE = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE
+mode_count = torch._C._len_torch_dispatch_stack
+_transforming = torch._C._are_functorch_transforms_active
 
 
 def decompositions_of(*ops: Any) -> dict[Any, Callable[..., Any]]:
@@ -74,6 +78,52 @@ def is_mutable(op: Any) -> bool:
 
 def is_traced(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor | FunctionalTensor) or torch._is_functional_tensor(tensor)
+
+
+def is_tracing() -> bool:
+    """Whether this thread runs on fake tensors, or under a transform of `torch.func`."""
+    return _mode_of(_FAKE) is not None or _transforming()
+
+
+def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tells whether as many distinct tensors have the same types, layouts, dispatch keys and `requires_grad`."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def state_guard() -> Callable[[], bool]:
+    """Tells whether grad mode, autocast, determinism and the default dtype are as they are now."""
+    return GlobalStateGuard().check
+
+
+def tables_of(module: torch.nn.Module) -> tuple[Mapping[str, Any], ...]:
+    return module._parameters, module._buffers, module._modules
+
+
+class Wiring(NamedTuple):
+    """How AOTAutograd joins a forward plan to the function and to backward, by positions among forward's outputs.
+
+    Those are the inputs that are updated afterwards, the results, the bases of results, and what is saved.
+    Backward takes the saved numbers, the saved tensors, and then the gradients.
+    """
+
+    results: range
+    saved: int  # the first of them
+    differentiated: list[int]
+    is_direct: bool  # whether the results are the outputs as they are, and no input is updated afterwards
+
+
+def wiring() -> Wiring:
+    """Of the graph that was just compiled."""
+    about: Any = TracingContext.get().fw_metadata
+    updated = [about.input_info[n] for n in about.mutated_inp_runtime_indices]
+    results = range(len(updated), len(updated) + len(about.output_info))
+    saved = results.stop + about.num_intermediate_bases
+    own = ("non_alias", "unsafe_view_alias", "custom_function_view")
+    learning = [n for n, info in zip(results, about.output_info, strict=True) if info.requires_grad]
+    whole = [n for n in learning if about.output_info[n - results.start].output_type.name in own]
+    inputs = [n for n, info in enumerate(updated) if info.mutates_data and info.requires_grad]
+    is_direct = not (updated or about.tokens) and whole == learning
+    return Wiring(results, saved, [*inputs, *whole, *range(results.stop, saved)], is_direct)
 
 
 @contextmanager
@@ -146,6 +196,17 @@ class Shapes:
         size: Any = self.env.create_symintnode(symbol, hint=hint, source=source)
         return size  # type: ignore[no-any-return]
 
+    def number(self, name: str, value: float) -> Any:
+        """An int or a float of any sign."""
+        source, hint = ConstantSource(f"number_{len(self.names)}"), value if math.isfinite(value) else 0.75
+        symbol = self.env.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
+        self.names[symbol] = name
+        create: Any = self.env.create_symintnode if isinstance(value, int) else self.env.create_symfloatnode
+        return create(symbol, hint=hint, source=source)
+
+    def expression(self, value: Any) -> Any:
+        return to_extent(value, self.names)
+
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
         """Run on fake tensors, with no graph being recorded."""
@@ -217,9 +278,9 @@ _OWN_FORMS: list[tuple[Any, Callable[..., Extent]]] = [
 def to_sympy(expr: sympy.Basic, names: Mapping[sympy.Symbol, str]) -> Any:
     """Torch's symbols are positive and its functions private. Ours may be zero, and use sympy's functions."""
     if isinstance(expr, sympy.Symbol):
-        if not expr.is_integer:
-            return sympy.Symbol(expr.name, real=True)
         name = names.get(expr, expr.name)
+        if not expr.is_integer:
+            return sympy.Symbol(name, real=True)
         return extents.symbol(name) if expr.is_nonnegative else sympy.Symbol(name, integer=True)
     if expr in names:
         return extents.symbol(names[expr])

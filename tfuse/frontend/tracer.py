@@ -6,60 +6,142 @@ import inspect
 import operator
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 from torch.fx import traceback as fx_traceback
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from tfuse.errors import ArgumentError, Error, ShapeError, TraceError
 from tfuse.frontend import lines, torch_private
+from tfuse.frontend.arguments import Call, Snapshot
 from tfuse.frontend.backend import compile_module
+from tfuse.frontend.numbers import Number, Tape
 from tfuse.frontend.options import Options
 from tfuse.frontend.signature import TensorKey, blank, fake_tensor, planned_device, tensor_key
-from tfuse.frontend.torch_private import SYMBOLIC, Shapes, pytree
-from tfuse.graph.extents import Extent, bounds, maximum
+from tfuse.frontend.torch_private import SYMBOLIC, Shapes, Wiring, pytree
+from tfuse.graph.extents import Extent, Shape, bounds, maximum, symbols_in
 from tfuse.runtime.plan import Plan
+from tfuse.triton_gen.host import bind_symbols
+from tfuse.triton_gen.torch_sympy import python
 
 
-@dataclass
+class Layout(NamedTuple):
+    """Of a tensor that a trace takes."""
+
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    shape: Shape
+    strides: Shape
+
+
+@dataclass(eq=False)
 class Trace:
-    """`run` takes the tensor arguments and then the `captured` tensors, and `rebuild` its results."""
+    """`run` takes a call's tensors, the `captured` tensors and the operands, and `rebuild` its results."""
 
     run: Callable[..., Any]
     rebuild: Callable[[Sequence[Any]], Any]
     plans: list[Plan]
+    wiring: Wiring
+    layouts: list[Layout]  # of the call's tensors
+    guards: list[sympy.Basic]
+    tape: Tape
     captured: list[torch.Tensor]  # from globals and closures
     captured_keys: list[TensorKey]
+    called: Snapshot  # the modules from there
     mutated: list[int]
+    relations: Sequence[Any] = field(default_factory=list)  # between declared sizes
+
+    def is_current(self) -> bool:
+        return self.captured_keys == [tensor_key(t, static=True) for t in self.captured] and self.called.is_current()
+
+    def reads(self, names: Sequence[str], symbols: set[sympy.Symbol]) -> list[str]:
+        """Statements that read these symbols off the tensors, given the names of those."""
+        named = list(zip(names, self.layouts, strict=True))
+        known = [(n, f"{name}.size({dim})") for name, own in named for dim, n in enumerate(own.shape)]
+        known += [(n, f"{name}.stride({dim})") for name, own in named for dim, n in enumerate(own.strides)]
+        return bind_symbols(known, {symbol for symbol in symbols if symbol.name not in self.tape.operands})
+
+    @cached_property
+    def admit(self) -> Callable[[Sequence[torch.Tensor], Sequence[float]], tuple[Any, ...] | None]:
+        """From a call's tensors and numbers to its operands, or to None if it breaks what the trace assumed."""
+        body = [
+            *(f"{number.name} = numbers[{n}]" for n, number in enumerate(self.tape.given)),
+            *self.reads([f"tensors[{n}]" for n in range(len(self.layouts))], symbols_in(self.guards)),
+            *self.tape.source("return None"),
+            *(f"if not ({python(guard)}): return None" for guard in self.guards),
+            f"return ({''.join(f'{name}, ' for name in self.tape.operands)})",
+        ]
+        namespace: dict[str, Any] = {}
+        exec(_ADMIT.format("\n        ".join(body)), namespace)
+        return namespace["admit"]  # type: ignore[no-any-return]
 
 
-def trace(
-    function: Callable[..., Any], fakes: Sequence[torch.Tensor], shapes: Shapes, options: Options, arguments: int
-) -> Trace:
-    """`function` takes the fake tensors and returns any tree. A first run finds what it captures and returns.
+# Where the arithmetic fails, a new trace meets the error at the user's own line.
+_ADMIT = """\
+import math, torch
+def admit(tensors, numbers):
+    try:
+        {}
+    except (ArithmeticError, TypeError):
+        return None
+"""
 
-    The first `arguments` tensors are the caller's, and the rest are the state of modules.
+
+def rehearsal(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> list[str]:
+    """The ops that the function runs on tensors like these, each with its constants."""
+    tape = Tape([])
+    watcher = _Watcher(tape)
+    with tape.shapes.tracing(), tape.shapes.rehearsing():
+        with torch_private.real_tensors():
+            keys = [tensor_key(tensor, static=True) for tensor in tensors]
+        watcher.call(function, [fake_tensor(key, key.sizes, int) for key in keys])
+    return watcher.ops
+
+
+def trace(call: Call, fakes: Sequence[torch.Tensor], tape: Tape, options: Options, ops: list[str] | None) -> Trace:
+    """The call on fake tensors and the tape's numbers. A first run finds what it captures and returns.
+
+    If `ops` is given and that run has others, the function has told the stand-ins from numbers, as `type` can.
     """
-    watcher = _Watcher(shapes)
+    shapes, watcher, called = tape.shapes, _Watcher(tape), []
+    layouts = [
+        Layout(x.dtype, x.device, x.requires_grad, *(tuple(map(shapes.expression, n)) for n in (x.shape, x.stride())))
+        for x in fakes
+    ]
+
+    def function(*tensors: torch.Tensor) -> Any:
+        return call.on(tensors, tape.arguments())
+
     with shapes.tracing():
         # Copies, so that what the function does to their metadata happens once.
         with shapes.mode:
             probes = [blank(fake.shape, fake.stride(), fake) for fake in fakes]
-        with shapes.rehearsing():
+        with shapes.rehearsing(), register_module_forward_pre_hook(lambda module, _: called.append(module)):
             first = watcher.call(function, probes)
+        tape.pin_guarded(shapes.guards)
+        if ops is not None and ops != watcher.ops:
+            tape.pin_all()
+        if tape.stale:
+            raise _Stale
         leaves, tree = pytree.tree_flatten(first)
         _check_gradients_are_traced(leaves)
         computed = [n for n, leaf in enumerate(leaves) if isinstance(leaf, (torch.Tensor, *SYMBOLIC))]
         captured = [real for real, _ in watcher.stand_ins.values()]
         probes += [fake for _, fake in watcher.stand_ins.values()]
         with shapes.mode:
-            inputs = [*fakes, *(_static_fake(real) for real in captured)]
-        module = _Flat(function, watcher, len(fakes), computed)
+            tensors = [*fakes, *(_static_fake(real) for real in captured)]
+        module, static = _Flat(function, watcher, len(fakes), computed), range(call.argument_count, len(tensors))
         with fx_traceback.preserve_node_meta():
-            run, plans = compile_module(module, inputs, options, shapes.names, static=range(arguments, len(inputs)))
+            run, plans = compile_module(module, [*tensors, *tape.close()], options, shapes.names, static=static)
+        wiring = torch_private.wiring()
+        del module.parts  # AOTAutograd keeps the module, and these lead to the caller's tensors.
+    tape.pin_guarded(shapes.guards)
     results = (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
     plans[0]._output_shapes = [tuple(_extent(size, shapes) for size in result.shape) for result in results]
     template = [None if n in computed else leaf for n, leaf in enumerate(leaves)]
@@ -70,11 +152,25 @@ def trace(
             filled[position] = result
         return tree.unflatten(filled)
 
-    mutated = [n for n, probe in enumerate(probes) if torch_private.version(probe)]
-    keys = [tensor_key(real, static=True) for real in captured]
+    is_flat = tree == pytree.tree_structure(tuple(computed))
+    own = set(call.snapshot.modules if len(fakes) == len(call.tensors) else ())
     return Trace(
-        run, operator.itemgetter(0) if computed and tree.is_leaf() else rebuild, plans, captured, keys, mutated
+        run,
+        operator.itemgetter(0) if computed and tree.is_leaf() else tuple if is_flat else rebuild,
+        plans,
+        wiring,
+        layouts,
+        [guard for guard in dict.fromkeys(shapes.guards) if guard.free_symbols],
+        tape,
+        captured,
+        [tensor_key(real, static=True) for real in captured],
+        Snapshot(module for module in dict.fromkeys(called) if module not in own),
+        [n for n, probe in enumerate(probes) if torch_private.version(probe)],
     )
+
+
+class _Stale(Exception):
+    """Cuts short an attempt that has to be made again."""
 
 
 def _extent(size: Any, shapes: Shapes) -> Extent:
@@ -107,8 +203,10 @@ class _Flat(torch.nn.Module):
         super().__init__()
         self.parts = function, watcher, count, computed
 
-    def forward(self, *tensors: torch.Tensor) -> list[Any]:
+    def forward(self, *inputs: Any) -> list[Any]:
         function, watcher, count, computed = self.parts
+        tensors, operands = inputs[: count + len(watcher.stand_ins)], inputs[count + len(watcher.stand_ins) :]
+        watcher.tape.symbols = dict(zip(watcher.tape.symbols, operands, strict=True))
         known = zip(watcher.stand_ins.items(), tensors[count:], strict=True)
         watcher.stand_ins = {key: (real, traced) for (key, (real, _)), traced in known}
         leaves = pytree.tree_leaves(watcher.call(function, tensors[:count]))
@@ -118,20 +216,30 @@ class _Flat(torch.nn.Module):
 class _Watcher(TorchFunctionMode):
     """Swaps captured tensors for fake ones, notes each op's source line, and words its errors."""
 
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, tape: Tape) -> None:
         super().__init__()
-        self.shapes = shapes
+        self.tape = tape
+        self.ops: list[str] = []
         self.stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.frame: Any = None
 
     def call(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
-        self.frame = inspect.currentframe()
+        self.frame, self.ops = inspect.currentframe(), []
         try:
             with self:
                 result = function(*tensors)
-            return pytree.tree_map(self.swap, result)
+            self.note("return", result)
+            return pytree.tree_map(lambda x: self.tape.operand(x) if isinstance(x, Number) else self.swap(x), result)
         except torch_private.DATA_DEPENDENT as error:
             raise _data_dependent(lines.innermost_line(error)) from error
+        finally:
+            self.frame = None  # It leads to the caller's tensors.
+
+    def note(self, name: str, arguments: Any) -> None:
+        leaves = pytree.tree_leaves(arguments)
+        parts = (part for x in leaves for part in ((x.start, x.stop, x.step) if isinstance(x, slice) else [x]))
+        values = (x.value if isinstance(x, Number) else torch_private.hint_of(x) for x in parts)
+        self.ops.append(f"{name} {[value for value in values if isinstance(value, int | float | str)]}")
 
     def swap(self, value: Any) -> Any:
         if isinstance(value, torch.device):
@@ -143,12 +251,13 @@ class _Watcher(TorchFunctionMode):
         return self.stand_ins[id(value)][1]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = pytree.tree_map(self.swap, (args, kwargs or {}))
+        written, name = (args, kwargs or {}), getattr(func, "__name__", "")
+        args, kwargs = pytree.tree_map(self.swap, self.tape.resolved(func, *written) if self.tape.given else written)
         stack = lines.user_frame(inspect.currentframe(), self.frame)
         if stack:
             fx_traceback.set_stack_trace([stack])
         try:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
         except (Error, *torch_private.DATA_DEPENDENT):
             raise
         except (RuntimeError, IndexError, ValueError) as error:
@@ -156,10 +265,12 @@ class _Watcher(TorchFunctionMode):
             kind = ShapeError if about_shapes else ArgumentError
             tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)]
             given = ", ".join(f"{t.dtype} {tuple(map(torch_private.hint_of, t.shape))}" for t in tensors)
-            name = getattr(func, "__name__", func)
             raise kind(
                 f"{name} cannot take {given}: {str(error).splitlines()[0]}\n  {lines.describe(stack)}"
             ) from error
+        if isinstance(result, torch.Tensor | list | tuple | None):
+            self.note(name, written)
+        return result
 
 
 def _data_dependent(line: str) -> TraceError:
