@@ -1,14 +1,10 @@
-import dataclasses
 import warnings
 
 import pytest
 import torch
+from harness import TINY
 
 from tfuse.runtime import torch_cuda
-from tfuse.sched.device import H100
-
-# Small inputs take the looped and the split paths on a device with tiny tiles and free launches.
-TINY = dataclasses.replace(H100, processors=4, bandwidth=1e8, clock=1e5, launch_seconds=1e-8, max_tile=32)
 
 
 def pytest_configure():

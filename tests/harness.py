@@ -1,12 +1,18 @@
 """Runs a function in eager, in float64 and under tfuse, on the GPU if there is one, and compares the three."""
 
+import dataclasses
+
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tfuse
+from tfuse.runtime import ledger
+from tfuse.sched.device import H100
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ULPS = 8
+# Small inputs take the looped and the split paths on a device with tiny tiles and free launches.
+TINY = dataclasses.replace(H100, processors=4, bandwidth=1e8, clock=1e5, launch_seconds=1e-8, max_tile=32)
 
 
 def rand(*shape, dtype=torch.float32, grad=False):
@@ -72,7 +78,9 @@ def significant_strides(tensor):
 
 
 def compare(compiled, fn, *args):
-    eager, exact, actual = observe(fn, args), observe(fn, args, wide=True), observe(compiled, args)
+    eager, exact = observe(fn, args), observe(fn, args, wide=True)
+    with ledger.complete_writes():
+        actual = observe(compiled, args)
     assert actual.keys() == eager.keys()
     for name, value in eager.items():
         assert_matches(actual[name], value, exact[name], name)

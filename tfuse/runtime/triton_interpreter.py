@@ -1,6 +1,6 @@
 """Adapts Triton's private interpreter: runs one kernel on CPU tensors, and leaves no patch behind.
 
-Beyond what Triton does, every address is checked against its own tensor, masked lanes read
+Beyond what Triton does, every access goes through a `Ledger`, masked lanes read
 poison, narrow floats round as the hardware does, and libdevice works.
 """
 
@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,8 +22,9 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from tfuse.errors import IndexRangeError, InternalError
+from tfuse.errors import IndexRangeError
 from tfuse.graph.pointwise import OPS
+from tfuse.runtime.ledger import Ledger
 from tfuse.triton_gen.prelude import FUNCTIONS
 
 # Interpreting patches `triton.language` for the whole process, so nothing may compile meanwhile.
@@ -51,28 +53,42 @@ _LIBDEVICE = {
 
 
 def interpret(function: Any, types: Sequence[str], programs: int, args: Sequence[Any]) -> None:
+    named = zip(function.arg_names, args, strict=True)
+    ledger = Ledger(function.__name__, {name: arg for name, arg in named if isinstance(arg, torch.Tensor)})
     with LOCK, _patched() as scope, np.errstate(all="ignore"):
-        _check_addresses(scope, function.__name__)
+        _audit(scope, ledger)
         _BUILDER.set_grid_dim(programs, 1, 1)
-        arguments = [_argument(*triple) for triple in zip(function.arg_names, types, args, strict=True)]
+        arguments = [_argument(ledger, *triple) for triple in zip(function.arg_names, types, args, strict=True)]
         for program in range(programs):
             _BUILDER.set_grid_idx(program, 0, 0)
+            ledger.next_program()
             function.fn(*arguments)
 
 
-def _argument(name: str, kind: str, value: Any) -> Any:
+def _argument(ledger: Ledger, name: str, kind: str, value: Any) -> Any:
     dtype = tl.str_to_ty(kind, None)
     if not isinstance(value, torch.Tensor):
         return tl.tensor(_Handle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
-    span = 1 + sum((n - 1) * stride for n, stride in zip(value.shape, value.stride(), strict=True))
-    owner = name, value.data_ptr(), value.element_size(), span if value.numel() else 0
-    return tl.tensor(_Handle(np.array([value.data_ptr()], np.uint64), dtype, {"owner": owner}), dtype)
+    account = ledger.accounts[name]
+    return tl.tensor(_Handle(np.array([account.start], np.uint64), dtype, {"owner": account}), dtype)
+
+
+@cache
+def _tritons_patches() -> list[tuple[Any, str, Any]]:
+    """Finding them takes longer than a small kernel does."""
+    scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    try:
+        return [(owner, name, getattr(owner, name)) for owner, name in dict.fromkeys(c[:2] for c in scope._changes)]
+    finally:
+        scope.restore()
 
 
 @contextmanager
 def _patched() -> Iterator[Any]:
-    scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    scope = interpreter._LangPatchScope()
     try:
+        for patch in _tritons_patches():
+            scope.set_attr(*patch)
         scope.set_attr(JITFunction, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs))
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(tl, "range", _range)
@@ -157,8 +173,8 @@ def _scan(self: Any, inputs: Sequence[Any]) -> list[Any]:
     return [self.to_tensor(np.moveaxis(data, 0, self.axis), dtype)]
 
 
-def _check_addresses(scope: Any, kernel: str) -> None:
-    """Pointers remember which argument they came from, and each access is held to that tensor's span."""
+def _audit(scope: Any, ledger: Ledger) -> None:
+    """Pointers remember which argument they came from, and each access is entered in that one's account."""
 
     def inherit(method: str, position: int) -> None:
         original = getattr(_BUILDER, method)
@@ -175,16 +191,13 @@ def _check_addresses(scope: Any, kernel: str) -> None:
 
         def call(*args: Any) -> Any:
             pointers, mask = args[pointer_at], np.broadcast_to(args[mask_at].data, args[pointer_at].data.shape)
-            name, start, size, span = pointers.attr["owner"]
-            offsets = (pointers.data[mask].astype(np.int64) - start) // size
-            if offsets.size and not 0 <= offsets.min() <= offsets.max() < span:
-                stray = offsets[(offsets < 0) | (offsets >= span)][0]
-                raise InternalError(f"{kernel} {verb} {name}[{stray}], which has {span} elements")
+            ledger.enter(verb, pointers.attr["owner"], pointers.data[mask])
             # Triton's native code reads the arrays' memory as if they were dense.
             result = original(
                 *(_Handle(np.ascontiguousarray(a.data), a.dtype) if isinstance(a, _Handle) else a for a in args)
             )
             if verb == "loads" and not mask.all():
+                size = result.data.itemsize
                 result.data.view(f"u{size}")[~mask] = (1 << 8 * size - 1) - 1  # a NaN, or a huge integer
             return result
 
@@ -195,3 +208,4 @@ def _check_addresses(scope: Any, kernel: str) -> None:
     check("create_masked_load", "loads", 0, 1)
     check("create_masked_store", "stores", 0, 2)
     check("create_atomic_rmw", "updates", 1, 3)
+    scope.set_attr(_BUILDER, "create_barrier", ledger.barrier)

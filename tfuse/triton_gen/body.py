@@ -27,6 +27,8 @@ _RENAMED = {torch.bool: "int1", torch.float8_e4m3fn: "float8e4nv", torch.float8_
 _TAKE_LITERALS = frozenset(
     ["add", "sub", "mul", "div", "where", "maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge"]
 )
+# The names of pointers tell the interpreter what to allow. Only a store by index may meet one element twice.
+READ_ONLY, SCATTERED = "in", "scattered"
 
 Lanes = frozenset[Axis] | None  # the dimensions of a tile that are not 1, or None for a scalar
 
@@ -213,8 +215,9 @@ class Printer:
 
     def address(self, access: Value, *others: Term) -> Term:
         buffer, offset = access.buffer, self.index(access.index)
-        stem = "partial" if isinstance(buffer.slot, str) else "out" if buffer in self.stored else "in"
-        pointer = self.writer.pointer(self.tensor(buffer), buffer.dtype, stem)
+        stem = "partial" if isinstance(buffer.slot, str) else "out" if buffer in self.stored else READ_ONLY
+        by_index = access.op == "store" and any(isinstance(leaf, Loaded) for leaf in access.index.leaves)
+        pointer = self.writer.pointer(self.tensor(buffer), buffer.dtype, SCATTERED if by_index else stem)
         text = pointer if offset.text == "0" else f"{pointer} + ({offset.text})"
         return self.expanded(Term(text, offset.lanes), _joined(others))
 
