@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tfuse.runtime.launchable import launchable
+from tfuse.runtime.ledger import poisoned
 from tfuse.runtime.torch_cuda import current_device, empty_on_current_device
 
 __all__ = ["conform", "empty", "execute", "launchable", "strided"]
@@ -26,10 +27,7 @@ def execute(source: str, **names: Any) -> dict[str, Any]:
 
 def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, gpu: int | None) -> torch.Tensor:
     if gpu is None:
-        # The interpreter is for checking, so an element that no kernel writes should show: as a NaN, or as -1.
-        tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-        tensor.untyped_storage().fill_(0xFF)  # type: ignore[attr-defined]
-        return tensor
+        return poisoned(shape, strides, dtype)
     if gpu == current_device():
         return empty_on_current_device(shape, strides, dtype)
     return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", gpu))
