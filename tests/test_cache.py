@@ -1,5 +1,7 @@
 """The cache on disk: a later process traces and plans nothing, and no state of the cache can break a run."""
 
+import builtins
+import io
 import os
 import shutil
 import stat
@@ -7,11 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import triton
 from harness import compare, param, rand
 
 import tfuse
 from tfuse.frontend import backend
 from tfuse.runtime import cache
+from tfuse.runtime.launchable import Launchable
+from tfuse.runtime.support import execute
 
 
 def norm(x, w):
@@ -106,3 +111,109 @@ def test_a_float_that_tracing_branched_on_is_not_taken_from_the_cache(compiled_a
 
     for scale in (0.5, 3.0):
         compiled_afresh(fn, (rand(4), scale), (rand(4), scale + 1), dynamic=True)
+
+
+def fill_the_disk_under(folder, monkeypatch):
+    original = io.open
+
+    def opened(file, mode="r", *args, **kwargs):
+        is_full = "w" in mode and str(file).startswith(str(folder))
+        return original("/dev/full" if is_full else file, mode, *args, **kwargs)
+
+    for module in (io, builtins):
+        monkeypatch.setattr(module, "open", opened)
+
+
+def test_a_full_disk_costs_only_time(compiled_afresh, monkeypatch):
+    fill_the_disk_under(cache.directory(), monkeypatch)
+    assert [compiled_afresh(norm, (rand(8, 5), rand(8))) for _ in range(2)] == [1, 1]
+    cache.write("kernels", "name", 1)
+    assert not entries()
+
+
+def test_a_writer_that_is_killed_leaves_the_old_entry(monkeypatch):
+    name = cache.key("entry")
+    cache.write("kernels", name, "old")
+    if not (child := os.fork()):
+        monkeypatch.setattr(Path, "replace", lambda *_: os._exit(9))
+        cache.write("kernels", name, "new")
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+    assert (cache.read("kernels", name), len(entries())) == ("old", 2)
+    monkeypatch.setattr(cache, "MOST_BYTES", 0)
+    monkeypatch.setattr(cache, "PRUNING_SECONDS", 0)
+    cache.folder("kernels")
+    assert not entries()
+
+
+@pytest.mark.parametrize("fault", ["unwritable", "full", "*", "*.cubin", "*.ptx", "[!_]*.json"])
+def test_no_state_of_tritons_own_cache_breaks_a_kernel(fault, monkeypatch, tmp_path):
+    def build():
+        (kernel,) = (value for value in execute(source).values() if isinstance(value, Launchable))
+        shutil.rmtree(cache.directory(), ignore_errors=True)
+        return kernel._build(90, None)
+
+    source = tfuse.fuse(lambda x: x.softmax(1)).plan(rand(8, 300)).segments[0].source
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(folder := tmp_path / "triton"))
+    assert triton.knobs.cache.dir == str(folder)
+    expected = build()
+    if fault in ("unwritable", "full"):
+        shutil.rmtree(folder)
+        folder.write_text("a file is in the way") if fault == "unwritable" else fill_the_disk_under(folder, monkeypatch)
+    else:
+        assert [path.write_bytes(b"") for path in folder.glob(f"*/{fault}")]
+    assert build() == expected
+
+
+def test_the_entries_that_were_used_longest_ago_are_pruned(monkeypatch):
+    names = [cache.key(n) for n in range(5)]
+    for age, name in enumerate(names):
+        cache.write("kernels", name, bytes(1000))
+        os.utime(cache.folder("kernels") / name, (1000 - age, 1000 - age))
+    (stranger := cache.folder("kernels") / "notes.txt").write_bytes(bytes(9000))
+    monkeypatch.setattr(cache, "MOST_BYTES", 2500)
+    assert len(entries()) == 6
+    os.utime(cache.folder("kernels") / ".pruned", (0, 0))
+    assert [cache.read("kernels", name) is not None for name in names] == [True, True, False, False, False]
+    assert stranger.exists()
+
+
+def test_graphs_are_pruned_too(compiled_afresh, monkeypatch):
+    args = rand(8, 5), rand(8)
+    compiled_afresh(norm, args)
+    monkeypatch.setattr(cache, "MOST_BYTES", 0)
+    os.utime(cache.folder("graphs") / ".pruned", (0, 0))
+    assert compiled_afresh(norm, args) == 1
+
+
+def test_a_folder_that_others_could_read_is_closed_and_still_serves():
+    cache.write("kernels", "name", 1)
+    for path in (cache.folder("kernels"), cache.directory()):
+        path.chmod(0o755)
+    assert cache.read("kernels", "name") == 1
+    assert stat.S_IMODE((cache.directory() / "kernels").stat().st_mode) == 0o700
+
+
+def test_a_sticky_folder_may_hold_the_cache():
+    cache.write("kernels", "name", 1)
+    cache.directory().chmod(0o1777)
+    assert cache.read("kernels", "name") == 1
+
+
+@pytest.mark.parametrize("fault", ["open top", "open folder", "link", "owner"])
+def test_a_folder_that_another_user_could_write_is_not_trusted(fault, compiled_afresh, monkeypatch, tmp_path):
+    args = rand(8, 5), rand(8)
+    compiled_afresh(norm, args)
+    cache.write("kernels", "name", 1)
+    for path in [cache.directory()] if fault == "open top" else list(cache.directory().iterdir()):
+        if fault == "link":
+            path.symlink_to(path.rename(tmp_path / path.name))
+        elif fault != "owner":
+            path.chmod(0o777)
+    if fault == "owner":
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    before = entries()
+    assert cache.read("kernels", "name") is None
+    assert compiled_afresh(norm, args) == 1
+    cache.write("kernels", "other", 1)
+    assert entries() == before

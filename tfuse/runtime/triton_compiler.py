@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
+from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 
 from tfuse.errors import OptionError
 from tfuse.runtime.cuda_driver import Binary
 from tfuse.sched.device import WARP
+
+log = logging.getLogger(__name__)
+
+_DEFAULTS = {"debug": False, "sanitize_overflow": False, "enable_fp_fusion": True}
+
+
+class Assembled(NamedTuple):
+    metadata: dict[str, Any]
+    ptx: str
+    cubin: bytes
 
 
 @dataclass(frozen=True)
@@ -37,26 +49,48 @@ def capability(target: str) -> int:
 
 def compile_kernel(
     function: Any, types: Sequence[str], aligned: Sequence[bool], options: Mapping[str, Any], arch: int
-) -> Any:
+) -> Assembled:
     attrs = {(n,): [["tt.divisibility", 16]] for n, is_aligned in enumerate(aligned) if is_aligned}
     source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), {}, attrs)
-    defaults = {"debug": False, "sanitize_overflow": False, "enable_fp_fusion": True}
-    return triton.compile(source, target=GPUTarget("cuda", arch, WARP), options={**defaults, **options})
+    target, options = GPUTarget("cuda", arch, WARP), {**_DEFAULTS, **options}
+    try:
+        compiled = triton.compile(source, target=target, options=options)
+        if compiled.asm["ptx"] and compiled.asm["cubin"]:
+            return Assembled(compiled.metadata._asdict(), compiled.asm["ptx"], compiled.asm["cubin"])
+    except (OSError, ValueError, KeyError) as error:
+        log.info("compiling without Triton's cache: %r", error)
+    return _without_tritons_cache(source, target, options)
 
 
-def binary(compiled: Any) -> Binary:
-    parameters = compiled.asm["ptx"].partition(".entry ")[2].partition(")")[0].count(".param")
-    metadata = compiled.metadata
-    return Binary(compiled.name, compiled.asm["cubin"], metadata.num_warps * WARP, metadata.shared, parameters)
+def _without_tritons_cache(source: ASTSource, target: GPUTarget, given: dict[str, Any]) -> Assembled:
+    """`triton.compile` raises if its cache is unwritable, full or damaged. A fault of the kernel raises here again."""
+    backend, context = make_backend(target), ir.context()
+    options, stages, outputs = backend.parse_options(given), dict[str, Any](), {}
+    backend.add_stages(stages, options, source.language)
+    for dialects in (ir, backend):
+        dialects.load_dialects(context)
+    code = source.make_ir(
+        target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+    )
+    metadata = {"target": target, **vars(options)}
+    for name, stage in stages.items():
+        code = outputs[name] = stage(code, metadata)
+    return Assembled(metadata, outputs["ptx"], outputs["cubin"])
 
 
-def report(compiled: Any) -> KernelReport:
+def binary(compiled: Assembled) -> Binary:
+    metadata, ptx, cubin = compiled
+    parameters = ptx.partition(".entry ")[2].partition(")")[0].count(".param")
+    return Binary(metadata["name"], cubin, metadata["num_warps"] * WARP, metadata["shared"], parameters)
+
+
+def report(compiled: Assembled) -> KernelReport:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
+        file.write(compiled.cubin)
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, stack = (int(re.findall(rf"{field}:(\d+)", usage)[0]) for field in ("REG", "STACK"))
-    ptx = compiled.asm["ptx"]
+    ptx = compiled.ptx
 
     def widths(instruction: str) -> set[int]:
         found = re.findall(rf"\b{instruction}\.global[\w.:]*?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
@@ -64,5 +98,5 @@ def report(compiled: Any) -> KernelReport:
 
     copies = {int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared\.global[^,]*,[^,]*, (\w+)", ptx)}
     return KernelReport(
-        compiled.name, registers, stack, tuple(sorted(widths("ld") | copies)), tuple(sorted(widths("st")))
+        compiled.metadata["name"], registers, stack, tuple(sorted(widths("ld") | copies)), tuple(sorted(widths("st")))
     )
