@@ -16,10 +16,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler  # type: ignore[attr-defined]
 from torch._guards import TracingContext
 from torch._inductor.codecache import sha256_hash
 from torch._inductor.output_code import OutputCode
+from torch.fx.experimental.symbolic_shapes import find_symbol_binding_fx_nodes
 
 from tfuse.runtime import cache
 
@@ -35,6 +37,7 @@ ChooseSaved = Callable[[torch.fx.Graph, set[torch.fx.Node], set[torch.fx.Node]],
 is_autocasting = torch._C._is_any_autocast_enabled
 is_deterministic = torch._C._get_deterministic_algorithms
 
+_guess_layout = MemoryFormatMeta.from_tensor
 _codes: ContextVar[list[_Code]] = ContextVar("codes")
 
 
@@ -93,7 +96,7 @@ def compile_with_autograd(
 
     def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         rewrite(joint)
-        with mock.patch.object(partitioners, "choose_saved_values_set", choose):
+        with mock.patch.multiple(partitioners, choose_saved_values_set=choose, find_symbol_binding_fx_nodes=_bindings):
             return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
 
     def compile_pass(graph: torch.fx.GraphModule, examples: Sequence[Any], inference: bool = False) -> _Code:
@@ -119,6 +122,7 @@ def compile_with_autograd(
         # Importing a graph can add shape guards, and they only count while forward is still being compiled.
         settings = {"force_non_lazy_backward_lowering": True, "guess_tangent_strides_as_outputs": True}
         stack.enter_context(torch._functorch.config.patch(settings))
+        stack.enter_context(mock.patch.object(MemoryFormatMeta, "from_tensor", _tangent_layout))
         # Traced floats become kernel arguments as they are, so torch need not turn their arithmetic into CPU tensors.
         stack.enter_context(mock.patch.object(graph_compile, "tensorify_python_scalars", return_value=None))
         # No plan overwrites a saved tensor, so backward may run again under `retain_graph`.
@@ -130,6 +134,29 @@ def compile_with_autograd(
     if codes and codes[0].bare_inputs == len(inputs):
         return lambda *args: passes[0](list(args)), passes
     return compiled, passes
+
+
+def _bindings(graph: torch.fx.Graph) -> dict[Any, torch.fx.Node]:
+    """The node that gives backward each symbol. Without Dynamo no size is an input, so they are read off the tensors."""
+    found, inputs = find_symbol_binding_fx_nodes(graph), graph.find_nodes(op="placeholder")
+    for node in inputs:
+        if isinstance(value := node.meta.get("val"), torch.Tensor) and "tangents" not in node.name:
+            strides = value.stride() if value.layout == torch.strided else ()
+            for op, sizes in ((torch.ops.aten.sym_size.int, value.shape), (torch.ops.aten.sym_stride.int, strides)):
+                for dim, size in enumerate(sizes):
+                    if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.expr not in found:
+                        with graph.inserting_after(inputs[-1]):
+                            found[size.node.expr] = graph.call_function(op, (node, dim))
+                        found[size.node.expr].meta["val"] = size
+    return found
+
+
+def _tangent_layout(output: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A gradient is copied to its output's strides. Where those overlap, as an expanded tensor's do, it would not fit."""
+    guess = _guess_layout(output, *args, **kwargs)
+    if guess is None or guess.memory_format is not None or torch.ops.aten.is_non_overlapping_and_dense(output):
+        return guess
+    return MemoryFormatMeta(memory_format=torch.contiguous_format)
 
 
 def _needs_no_wrapper(inputs: Sequence[Any]) -> bool:

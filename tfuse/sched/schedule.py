@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, get_args
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import Extent, bounds, canonical, ceil_divide, power_of_two
-from tfuse.graph.index import Axis, Index
+from tfuse.graph.index import ZERO, Axis, Index
 from tfuse.sched.domain import Domain
 from tfuse.sched.peeling import peeled
 
@@ -118,7 +118,7 @@ class Schedule:
         merged = Axis(name or f"{outer}*{inner}", canonical(a.axis.extent * b.axis.extent))
         if merged.name in self.axes.keys() - {outer, inner}:
             raise ScheduleError(f"cannot merge into {merged.name!r}: there is such an axis already")
-        quotient, remainder = Index.of(merged).divmod(b.axis.extent)
+        quotient, remainder = (ZERO, Index.of(merged)) if a in units else Index.of(merged).divmod(b.axis.extent)
         step = f".merge({outer!r}, {inner!r}{f', {name!r}' if name else ''})"
         # Past its end the outer coordinate overruns, and the inner one, a remainder, stays in range.
         leaves = {a: [], b: [Leaf(merged, roots, limited=a.limited and bool(quotient.terms))]}

@@ -1,0 +1,24 @@
+"""Faults that random programs found, each cut down to what it needs."""
+
+import pytest
+import torch
+from harness import check, check_fused, ids, param, rand
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:, None].expand(-1, 3, -1), lambda x: x.unfold(1, 3, 1)])
+def test_the_gradient_of_an_output_that_overlaps_itself(view):
+    check(lambda x: view(x * 2), param(4, 5))
+
+
+@pytest.mark.parametrize("fn", [lambda x, w: x.chunk(3, 0)[-1] * w, lambda x, w: x.detach().flatten().sin() * w])
+def test_backward_is_given_sizes_that_its_tensors_do_not_determine(fn):
+    check_fused(fn, (param(5, 4), param()), (param(8, 3), param()))
+
+
+def test_two_merged_axes_of_one_element_keep_the_mask_of_either():
+    def schedule(segment):
+        own = segment.schedule.reset()
+        if "j" in own.axes and "index_add" in segment.ops:
+            return own.peel("j").merge("i", "j.edge").split("i*j.edge", 8).parallelize("i*j.edge.inner", "lane")
+
+    check(lambda x, i, y: x.index_add_(0, i, y), rand(2, 13), ids(2, 1), rand(1, 13), schedule=schedule)
