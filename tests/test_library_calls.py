@@ -28,6 +28,16 @@ def test_a_padded_product_is_the_same_product(fn, shapes, monkeypatch):
     assert forward.launches
 
 
+@pytest.mark.parametrize(("rows", "columns", "bias"), [(19, 43, False), (5, 33, True), (16, 38, True), (9, 47, False)])
+def test_a_misaligned_product_that_is_returned_is_computed_in_place(rows, columns, bias, monkeypatch):
+    monkeypatch.setattr(library, "WASTE_PER_BYTE", 0)
+    monkeypatch.setattr(library, "LEAST_PEELED", 4)
+    shapes = [(rows, 16), (columns, 16), (columns,)][: 2 + bias]
+    forward, _ = check(F.linear, *(param(*shape, dtype=torch.bfloat16) for shape in shapes))
+    assert "peeled_product" in forward.source
+    assert forward.launches == 0
+
+
 def test_only_products_that_gain_are_padded_and_a_gradient_is_padded_once():
     def loss(x, w, labels):
         return F.cross_entropy(F.linear(x, w).float(), labels)

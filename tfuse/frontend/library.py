@@ -22,6 +22,7 @@ aten = torch.ops.aten
 # The operations that a misaligned product wastes in the time that one byte takes to move. On an H100 aligned
 # products reach 200 for each byte of bandwidth, and misaligned ones take 2.7 to 6 times as long.
 WASTE_PER_BYTE = 200 / 1.7
+LEAST_PEELED = 2048  # rows and columns, for each of the pieces to fill the GPU
 MAX_COUNTED = 256
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.clone.default, aten.t.default, aten.alias.default)
 
@@ -72,7 +73,10 @@ class _Rewriter:
         return node
 
     def product(self, node: fx.Node) -> fx.Node | None:
-        """Pad the contiguous dimensions of a product to 16 bytes, which the tensor cores' fast kernels need."""
+        """Pad the contiguous dimensions of a product to 16 bytes, which the tensor cores' fast kernels need.
+
+        A result that is returned would then be in memory twice, so it is computed in place, in aligned pieces.
+        """
         *bias, a, b = node.args
         left, right, result = _fake(a), _fake(b), _fake(node)
         rounded = result.dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest"
@@ -89,6 +93,16 @@ class _Rewriter:
             return None
         if bias and hint_of(_fake(bias[0]).size(0)) != hint_of(sizes["n"]):
             return None
+        linear = (
+            result.dim() == 2 and not (m or k or node.kwargs) and hint_of(left.stride(1)) == hint_of(right.stride(0))
+        )
+        if (
+            linear
+            and hint_of(left.stride(1)) == 1
+            and _is_returned(node)
+            and min(map(likely, result.shape)) >= LEAST_PEELED
+        ):
+            return self.call(torch.ops.tfuse.peeled_product.default, a, b, *bias or [None])
         operands = [*(self.padded(x, (0, n)) for x in bias), self.padded(a, (0, k, 0, m)), self.padded(b, (0, n, 0, k))]
         whole = self.call(node.target, *operands, **node.kwargs)
         for dim, name, extra in ((-2, "m", m), (-1, "n", n)):
@@ -149,6 +163,10 @@ class _Rewriter:
         old, new = (_fake(x) for x in (source, node))
         same = [*map(str, old.stride()), str(old.storage_offset())] == [*map(str, new.stride()), "0"]
         return source if same and ops.is_library(base.target) and _only_read(node) else None  # type: ignore[union-attr]
+
+
+def _is_returned(node: fx.Node) -> bool:
+    return any(user.op == "output" or (ops.is_view(user.target) and _is_returned(user)) for user in node.users)
 
 
 def _only_read(node: fx.Node) -> bool:

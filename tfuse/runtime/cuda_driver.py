@@ -9,9 +9,13 @@ from __future__ import annotations
 import ctypes
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
+
+from tfuse.runtime.torch_cuda import current_device, raw_stream
+
+Launch = Callable[..., None]  # of the number of programs, the tensors and the scalars
 
 _CODES = {"i32": "i", "i64": "q", "fp64": "d"}
 _MAX_DYNAMIC_SHARED_BYTES, _INVALID_CONTEXT = 8, 201  # an attribute and an error of cuda.h
@@ -62,28 +66,50 @@ class _Staging(threading.local):
 _staging = _Staging()
 
 
-class Function:
-    """A binary on the current device, which is `index`."""
+_LAUNCHER = """
+def launch({parameters}):
+    {reads}
+    if programs < 1 or ({aligned}) & 15 or not tensor_0.get_device() == {index} == current_device():
+        return otherwise({parameters})
+    buffer, size, extra = staging.parts
+    pack(buffer, 0, programs, 1, 1, {threads}, 1, 1, {shared}, raw_stream({index}), 0, 0, {values})
+    size.value = {size}
+    if status := driver_launch(buffer, handle, None, extra):
+        recover(status)
+"""
 
-    def __init__(self, binary: Binary, types: Sequence[str], index: int) -> None:
-        self._binary, self._index, self._handle = binary, index, ctypes.c_void_p()
-        driver, module, doing = _driver(), ctypes.c_void_p(), f"loading {binary.name}"
-        _enter(index)
-        _check(driver.cuModuleLoadData(ctypes.byref(module), binary.cubin), doing)
-        _check(driver.cuModuleGetFunction(ctypes.byref(self._handle), module, binary.name.encode()), doing)
-        _check(driver.cuFuncSetAttribute(self._handle, _MAX_DYNAMIC_SHARED_BYTES, binary.shared), doing)
-        self._scratch = (0,) * (binary.parameters - len(types))
-        codes = "".join(_CODES.get(kind, "P") for kind in types) + "P" * len(self._scratch)
-        layout = struct.Struct(_CONFIG + codes)
-        self._pack, self._size = layout.pack_into, layout.size - struct.calcsize(_CONFIG)
-        self._shape, self._launch = (1, 1, binary.threads, 1, 1, binary.shared), driver.cuLaunchKernelEx
 
-    def launch(self, programs: int, stream: int, arguments: Sequence[float]) -> None:
-        buffer, size, extra = _staging.parts
-        self._pack(buffer, 0, programs, *self._shape, stream, 0, 0, *arguments, *self._scratch)
-        size.value = self._size
-        if status := self._launch(buffer, self._handle, None, extra):
-            if status == _INVALID_CONTEXT:
-                _enter(self._index)
-                status = self._launch(buffer, self._handle, None, extra)
-            _check(status, f"launching {self._binary.name}")
+def loaded(binary: Binary, types: Sequence[str], aligned: Sequence[bool], index: int, otherwise: Launch) -> Launch:
+    """The function that launches a binary on device `index`, and passes to `otherwise` a call that it does not fit.
+
+    It is written out for these arguments, which takes a tenth off the host's time for a small kernel.
+    """
+    driver, module, handle, doing = _driver(), ctypes.c_void_p(), ctypes.c_void_p(), f"loading {binary.name}"
+    _enter(index)
+    _check(driver.cuModuleLoadData(ctypes.byref(module), binary.cubin), doing)
+    _check(driver.cuModuleGetFunction(ctypes.byref(handle), module, binary.name.encode()), doing)
+    _check(driver.cuFuncSetAttribute(handle, _MAX_DYNAMIC_SHARED_BYTES, binary.shared), doing)
+
+    def recover(status: int) -> None:
+        if status == _INVALID_CONTEXT:
+            _enter(index)
+            status = driver.cuLaunchKernelEx(_staging.parts[0], handle, None, _staging.parts[2])
+        _check(status, f"launching {binary.name}")
+
+    pointers, scratch = range(len(aligned)), binary.parameters - len(types)
+    scalars = [f"scalar_{n}" for n in range(len(types) - len(aligned))]
+    layout = struct.Struct(_CONFIG + "".join(_CODES.get(kind, "P") for kind in types) + "P" * scratch)
+    source = _LAUNCHER.format(
+        parameters=", ".join(["programs", *(f"tensor_{n}" for n in pointers), *scalars]),
+        reads="; ".join(f"address_{n} = tensor_{n}.data_ptr()" for n in pointers),
+        aligned=" | ".join(f"address_{n}" for n in pointers if aligned[n]) or 0,
+        values=", ".join([*(f"address_{n}" for n in pointers), *scalars, *"0" * scratch]),
+        size=layout.size - struct.calcsize(_CONFIG), index=index, threads=binary.threads, shared=binary.shared,
+    )  # fmt: skip
+    names: dict[str, Any] = {
+        "otherwise": otherwise, "recover": recover, "handle": handle, "pack": layout.pack_into, "staging": _staging,
+        "driver_launch": driver.cuLaunchKernelEx, "raw_stream": raw_stream, "current_device": current_device,
+    }  # fmt: skip
+    exec(source, names)
+    launch: Launch = names["launch"]
+    return launch

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -15,8 +14,8 @@ import torch
 
 from tfuse.runtime import cache as disk
 from tfuse.runtime import triton_compiler
-from tfuse.runtime.cuda_driver import Binary, Function
-from tfuse.runtime.torch_cuda import architecture, current_device, raw_stream
+from tfuse.runtime.cuda_driver import Binary, Launch, loaded
+from tfuse.runtime.torch_cuda import architecture
 from tfuse.runtime.triton_compiler import KernelReport
 from tfuse.runtime.triton_interpreter import LOCK, interpret
 
@@ -24,7 +23,6 @@ Aligned = tuple[bool, ...] | None  # for each pointer, whether it is a multiple 
 
 HARMLESS_SPILL_BYTES = 16
 
-_address = torch.Tensor.data_ptr
 _compiling: WeakSet[Future[Binary]] = WeakSet()
 
 
@@ -42,30 +40,31 @@ class Launchable:
     types: Sequence[str]
     options: dict[str, Any]  # of Triton's compiler
     _binaries: dict[tuple[int, Aligned], Future[Binary]] = field(default_factory=dict, init=False)
-    _loaded: dict[int | tuple[int, Aligned], Function] = field(default_factory=dict, init=False)
+    _loaded: dict[tuple[int, Aligned], Launch] = field(default_factory=dict, init=False)
+    _usual: Launch | None = field(default=None, init=False)  # for aligned pointers
 
     @cached_property
     def _pointers(self) -> int:
         return sum(kind.startswith("*") for kind in self.types)
 
-    def __call__(self, programs: int, *args: Any) -> None:
+    def __call__(self, *args: Any) -> None:
+        (self._usual or self._launch)(*args)
+
+    def _launch(self, programs: int, *args: Any) -> None:
         if programs <= 0:
             return
-        index, count = args[0].get_device(), self._pointers
+        index = args[0].get_device()
         if index < 0:
             with LOCK:
                 wait(list(_compiling))
                 return interpret(self.function, self.types, programs, args)
-        if index != current_device():
-            with torch.cuda.device(index):
-                return self(programs, *args)
-        arguments = list(map(_address, args[:count]))
-        aligned = None if math.gcd(16, *arguments) == 16 else tuple(not address & 15 for address in arguments)
-        key = index if aligned is None else (index, aligned)
-        if key not in self._loaded:
-            self._loaded[key] = Function(self.binary(architecture(index), aligned).result(), self.types, index)
-        arguments += args[count:]
-        self._loaded[key].launch(programs, raw_stream(index), arguments)
+        aligned = tuple(not tensor.data_ptr() & 15 for tensor in args[: self._pointers])
+        with torch.cuda.device(index):
+            if (index, aligned) not in self._loaded:
+                binary = self.binary(architecture(index), None if all(aligned) else aligned).result()
+                self._loaded[index, aligned] = loaded(binary, self.types, aligned, index, self._launch)
+                self._usual = self._loaded[index, aligned] if all(aligned) else self._usual
+            self._loaded[index, aligned](programs, *args)
 
     def binary(self, arch: int, aligned: Aligned = None) -> Future[Binary]:
         """Start compiling, unless that has been done."""

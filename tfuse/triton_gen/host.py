@@ -68,7 +68,7 @@ class Host:
         for name, given in zip(names, graph.inputs, strict=True):
             if isinstance(given, Node):
                 self._names[given] = name
-                known += [(n, f"{name}.size({dim})") for dim, n in enumerate(given.shape)]
+                known += [(n, f"{name}.shape[{dim}]") for dim, n in enumerate(given.shape)]
                 known += [(n, f"{name}.stride({dim})") for dim, n in enumerate(given.layout)]
             elif given is not None:
                 known.insert(0, (given, name))

@@ -27,13 +27,14 @@ aten = torch.ops.aten
 
 _LIBRARY = frozenset(
     """mm addmm bmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _grouped_mm _scaled_grouped_mm
-    convolution convolution_backward _convolution""".split()  # noqa: SIM905
+    peeled_product convolution convolution_backward _convolution""".split()  # noqa: SIM905
 )
 
 
 def is_library(op: Any) -> bool:
     """Matrix products, convolutions and attention: their libraries beat anything that tfuse would generate."""
-    return isinstance(op, OpOverload) and op.namespace == "aten" and (name(op) in _LIBRARY or "_attention" in name(op))
+    own = isinstance(op, OpOverload) and op.namespace in ("aten", "tfuse")
+    return own and (name(op) in _LIBRARY or "_attention" in name(op))
 
 
 def name(op: Any) -> str:
