@@ -13,6 +13,7 @@ from selenium.webdriver.support.select import Select
 from perf import analysis, history, suites
 from perf.cli import main, parser
 from perf.dashboard import browser, page
+from perf.records import Planning
 
 MARKUP = "<b id=planted>x</b></script><a href='#'>&amp;"
 VIEWS = ["overview", "workloads", "history", "compare", "sweeps", "cost"]
@@ -39,7 +40,10 @@ def folder(tmp_path_factory):
                 results += [
                     result(f"s{n}", 90.0, backend, sweep=(MARKUP, "width", n), family="sweep") for n in (64, 127)
                 ]
-            results += [result("gpt2", 5e4, family="model")]
+            for backend, scale in (("tfuse", 1), ("inductor", 2)):
+                results += [result("gpt2", 5e4, backend, family="model", cold_compile_s=20.0 * scale)]
+                results += [result("tiny", 5.0, backend, family="host", host_us=21.0 * scale)]
+            results += [Planning("layers", 4, 2.0, 10**7, 9), Planning("layers", 40, 18.0, 7 * 10**7, 90)]
         write(folder, header(number, subject=MARKUP), results)
     write(folder, header(1, device="NVIDIA H200"), [result("stepped", 60.0)])
     (folder / "damaged.jsonl").write_text("{")
@@ -68,6 +72,12 @@ def visit(chromium, folder):
 
 def texts(element, selector):
     return [found.text for found in element.find_elements(By.CSS_SELECTOR, selector)]
+
+
+def test_the_overview_sets_models_host_time_and_planning_beside_their_yardsticks(visit):
+    text = visit().text
+    for expected in ("20.0 (0.50×)", "tiny 21.0 42.0", "18.0 (9.00×)", "70 (7.00×)"):  # noqa: RUF001
+        assert expected in text
 
 
 def settle(chromium):

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from perf_support import header, result, write
@@ -7,7 +8,9 @@ from perf_support import header, result, write
 from perf import commits, history
 from perf.cli import main
 from perf.errors import UsageError
+from perf.measure import planning
 from perf.records import FORMAT
+from perf.suites.planning import distinct
 
 
 def test_a_result_comes_back_as_it_was_written(tmp_path):
@@ -121,3 +124,14 @@ def test_add_asks_git_for_the_date_and_overwrites_no_results(tmp_path, monkeypat
     assert main(command) == 2
     assert "holds other results" in capsys.readouterr().err
     assert history.load([tmp_path / "home"]).runs == [run]
+
+
+def test_planning_is_measured_and_kept_apart_from_the_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(planning.GRAPHS, ("few", 6), partial(distinct, 6))
+    monkeypatch.setattr(planning, "measurements", lambda jobs: [planning.measure(("few", 6))])
+    assert main(["planning", "--out", str(tmp_path), "--commit", "abcdef0"]) == 0
+    found = history.load([tmp_path])
+    [[measured]] = [run.plannings for run in found.planned]
+    assert (found.runs, found.problems, measured.size) == ([], [], 6)
+    assert measured.launches > 0
+    assert "few" in capsys.readouterr().out

@@ -93,15 +93,8 @@ class _Rewriter:
             return None
         if bias and hint_of(_fake(bias[0]).size(0)) != hint_of(sizes["n"]):
             return None
-        linear = (
-            result.dim() == 2 and not (m or k or node.kwargs) and hint_of(left.stride(1)) == hint_of(right.stride(0))
-        )
-        if (
-            linear
-            and hint_of(left.stride(1)) == 1
-            and _is_returned(node)
-            and min(map(likely, result.shape)) >= LEAST_PEELED
-        ):
+        is_linear = result.dim() == 2 and contiguous == {"k", "n"} and hint_of(right.stride(0)) == 1 and not node.kwargs
+        if is_linear and not k and _is_returned(node) and min(map(likely, result.shape)) >= LEAST_PEELED:
             return self.call(torch.ops.tfuse.peeled_product.default, a, b, *bias or [None])
         operands = [*(self.padded(x, (0, n)) for x in bias), self.padded(a, (0, k, 0, m)), self.padded(b, (0, n, 0, k))]
         whole = self.call(node.target, *operands, **node.kwargs)
