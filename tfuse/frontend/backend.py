@@ -94,7 +94,7 @@ def compile_module(
         return _Pass(plan, capture, options.cpu is None and plan.device.type == "cpu" and plan.launches > 0)
 
     rewrite = partial(rewrite_around_calls, options=options)
-    with above_autograd(options), _without_collections():
+    with above_autograd(options), _with_rare_collections():
         compiled, passes = torch_aot.compile_with_autograd(
             module, inputs, compiler, _decompositions(options), rewrite, choose_saved, _cache_key(module, options)
         )
@@ -104,15 +104,14 @@ def compile_module(
 
 
 @contextmanager
-def _without_collections() -> Iterator[None]:
-    """Tracing and planning make millions of objects and little garbage, and each collection would walk them all."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def _with_rare_collections() -> Iterator[None]:
+    """Tracing and planning make millions of objects, and each full collection of garbage walks them all."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], 100_000), *usual[1:])
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.set_threshold(*usual)
 
 
 def _decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
