@@ -3,13 +3,16 @@
 from tfuse.errors import (
     ArgumentError,
     Error,
+    ExportError,
     IndexRangeError,
     InternalError,
+    MismatchError,
     OptionError,
     ScheduleError,
     ShapeError,
     TraceError,
 )
+from tfuse.frontend.check import check
 from tfuse.frontend.custom_ops import cut
 from tfuse.frontend.declared import Input
 from tfuse.frontend.explain import explain
@@ -22,9 +25,11 @@ from tfuse.sched.schedule import Schedule
 __all__ = [
     "ArgumentError",
     "Error",
+    "ExportError",
     "IndexRangeError",
     "Input",
     "InternalError",
+    "MismatchError",
     "OptionError",
     "Plan",
     "Recipe",
@@ -33,6 +38,7 @@ __all__ = [
     "Segment",
     "ShapeError",
     "TraceError",
+    "check",
     "cut",
     "explain",
     "fuse",

@@ -29,5 +29,13 @@ class IndexRangeError(Error, IndexError, RuntimeError):
     """An index tensor holds a value outside its dimension. Eager raises either of the two built-in types."""
 
 
+class ExportError(Error, ValueError):
+    """A plan cannot be written as a file that stands alone. The message says what is in the way."""
+
+
+class MismatchError(Error, AssertionError):
+    """`tfuse.check` found a result or a gradient that does not match eager."""
+
+
 class InternalError(Error):
     """A fault in tfuse itself. The message names a script that reproduces it."""

@@ -87,6 +87,8 @@ def compile_module(
             raise failures[-1] from error
         if will_run:
             plan._start_compiling()
+        else:
+            plan._aten = graph
         capture, forward = None, earlier[0].capture if earlier else None
         if options.cudagraphs and plan.device.type == "cuda" and (forward or not earlier):
             fixed = [*static, *torch_aot.static_inputs()]

@@ -6,7 +6,8 @@ import functools
 import logging
 import threading
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, overload
 
 import torch
@@ -17,6 +18,7 @@ from tfuse.errors import ArgumentError, InternalError, ScheduleError
 from tfuse.frontend import torch_cudagraphs, torch_private
 from tfuse.frontend.arguments import Call, check_no_overlap
 from tfuse.frontend.declared import Declaration, Input
+from tfuse.frontend.export import exporter
 from tfuse.frontend.numbers import Tape
 from tfuse.frontend.options import Options
 from tfuse.frontend.shortcuts import MISS, Shortcut, exact_key, shortcut
@@ -97,6 +99,10 @@ class Fused:
         self._last = Shortcut(fn)
         self._has_evicted = False
 
+    def _with(self, options: Mapping[str, Any]) -> Fused:
+        changed = replace(self._options, **options)
+        return self if changed == self._options else Fused(self._fn, self._inputs, changed, self._static)
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
@@ -153,18 +159,22 @@ class Fused:
         if self._declared is not None and not args and not kwargs:
             call = Call(self._fn, tuple(self._declared.examples()), {})
             with _tracing:
-                return self._declared.trace(call, self._options)[0]
+                found = self._declared.trace(call, self._options)[0]
+            exporter(found, call)
+            return found
         call = Call(self._fn, args, kwargs)
-        return self._trace_for(call)[0]
+        found, operands = self._trace_for(call)
+        exporter(found, call).include(found.sizes(call.tensors, operands))
+        return found
 
     def _trace_for(self, call: Call) -> tuple[Trace, tuple[Any, ...]]:
         """The trace, and its operands."""
         call.validate()
         sizes = self._declared.check(call) if self._declared else {}
         keys = tuple(tensor_key(t, self._static or n >= call.argument_count) for n, t in enumerate(call.tensors))
-        key = call.structure, keys, global_state()
+        key = call.structure, tuple(own._replace(is_leaf=True) for own in keys), global_state()
         for found in self._by_key.get(key, ()):
-            if (operands := found.admit(call.tensors, call.numbers)) is not None and found.is_current():
+            if (operands := found.admit(call.tensors, call.numbers)) is not None and found.suits(call):
                 for relation in found.relations:
                     relation.check(sizes)
                 self._traces[found] = self._traces.pop(found, key)
@@ -175,6 +185,7 @@ class Fused:
                 relation.check(sizes)
             found = self._trace(call, keys, len(self._by_key.get(key, ())) >= MAX_PINNED_TRACES and not self._declared)
             found.relations = relations
+            exporter(found, call)
             self._keep(found, key)
         operands = found.admit(call.tensors, call.numbers)
         assert operands is not None

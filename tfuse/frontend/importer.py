@@ -78,6 +78,8 @@ class _Importer(Calls):
                 values[node] = fake  # Arithmetic on sizes is in their expressions.
             else:
                 values[node] = self.operation(node.target, args, kwargs, fake)
+            if isinstance(values.get(node), Traced):  # By this `tfuse.check` finds eager's value for a buffer.
+                node.meta["tfuse_serial"] = values[node].node.serial
         return in_place(Graph(inputs, outputs, self.effects, self.defined, self.hints, inputs_may_move))
 
     @cached_property

@@ -57,11 +57,9 @@ class Tape:
     def arguments(self) -> list[Any]:
         return [number.value if number.name in self.pinned else number for number in self.given]
 
-    def source(self, refusal: str) -> list[str]:
-        return [
-            f"{made.name} = {text}" if made is not None else f"if not ({text}): {refusal}"
-            for text, made in self.steps.items()
-        ]
+    def source(self, requiring: Callable[[str], str]) -> list[str]:
+        """`requiring` gives the statement that gives up unless a condition holds."""
+        return [requiring(text) if made is None else f"{made.name} = {text}" for text, made in self.steps.items()]
 
     def compute(self, text: str, value: Any) -> Any:
         if type(value) not in _KINDS:
@@ -106,8 +104,9 @@ class Tape:
             if self.closed:  # Only backward uses it.
                 self.stale = True
                 return value
-            limits = f"2 <= {name} < 2**31" if self._is_size(number) else f"abs({name}) < 2**63"
-            self.steps[f"type({name}) is {type(value).__name__}" + f" and {limits}" * (type(value) is int)] = None
+            self.steps[f"type({name}) is {type(value).__name__}"] = None
+            if type(value) is int:
+                self.steps[f"2 <= {name} < 2**31" if self._is_size(number) else f"abs({name}) < 2**63"] = None
             self.symbols[name] = (self.shapes.size if self._is_size(number) else self.shapes.number)(name, value)
         return self.symbols[name]
 

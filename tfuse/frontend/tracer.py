@@ -7,6 +7,7 @@ import operator
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -30,12 +31,16 @@ from tfuse.triton_gen.host import bind_symbols
 from tfuse.triton_gen.torch_sympy import python
 
 
+_RESULTS = (torch.Tensor, *SYMBOLIC, int, float, complex, str, bytes, Enum, torch.dtype, torch.device, type(None))
+
+
 class Layout(NamedTuple):
     """Of a tensor that a trace takes."""
 
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
+    is_leaf: bool
     shape: Shape
     strides: Shape
 
@@ -57,7 +62,10 @@ class Trace:
     mutated: list[int]
     relations: Sequence[Any] = field(default_factory=list)  # between declared sizes
 
-    def is_current(self) -> bool:
+    def suits(self, call: Call) -> bool:
+        """Whether what it captures is as it was, and each tensor that it updates is a leaf only if it was one."""
+        if any(call.tensors[n].is_leaf != self.layouts[n].is_leaf for n in self.mutated if n < len(self.layouts)):
+            return False
         return self.captured_keys == [tensor_key(t, static=True) for t in self.captured] and self.called.is_current()
 
     def reads(self, names: Sequence[str], symbols: set[sympy.Symbol]) -> list[str]:
@@ -67,14 +75,26 @@ class Trace:
         known += [(n, f"{name}.stride({dim})") for name, own in named for dim, n in enumerate(own.strides)]
         return bind_symbols(known, {symbol for symbol in symbols if symbol.name not in self.tape.operands})
 
+    @property
+    def symbols(self) -> set[sympy.Symbol]:
+        return symbols_in([(layout.shape, layout.strides) for layout in self.layouts])
+
+    def sizes(self, tensors: Sequence[torch.Tensor], operands: Sequence[Any]) -> dict[str, int]:
+        """The value of each integer symbol in a call."""
+        found = {name: value for name, value in zip(self.tape.operands, operands, strict=True) if type(value) is int}
+        names = [f"tensors[{n}]" for n in range(len(self.layouts))]
+        exec("\n".join(self.reads(names, self.symbols)), {"tensors": tensors}, found)
+        return found
+
     @cached_property
     def admit(self) -> Callable[[Sequence[torch.Tensor], Sequence[float]], tuple[Any, ...] | None]:
         """From a call's tensors and numbers to its operands, or to None if it breaks what the trace assumed."""
+        requiring = "if not ({}): return None".format
         body = [
             *(f"{number.name} = numbers[{n}]" for n, number in enumerate(self.tape.given)),
             *self.reads([f"tensors[{n}]" for n in range(len(self.layouts))], symbols_in(self.guards)),
-            *self.tape.source("return None"),
-            *(f"if not ({python(guard)}): return None" for guard in self.guards),
+            *self.tape.source(requiring),
+            *(requiring(python(guard)) for guard in self.guards),
             f"return ({''.join(f'{name}, ' for name in self.tape.operands)})",
         ]
         namespace: dict[str, Any] = {}
@@ -110,9 +130,9 @@ def trace(call: Call, fakes: Sequence[torch.Tensor], tape: Tape, options: Option
     If `ops` is given and that run has others, the function has told the stand-ins from numbers, as `type` can.
     """
     shapes, watcher, called = tape.shapes, _Watcher(tape), []
+    extents = ([tuple(map(shapes.expression, own)) for own in (x.shape, x.stride())] for x in fakes)
     layouts = [
-        Layout(x.dtype, x.device, x.requires_grad, *(tuple(map(shapes.expression, n)) for n in (x.shape, x.stride())))
-        for x in fakes
+        Layout(x.dtype, x.device, x.requires_grad, x.is_leaf, *own) for x, own in zip(fakes, extents, strict=True)
     ]
 
     def function(*tensors: torch.Tensor) -> Any:
@@ -130,7 +150,7 @@ def trace(call: Call, fakes: Sequence[torch.Tensor], tape: Tape, options: Option
         if tape.stale:
             raise _Stale
         leaves, tree = pytree.tree_flatten(first)
-        _check_gradients_are_traced(leaves)
+        _check_results(leaves, call)
         computed = [n for n, leaf in enumerate(leaves) if isinstance(leaf, (torch.Tensor, *SYMBOLIC))]
         captured = [real for real, _ in watcher.stand_ins.values()]
         probes += [fake for _, fake in watcher.stand_ins.values()]
@@ -179,8 +199,14 @@ def _extent(size: Any, shapes: Shapes) -> Extent:
     return extent if bounds(extent)[0] >= 0 else sympy.Max(maximum(extent, 0), 0)
 
 
-def _check_gradients_are_traced(results: Sequence[Any]) -> None:
-    """`autograd.Function.apply` shows its arguments to no mode, so a captured one would lose its gradient."""
+def _check_results(results: Sequence[Any], call: Call) -> None:
+    for result in results:
+        if not isinstance(result, _RESULTS) and not any(result is given for given in call.leaves):
+            raise TraceError(
+                f"the function returns a {type(result).__name__}, which tracing cannot look into; return tensors "
+                "and constants in lists, tuples and dicts, or use torch.export.register_dataclass"
+            )
+    # `autograd.Function.apply` shows its arguments to no mode, so a captured one would lose its gradient.
     pending = [result.grad_fn for result in results if isinstance(result, torch.Tensor)]
     seen = set()
     while pending:
@@ -228,6 +254,7 @@ class _Watcher(TorchFunctionMode):
         try:
             with self:
                 result = function(*tensors)
+            result = pytree.tree_map_only(torch.Size, tuple, result)  # Its sizes are results too.
             self.note("return", result)
             return pytree.tree_map(lambda x: self.tape.operand(x) if isinstance(x, Number) else self.swap(x), result)
         except torch_private.DATA_DEPENDENT as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
+from tfuse.errors import ExportError
 from tfuse.graph.extents import DEFAULT_HINT
 from tfuse.graph.invariance import invariant
 from tfuse.graph.naming import value_names
@@ -58,6 +60,9 @@ def note_use(plan: Plan) -> None:
 
 class Plan:
     """How tfuse runs one graph."""
+
+    _export: Callable[[str | os.PathLike[str]], None] | None = None  # `fuse` knows the function around the graph
+    _aten: torch.fx.GraphModule | None = None  # what a fused function's graph was imported from
 
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self._graph, self._settings = simplify(invariant(graph) if settings.batch_invariant else graph), settings
@@ -120,6 +125,14 @@ class Plan:
         """Its cuts and schedules, as Python for the `recipe` option."""
         return recipe_text(self._steps, self._steering.directions.names, self._settings.backward)
 
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write a Python file that runs the fused function, backward too, and needs only torch and Triton."""
+        if self._export is None:
+            raise ExportError(
+                "only a fused function's plan can be exported: use tfuse.fuse(fn).plan(*args).export(path)"
+            )
+        self._export(path)
+
     def __repr__(self) -> str:
         return f"<Plan for {self.device}: {len(self._cut)} segments, {self.launches} launches>"
 
@@ -176,13 +189,15 @@ class Plan:
     def _variant(self, number: int, key: Classes, arguments: Sequence[Any]) -> Callable[..., Any]:
         """The launcher of a symbolic step for the classes in `key`, whose first call has these arguments."""
         step = self._symbolic[number]
-        price = Pricer(self._price.device, dict(zip(launcher.key_symbols(step), key, strict=True)))
         sizes = dict(zip(launcher.symbols(step), arguments[len(launcher.parameters(step)) :], strict=True))
+        function: Callable[..., Any] = self._load(launcher.module([self._launcher("run", step, key, sizes)]))["run"]
+        return function
+
+    def _launcher(self, name: str, step: Step, key: Classes, sizes: Sizes) -> launcher.Launcher:
+        price = Pricer(self._price.device, dict(zip(launcher.key_symbols(step), key, strict=True)))
         steer = self._steering.lenient(price, sizes, partial(self._segment, price, sizes))
         steps = variant_steps(self._graph, step, price, self._steering.directions, steer)
-        made = launcher.launcher("run", step, steps, price.variant, self._settings.contract)
-        function: Callable[..., Any] = self._load(launcher.module([made]))["run"]
-        return function
+        return launcher.launcher(name, step, steps, price.variant, self._settings.contract)
 
 
 def _unscheduled(step: Step) -> Step:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -10,7 +10,9 @@ from typing import Literal
 import sympy
 
 from tfuse.graph.extents import hint, hinting, product
+from tfuse.graph.node import Node
 from tfuse.graph.variants import Variant
+from tfuse.runtime import tuning
 from tfuse.runtime.support import execute
 from tfuse.runtime.triton_compiler import KernelReport, capability
 from tfuse.sched import values
@@ -19,12 +21,15 @@ from tfuse.sched.device import Device
 from tfuse.sched.domain import Domain
 from tfuse.sched.schedule import Schedule
 from tfuse.sched.search import Stage
-from tfuse.segment.pricing import Part, bytes_moved, launches, predicted_seconds
+from tfuse.sched.values import Buffer
+from tfuse.segment.pricing import Part, Slice, bytes_moved, launches, predicted_seconds
 from tfuse.segment.steps import Step
 from tfuse.triton_gen import launcher
 from tfuse.triton_gen.host import source_lines
+from tfuse.triton_gen.kernel import Kernel, kernel
 
 Kind = Literal["pointwise", "reduction", "normalization", "scan", "no_op", "library", "fallback"]
+_UNITS = (1e9, "GB"), (1e6, "MB"), (1e3, "kB")
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class Segment:
     ) -> None:
         self._step, self._device, self._variant, self._call_text = step, device, variant, call_text
         self._hints, self._contract = variant.hints(sizes), contract
+        self._sized = set(sizes)
 
     @cached_property
     def _parts(self) -> list[Part]:
@@ -70,7 +76,7 @@ class Segment:
         if self._step.call is not None:
             kind: Kind = self._step.call.attr.kind
             return kind
-        kinds = {_kind(schedule._domain) for schedule in self.schedules}
+        kinds = set(map(_kind, self._domains))
         order: tuple[Kind, ...] = ("scan", "normalization", "reduction", "pointwise")
         return next((kind for kind in order if kind in kinds), "no_op")
 
@@ -105,9 +111,7 @@ class Segment:
         """Predicted traffic to and from DRAM. For a call, the size of its operands and results."""
         if self._step.call is None or self.kind == "no_op":
             return round(bytes_moved(self._parts))
-        tensors = {*self._step.call.args, *self._step.roots}
-        with hinting(self._hints):
-            return sum(hint(self._variant(product(node.shape))) * node.dtype.itemsize for node in tensors)
+        return self._size(self._step.call.args, self._step.roots)
 
     @property
     def predicted_seconds(self) -> float:
@@ -143,10 +147,66 @@ class Segment:
         return f"<Segment {self.kind}: {', '.join(self.ops)}>"
 
     def __str__(self) -> str:
-        figures = f" ({self.bytes / 1e6:.3g} MB, {self.predicted_seconds * 1e6:.1f} us)" * bool(self.launches)
-        schedules = list(dict.fromkeys(map(repr, self.schedules)))
-        lines = [f"{self.kind}: {', '.join(self.ops)}{figures}", *source_lines(self._step), self.reason, *schedules]
-        return "\n    ".join(lines)
+        return self._described()
+
+    def _described(self, measured: float | None = None) -> str:
+        figures, schedules = self._figures(measured), dict.fromkeys(map(repr, self.schedules))
+        heading = f"{self.kind}: {', '.join(self.ops)}" + f" ({figures})" * bool(figures)
+        return "\n    ".join([heading, *source_lines(self._step), self.reason, *schedules])
+
+    def _figures(self, measured: float | None) -> str:
+        if self.kind == "no_op":
+            return ""
+        size = next((f"{self.bytes / n:.3g} {unit}" for n, unit in _UNITS if self.bytes >= n), f"{self.bytes} B")
+        if self._step.call:
+            return f"{size}, at least {microseconds(self.predicted_seconds)}"
+        # Traffic beyond the operands' size is the schedule's own doing, and so does not count as work.
+        operands = self._size({node for part in self._step.parts for node in part.fragment.buffers}, self._step.roots)
+        floor = min(self.bytes, operands) / self._device.bandwidth
+        times = {"predicted": self.predicted_seconds, "measured": measured}
+        shares = (f"{how} {microseconds(t)}, {floor / t:.0%} of the roofline" for how, t in times.items() if t)
+        return "; ".join([size, *shares])
+
+    def _size(self, tensors: Iterable[Node], results: Iterable[Node] = ()) -> int:
+        with hinting(self._hints):
+            nodes = {*tensors, *results}
+            return sum(hint(self._variant(product(node.shape))) * node.buffer_dtype.itemsize for node in nodes)
+
+    def _measure(self) -> float | None:
+        """None unless kernels run on a GPU, and the traced call gives every size, so that no address strays."""
+        gpu, parts = self._step.roots[0].device if self._step.roots else None, self._step.parts
+        if not self.launches or gpu is None or gpu.type != "cuda":
+            return None
+        if any(not part.fragment.size_symbols <= self._sized for part in parts):
+            return None
+        with hinting(self._hints):
+            return tuning.seconds([self._apart()], max(self._domains, key=_checks), gpu)[0]
+
+    @property
+    def _domains(self) -> list[Domain]:
+        return [schedule._domain for schedule in self.schedules]
+
+    def _apart(self) -> list[Kernel]:
+        """Its kernels, with the buffers that made-up tensors must stand for."""
+        kernels = []
+        for launch in launches(self._step.parts):
+
+            def tensor(n: int, buffer: Buffer, launch: list[Slice] = launch) -> Buffer:
+                part, chain, _ = launch[n]
+                if isinstance(buffer.slot, str):
+                    return buffer._replace(slot=f"{part} {chain} {buffer.slot}")
+                return buffer._replace(slot=id(self._step.parts[part].fragment.buffers[buffer.slot]))
+
+            kernels.append(kernel([piece.stage for piece in launch], "measured", tensor, self._contract))
+        return kernels
+
+
+def microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us"
+
+
+def _checks(domain: Domain) -> int:
+    return sum(value.op == "checked" for value in domain.values)
 
 
 def _kind(domain: Domain) -> Kind:

@@ -1,0 +1,111 @@
+import ast
+import json
+import os
+import re
+import subprocess
+import sys
+
+import exported_cases as cases
+import pytest
+import torch
+from harness import DEVICE, meta, param, rand
+from triton.backends.compiler import GPUTarget
+
+import tfuse
+from tfuse import Input
+from tfuse.runtime.launchable import Launchable
+
+
+def all_lanes(segment):
+    return segment.schedule.reset().parallelize("i", "grid").parallelize("j", "lane")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exported")
+    norm = tfuse.fuse(cases.norm)
+    norm.plan(param(5, 24), param(24), 1.5)
+    plans = {
+        "norm": norm.plan(param(3, 16), param(16), 0.5),
+        "nested": tfuse.fuse(cases.nested).plan([rand(3, 4), rand(2, 4)], {"total": rand(4)}, mode="a"),
+        "fused": tfuse.fuse(cases.layers()).plan(rand(6, 4)),
+        "shifted": tfuse.fuse(cases.shifted, inputs=[Input(("m", "n")), Input(("k", "n"))]).plan(),
+        "rows": tfuse.fuse(cases.rows, schedule=all_lanes).plan(rand(3, 8)),
+    }
+    for name, plan in plans.items():
+        plan.export(folder / f"{name}.py")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def failures(folder):
+    environment = os.environ | {"TRITON_INTERPRET": str(int(DEVICE == "cpu"))}
+    done = subprocess.run([sys.executable, cases.__file__, folder], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_the_files_run_without_tfuse(folder, failures):
+    assert failures.keys() == cases.RUNS.keys()
+    if any(failures.values()):
+        pytest.fail("\n".join(filter(None, failures.values())), pytrace=False)
+    nodes = [node for path in folder.glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    roots = {(getattr(node, "module", None) or node.names[0].name).split(".")[0] for node in imports}
+    assert roots == {"__future__", "math", "operator", "torch", "triton", "numpy"}  # The last is the interpreter's.
+    # Each size that was planned has kernels of its own.
+    assert re.search(r"17 <= size_\w+ <= 32.*\n.*_v0.*\n.*size_\w+ == 16", (folder / "norm.py").read_text())
+
+
+def test_an_exported_kernel_compiles_to_the_same_binary(tmp_path):
+    plan = tfuse.fuse(lambda x, s: (x * s).softmax(1), eager_rounding=True).plan(meta(4096, 1024), 0.5)
+    plan.export(tmp_path / "softmax.py")
+    exported = cases.load(tmp_path / "softmax.py")
+    ((name, ours),) = [(name, value) for name, value in plan._namespace.items() if isinstance(value, Launchable)]
+    theirs = getattr(exported, name).__self__.compile([True, True], GPUTarget("cuda", 90, 32))
+
+    ours = ours.compile(90)
+    assert cases.instructions(theirs) == cases.instructions(ours)
+    assert (theirs.metadata.enable_fp_fusion, theirs.metadata.maxnreg) == (False, ours.metadata.maxnreg)
+
+
+@torch.library.custom_op("tfuse_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+doubled.register_fake(torch.empty_like)
+WEIGHT = rand(3)
+
+REFUSALS = {
+    "captures a tensor of shape \\(3,\\)": lambda: tfuse.fuse(lambda x: x * WEIGHT).plan(rand(3)),
+    "a result that is a view": lambda: tfuse.fuse(lambda x: (x.sin(), x[1:])).plan(param(3)),
+    "an update of an argument": lambda: tfuse.fuse(lambda x: x.mul_(2).sum()).plan(param(3) * 2),
+    "doubled is not an op of PyTorch itself.*\n.*test_export.py": lambda: tfuse.fuse(lambda x: doubled(x)).plan(
+        rand(3)
+    ),
+    "f is a builtin_function_or_method, but": lambda: tfuse.fuse(lambda x, f: f(x)).plan(rand(3), abs),
+    "a result is a complex": lambda: tfuse.fuse(lambda x: (-x, 1j)).plan(rand(3)),
+    "the keyword 'a b' cannot be": lambda: tfuse.fuse(lambda **more: -more["a b"]).plan(**{"a b": rand(3)}),
+    "a large constant tensor": lambda: tfuse.fuse(lambda x: x + torch.tensor([1.0] * 5000, device=DEVICE)).plan(
+        rand(1)
+    ),
+    "only a fused function's plan": lambda: tfuse.explain(lambda x: x + 1, rand(3)).plans[0],
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS, ids=lambda message: message[:24])
+def test_what_cannot_be_exported_leaves_the_file_as_it_was(message, tmp_path):
+    path = tmp_path / "folder" / "kept.py"
+    path.parent.mkdir()
+    path.write_text("kept")
+    with pytest.raises(tfuse.ExportError, match=message):
+        REFUSALS[message]().export(path)
+    assert (list(path.parent.iterdir()), path.read_text()) == ([path], "kept")
+
+
+def test_a_path_that_cannot_be_written(tmp_path):
+    plan = tfuse.fuse(torch.neg).plan(rand(3))
+    for path in (tmp_path, tmp_path / "missing" / "kernel.py", None):
+        with pytest.raises(tfuse.ExportError, match="give the path of a file in a folder that exists"):
+            plan.export(path)

@@ -1,0 +1,159 @@
+"""The part of an exported file that plans make: host programs, launchers, kernels, and the runtime that they need."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import re
+import warnings
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from tfuse.errors import ExportError
+from tfuse.graph.extents import symbols_in
+from tfuse.runtime import overlap, support, triton_standalone
+from tfuse.runtime.plan import Classes, Plan
+from tfuse.runtime.steering import Sizes
+from tfuse.segment.steps import Step
+from tfuse.triton_gen import launcher, prelude
+from tfuse.triton_gen.host import Host, source_lines
+
+HEADER = """\
+from __future__ import annotations
+
+import math
+import operator
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+"""
+LARGEST_SIZE = 2**31 - 1
+MAX_CONSTANT_ELEMENTS = 4096
+
+
+class Programs:
+    """Host programs that have a kernel for each of `calls`, and a general one for any other size."""
+
+    def __init__(self, calls: Sequence[Mapping[str, int]]) -> None:
+        self._calls = calls
+        self._texts: list[str] = []
+        self._launchers: list[launcher.Launcher] = []
+        self._names: dict[Hashable, str] = {}
+
+    def add(self, name: str, plan: Plan) -> None:
+        """`name(args)` will run the plan."""
+        for step in plan._steps:
+            if step.call and not _is_torchs_own(step.call.attr.target):
+                where = "".join(f"\n  {line}" for line in source_lines(step)[:1])
+                raise ExportError(
+                    f"{step.call.origin.op} is not an op of PyTorch itself, so a file cannot hold it{where}"
+                )
+        position = len(self._texts)
+        host = Host(plan._graph, plan._steps, partial(self._function, plan))
+        text = host.source.replace("def call(", f"def {name}(", 1).replace(f"torch.device('{plan.device}')", "DEVICE")
+        # Comments quote the user's lines, which may look like anything.
+        text = re.sub(
+            r"#.*|constants\[(\d+)\]", lambda m: _constant(host.constants[int(m[1])], plan) if m[1] else m[0], text
+        )
+        self._texts.insert(position, text)
+
+    def _function(self, plan: Plan, step: Step) -> str:
+        key = plan, launcher.structure(step)
+        if key in self._names:
+            return self._names[key]
+        name = self._names[key] = f"run_{launcher.label(step)}_{len(self._names)}"
+        symbols = launcher.key_symbols(step)
+        variant = plan._price.variant_for(symbols)
+        traced = launcher.launcher(f"{name}_v0" if symbols else name, step, [step], variant, plan._settings.contract)
+        self._launchers.append(traced)
+        if not symbols:
+            return name
+        made = {tuple(plan._price.classes[s] for s in symbols): traced}
+        for classes, sizes in self._variants(plan, step):
+            if classes not in made:
+                with warnings.catch_warnings():
+                    if not sizes:  # A schedule of the user's need not suit sizes that were never asked for.
+                        warnings.simplefilter("ignore")
+                    made[classes] = plan._launcher(f"{name}_v{len(made)}", step, classes, sizes)
+        self._launchers += list(made.values())[1:]
+        parameters = traced.source.partition("(")[2].partition(")")[0]
+        lines = [f"def {name}({parameters}):"]
+        for classes, own in made.items():
+            condition = " and ".join(_within(s.name, *limits) for s, limits in zip(symbols, classes, strict=True))
+            lines += [f"if {condition}:", f"    return {own.name}({parameters})"]
+        given = ", ".join(f"{s.name} = {{{s.name}}}" for s in symbols)
+        self._texts.append("\n    ".join([*lines, f'raise _unserved(f"other sizes than {given}")']) + "\n")
+        return name
+
+    def _variants(self, plan: Plan, step: Step) -> Iterator[tuple[Classes, Sizes]]:
+        """From the most special: each call's classes, those with any number of rows, and any sizes at all."""
+        symbols = launcher.key_symbols(step)
+        keys = [tuple(plan._price.classes[s] for s in symbols)]
+        for call in self._calls:
+            if all(s.name in call for s in symbols):
+                keys.append(tuple(plan._classify[s](call[s.name]) for s in symbols))
+                yield keys[-1], {s: call[s.name] for s in symbols}
+        # A size that a trace takes from its arguments is at least 2, unlike one that data gives.
+        widest = tuple((0 if s in plan._graph.defined else 2, LARGEST_SIZE, 1) for s in symbols)
+        buffers = (node for part in step.parts for node in part.fragment.buffers)
+        largest = max(buffers, key=lambda node: sum(n != 1 for n in node.shape))
+        outer = symbols_in([n for n, stride in zip(largest.shape, largest.layout, strict=True) if stride != 1])
+        counts_rows = [s in outer for s in symbols]
+        for key in keys:
+            yield tuple(wide if rows else own for rows, wide, own in zip(counts_rows, widest, key, strict=True)), {}
+        yield widest, {}
+
+    def parts(self, entry: str) -> list[str]:
+        """The rest of a file that starts with `entry`."""
+        launchers = [re.sub(r"(= empty\(.*), (?:None|\d+)\)", r"\1)", own.source) for own in self._launchers]
+        kernels = list(dict.fromkeys(made.source for own in self._launchers for made in own.kernels))
+        own = "\n".join([entry, *self._texts])
+        runtime = _definitions(triton_standalone)
+        runtime += [inspect.getsource(f) for f in (support.strided, support.conform) if f"{f.__name__}(" in own]
+        runtime += _definitions(overlap) * ("overlapping(" in entry)
+        early, late = runtime[:2], runtime[2:]  # Kernels are decorated as the file is read.
+        return [*self._texts, *launchers, *early, *prelude.definitions("\n".join(kernels)), *kernels, *late]
+
+
+def _within(name: str, low: int, high: int, divisor: int) -> str:
+    return (
+        f"{name} == {low}"
+        if low == high
+        else f"{low} <= {name} <= {high}" + f" and {name} % {divisor} == 0" * (divisor > 1)
+    )
+
+
+def _is_identity(function: Any) -> bool:
+    return getattr(function, "__qualname__", None) == "identity" and function.__module__.startswith("tfuse.")
+
+
+def _is_torchs_own(target: Any) -> bool:
+    is_op = hasattr(target, "overloadpacket") and target.namespace in ("aten", "prims")
+    return is_op or _is_identity(target.func if isinstance(target, partial) else target)
+
+
+def _constant(value: Any, plan: Plan) -> str:
+    """Python for what a host program cannot print itself."""
+    if _is_identity(value):
+        return ""  # The brackets of its call are left.
+    if isinstance(value, float | complex):
+        return f"{type(value).__name__}({str(value)!r})"
+    if isinstance(value, partial) and (tensor := value.args[0]).numel() <= MAX_CONSTANT_ELEMENTS:
+        values = re.sub(r"\b(inf|nan)\b", r"math.\1", repr(tensor.flatten().tolist()))
+        device = "DEVICE" if tensor.device == plan.device else repr(str(tensor.device))
+        return f"(lambda: torch.tensor({values}, dtype={tensor.dtype}, device={device}).view({tuple(tensor.shape)}))"
+    what = "a large constant tensor" if isinstance(value, partial) else f"a {type(value).__name__}"
+    raise ExportError(
+        f"the function uses {what}, which a file cannot hold; compute without it, or pass a tensor instead"
+    )
+
+
+def _definitions(module: ModuleType) -> list[str]:
+    """The module's source, less its docstring and imports."""
+    lines = inspect.getsource(module).splitlines(keepends=True)
+    nodes = (n for n in ast.parse("".join(lines)).body if not isinstance(n, ast.Expr | ast.Import | ast.ImportFrom))
+    return ["".join(lines[node.lineno - 1 : node.end_lineno]) for node in nodes]
