@@ -1,6 +1,8 @@
 """Runs a function in eager, in float64 and under tfuse, on the GPU if there is one, and compares the three."""
 
 import dataclasses
+import os
+from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -10,6 +12,7 @@ from tfuse.runtime import ledger
 from tfuse.sched.device import H100
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ROOT = Path(__file__).parents[1]
 ULPS = 8
 # Small inputs take the looped and the split paths on a device with tiny tiles and free launches.
 TINY = dataclasses.replace(H100, processors=4, bandwidth=1e8, clock=1e5, launch_seconds=1e-8, max_tile=32)
@@ -117,6 +120,11 @@ def check_fused(fn, *calls, **options):
     assert not [op for plan in plans for op in plan.fallbacks]
     compile_for_the_gpu(plans)
     return plans
+
+
+def environment(package=ROOT):
+    """For a new process that imports tfuse from that folder, and the tests' own modules."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [package, ROOT / "tests", ROOT / "tests" / "fuzz"]))}
 
 
 def kernels(plan):

@@ -22,3 +22,22 @@ def test_two_merged_axes_of_one_element_keep_the_mask_of_either():
             return own.peel("j").merge("i", "j.edge").split("i*j.edge", 8).parallelize("i*j.edge.inner", "lane")
 
     check(lambda x, i, y: x.index_add_(0, i, y), rand(2, 13), ids(2, 1), rand(1, 13), schedule=schedule)
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_masked_logits_weigh_nothing(mask, dim, any_device):
+    def fn(x, y, both):
+        weights = x.softmax(dim)
+        return [(weights * u).sum(dim) for u in (y.log_softmax(dim), both.log_softmax(dim), both)]
+
+    x, y, both = (rand(100, 2) if dim == 0 else rand(2, 100) for _ in range(3))
+    for masked, count in ((x, 70), (both, 50)):
+        masked.narrow(dim, 0, count).fill_(mask)
+    y -= 3
+    both -= 3
+    check(fn, x, y, both)
+
+
+def test_a_scatter_into_an_expanded_tensor_keeps_its_order():
+    check(lambda x: x.expand(3, -1, -1).select_scatter(x * 2, 0, 1), rand(4, 5).t())

@@ -31,11 +31,14 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[
         calls += node in forward and _is_call(node)
         era[node] = calls
     distance: dict[Node, int] = {}
+    seen_by: dict[Node, list[Node]] = {}  # each node's users, through views
     for node in reversed(graph.nodes):
+        seen_by[node] = [r for user in node.users for r in (seen_by[user] if ops.is_view(user.target) else [user])]
         distance[node] = min((distance[user] + 1 for user in node.users), default=50) if node in forward else 0
     overwritten, rounded = overwritten_inputs(graph), _rounded_sums(graph)
 
     stored: dict[Node, bool] = {}
+    base: dict[Node, Node] = {}
     network: nx.DiGraph[Any] = nx.DiGraph()
     network.add_nodes_from(["source", "sink"])
     for node in graph.nodes:
@@ -47,7 +50,9 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[
             continue
         if node in backward:  # Backward returns it as it is, as it does a DTensor's mesh.
             network.add_edge((node, "out"), "sink")
-        readers = _readers(node)
+        readers = seen_by[node]
+        is_alias = ops.is_view(node.target) or node.target is operator.getitem
+        base[node] = base[node.all_input_nodes[0]] if is_alias else node
         in_memory = is_input or _is_call(node) or any(
             user.op == "output" or (user in forward and (_is_call(user) or era[user] != era[node])) for user in readers
         )  # fmt: skip
@@ -60,7 +65,7 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[
         # A view is in memory if what it views is.
         stored[node] = in_memory or (ops.is_view(node.target) and stored.get(node.all_input_nodes[0], True))
         size = _bytes(node) * (1 if stored[node] else 2) * (ROUNDING_PENALTY if node in rounded else 1)
-        size *= 1e6 if _base(node) in overwritten else 1 + DISTANCE_PENALTY * min(distance[node], 50)
+        size *= 1e6 if base[node] in overwritten else 1 + DISTANCE_PENALTY * min(distance[node], 50)
         if checkpointed or size == math.inf:
             network.add_edge((node, "in"), (node, "out"))
         else:
@@ -118,15 +123,6 @@ def _is_call(node: Node) -> bool:
     if node.op != "call_function" or isinstance(node.meta.get("val"), SYMBOLIC) or is_seed(node.target, node.args):
         return False
     return not (isinstance(node.target, OpOverload) and ops.is_known(node.target))
-
-
-def _base(node: Node) -> Node:
-    return _base(node.all_input_nodes[0]) if ops.is_view(node.target) or node.target is operator.getitem else node
-
-
-def _readers(node: Node) -> list[Node]:
-    """Its users, seen through views."""
-    return [r for user in node.users for r in (_readers(user) if ops.is_view(user.target) else [user])]
 
 
 def _bytes(node: Node) -> float:

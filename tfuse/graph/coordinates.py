@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
+from tfuse.errors import ScheduleError
 from tfuse.graph.extents import Extent, Shape, canonical, dense_strides, exact_quotient, floor_divide, known_le, product
 from tfuse.graph.index import ALWAYS, ZERO, Axis, Guards, Index, conjunction, guard
 from tfuse.graph.node import Node
@@ -11,6 +12,8 @@ from tfuse.graph.variants import Variant
 # A dimension cut into at most this many equal pieces computes them all and selects one. Unrolling the
 # piece then shares the work. With more pieces, guards keep the loads of the others from being issued.
 MAX_SHARED_PIECES = 4
+# Each reshape of a transposed tensor doubles its index. This allows six in a row, or two of rank 5.
+MAX_INTRICACY = 4096
 
 
 class Coordinate(NamedTuple):
@@ -111,6 +114,8 @@ def reshape(point: Point, shape: Shape, source: Shape, divide: Divide = Index.di
     for own, others in _matching_dims(shape, source):
         coordinates = tuple(point[dim] for dim in own)
         position = offset(coordinates, dense_strides(tuple(shape[dim] for dim in own)))
+        if position.intricacy > MAX_INTRICACY:
+            raise ScheduleError("its addresses would take too many divisions")
         guards = point_guards(coordinates)
         for dim in reversed(others[1:]):
             position, remainder = divide(position, source[dim])

@@ -95,6 +95,11 @@ class Index:
         return frozenset().union(*(leaf.value.axes if isinstance(leaf, Loaded) else [leaf] for leaf in self.leaves))
 
     @cached_property
+    def intricacy(self) -> int:
+        """Its number of terms, where those under a div or a mod count twice."""
+        return sum(1 + 2 * atom.operand.intricacy if isinstance(atom, Div | Mod) else 1 for atom in self.terms)
+
+    @cached_property
     def range(self) -> tuple[Extent, Extent] | None:
         """The least and the greatest value, unless the sign of a coefficient is unknown."""
         low = high = self.constant

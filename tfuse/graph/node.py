@@ -117,7 +117,7 @@ class Node:
             return self.args[0].args[int(self.attr.updates)]
         return self.args[0] if self.op in ("write", "scatter") else None
 
-    @property
+    @cached_property
     def contents(self) -> Node:
         """The node that last filled the memory of this node's buffer."""
         return self.args[0].args[0].contents if self.op == "result" and self.args[0].attr.aliases else self
@@ -210,6 +210,8 @@ class Graph:
                     pending.append(needed)
                 self.dag.add_edge(needed, node)
         self.nodes: list[Node] = list(nx.lexicographical_topological_sort(self.dag, key=lambda n: n.serial))
+        for node in self.nodes:  # In order, so that a long chain of views or updates needs no recursion.
+            node.storage  # noqa: B018
         self.position = {node: position for position, node in enumerate(self.nodes)}
 
     def rebuilt(self, make: Callable[[Node, tuple[Node, ...]], Node]) -> Graph:

@@ -97,7 +97,9 @@ class Ledger:
         first_read, last_read, written = account.history
         if verb == "loads":
             refuse(written[at] > 0, "this launch has overwritten")
-            first_read[at[first_read[at] == 0]] = last_read[at] = self._now
+            first_read[at[first_read[at] == 0]] = self._now
+            if not account.name.startswith(READ_ONLY):  # A spent buffer is reused only where one thread has an element.
+                last_read[at] = self._now
             return
         refuse((first_read[at] > 0) & (first_read[at] < self._program_start), "another program reads")
         refuse(last_read[at] == self._now, "other warps may still be reading, with no barrier between")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
+import itertools
 import linecache
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,11 +17,21 @@ from tfuse.runtime.torch_cuda import current_device, empty_on_current_device
 __all__ = ["conform", "empty", "execute", "launchable", "strided"]
 
 
+_serial = itertools.count()
+
+
+class _Listing:
+    """Keeps a module's text in `linecache`, where Triton and tracebacks look for it, while the module lives."""
+
+    def __init__(self, filename: str, source: str) -> None:
+        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+        weakref.finalize(self, linecache.cache.pop, filename, None)
+
+
 def execute(source: str, **names: Any) -> dict[str, Any]:
-    """Run a generated module. Its text goes to `linecache`, where Triton and tracebacks look for it."""
-    filename = f"<tfuse {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    namespace = {"__name__": "tfuse_generated", **names}
+    """Run a generated module."""
+    filename = f"<tfuse {next(_serial)}>"
+    namespace = {"__name__": "tfuse_generated", "__listing__": _Listing(filename, source), **names}
     exec(compile(source, filename, "exec"), namespace)
     return namespace
 

@@ -19,6 +19,7 @@ from tfuse.sched.values import Buffer
 
 # Pieces of a cat are stored apart only if each then fills whole 32-byte sectors.
 SECTOR_BYTES = 32
+MAX_VIEWS = 32  # that a cat is looked for behind
 
 
 class Output(NamedTuple):
@@ -87,10 +88,10 @@ class Fragment:
             pieces = self._pieces(whole, variant) if root.op not in ("write", "scatter") else None
             yield from (out for out in pieces or [whole] if 0 not in variant.shape(out.node.shape))
 
-    def _pieces(self, output: Output, variant: Variant) -> list[Output] | None:
+    def _pieces(self, output: Output, variant: Variant, depth: int = 0) -> list[Output] | None:
         """If the output is a cat behind copies and invertible views, one output for each piece."""
         root, node, place = output
-        if node not in self.body or (node is not root and node in self.roots):
+        if node not in self.body or (node is not root and node in self.roots) or depth > MAX_VIEWS:
             return None
         shape = variant.shape(node.shape)
 
@@ -98,12 +99,16 @@ class Fragment:
             return Output(root, source, lambda point, divide: place(move(point, divide), divide))
 
         if node.op == "map" and node.attr == "copy" and node.args[0].dtype == node.dtype:
-            return self._pieces(Output(root, node.args[0], place), variant)
+            return self._pieces(Output(root, node.args[0], place), variant, depth + 1)
         if node.op == "permute":
-            return self._pieces(through(node.args[0], lambda p, _: tuple(p[dim] for dim in node.attr)), variant)
+            return self._pieces(
+                through(node.args[0], lambda p, _: tuple(p[dim] for dim in node.attr)), variant, depth + 1
+            )
         if node.op == "reshape":
             inner = variant.shape(node.args[0].shape)
-            return self._pieces(through(node.args[0], lambda p, d: coordinates.reshape(p, inner, shape, d)), variant)
+            return self._pieces(
+                through(node.args[0], lambda p, d: coordinates.reshape(p, inner, shape, d)), variant, depth + 1
+            )
         if node.op != "cat":
             return None
         dim, pieces = node.attr, []
@@ -117,7 +122,7 @@ class Fragment:
         longest = max(hint(variant(piece.shape[dim])) for piece in node.args)
         if stride * longest * node.dtype.itemsize < SECTOR_BYTES:
             return None
-        return [small for piece in pieces for small in self._pieces(piece, variant) or [piece]]
+        return [small for piece in pieces for small in self._pieces(piece, variant, depth + 1) or [piece]]
 
 
 def window(scatter: Node) -> Node:

@@ -107,31 +107,51 @@ def _combine_exponentials(a: State, b: State) -> State:
     return shift, apply("add", _rescaled(a, shift), _rescaled(b, shift))
 
 
+def _highest(x: Value, reduce: Reduce) -> Value:
+    return apply("maximum", reduce("maximum", x), _lowest(x))
+
+
 def _reduce_exponentials(state: State, reduce: Reduce) -> State:
-    shift = apply("maximum", reduce("maximum", state[0]), _lowest(state[0]))
+    shift = _highest(state[0], reduce)
     return shift, reduce("add", _rescaled(state, shift))
 
 
-def _weighted(centred: bool) -> Monoid:
-    """The exponentials, and the sum of `exp(x - shift) * u`; if `centred`, of `exp(x - shift) * (u - shift)`."""
+def _weighted(centre: int | None) -> Monoid:
+    """The exponentials, and the sum of `exp(x - shift) * (u - c)`.
 
-    def rescaled(state: State, shift: Value) -> Value:
-        gap = apply("sub", state[0], shift)
-        total = state[2] if is_const(state[2], 0) else apply("mul", state[2], apply("fast_exp", gap))
-        return _plus(total, apply("mul", _rescaled(state, shift), gap)) if centred else total
+    `c` is 0, or component `centre` of the state: the shift, where `u` is `x`, or else a fourth, the maximum of `u`.
+    """
+
+    def rescaled(state: State, joined: State) -> Value:
+        total, scale = state[2], apply("fast_exp", apply("sub", state[0], joined[0]))
+        if centre != 0 and not is_const(state[1], 1):
+            # Elements that are masked with the lowest number may overflow a sum before they turn out to weigh nothing.
+            finite = apply("minimum", apply("maximum", total, _lowest(total)), const(-_lowest(total).arg, total.dtype))
+            total = apply("where", apply("eq", scale, const(0, scale.dtype)), finite, total)
+        total = total if is_const(total, 0) else apply("mul", total, scale)
+        if centre is None:
+            return total
+        return _plus(total, apply("mul", _rescaled(state, joined[0]), apply("sub", state[centre], joined[centre])))
 
     def lift(x: Value, u: Value) -> State:
-        return x, const(1, x.dtype), u if not centred else const(0, x.dtype) if u is x else apply("sub", u, x)
+        return x, const(1, x.dtype), u if centre is None else const(0, x.dtype), *[u] * (centre == 3)
 
     def combine(a: State, b: State) -> State:
-        shift, total = _combine_exponentials(a, b)
-        return shift, total, apply("add", rescaled(a, shift), rescaled(b, shift))
+        joined = (
+            *_combine_exponentials(a, b),
+            a[2],
+            *(apply("maximum", *pair) for pair in zip(a[3:], b[3:], strict=True)),
+        )
+        return *joined[:2], apply("add", rescaled(a, joined), rescaled(b, joined)), *joined[3:]
 
     def reduce(state: State, reduce: Reduce) -> State:
-        shift, total = _reduce_exponentials(state, reduce)
-        return shift, total, reduce("add", rescaled(state, shift))
+        joined = *_reduce_exponentials(state, reduce), state[2], *(_highest(u, reduce) for u in state[3:])
+        return *joined[:2], reduce("add", rescaled(state, joined)), *joined[3:]
 
-    return Monoid(lift, lambda like: (_lowest(like[0]), *[const(0, like[0].dtype)] * 2), combine, reduce)
+    def start(like: State) -> State:
+        return _lowest(like[0]), *[const(0, like[0].dtype)] * 2, *map(_lowest, like[3:])
+
+    return Monoid(lift, start, combine, reduce)
 
 
 MONOIDS = {
@@ -152,6 +172,7 @@ MONOIDS = {
         combine=_combine_exponentials,
         reduce=_reduce_exponentials,
     ),
-    "weighted": _weighted(centred=False),
-    "centred": _weighted(centred=True),
+    "weighted": _weighted(centre=None),
+    "centred": _weighted(centre=0),
+    "crossed": _weighted(centre=3),
 }

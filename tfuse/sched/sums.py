@@ -61,14 +61,9 @@ def _sum_of(term: _Term) -> Value:
     assert term.weight is not None
     if term.factor is None:
         return values.part(term.weight, 1)
-    name = "weighted" if term.centre is None else "centred"
+    name = "weighted" if term.centre is None else "centred" if term.centre is term.weight else "crossed"
     state = MONOIDS[name].lift(term.weight.sources[0], term.factor)
-    total = values.part(Value("fold", term.weight.dtype, name, state, over=term.weight.over), 2)
-    if term.centre in (None, term.weight):
-        return total
-    assert term.centre is not None
-    gap = apply("sub", values.part(term.weight, 0), values.part(term.centre, 0))
-    return apply("add", total, apply("mul", gap, values.part(term.weight, 1)))
+    return values.part(Value("fold", term.weight.dtype, name, state, over=term.weight.over), 2)
 
 
 def _multiplied_out(value: Value, over: frozenset[Axis], late: set[Value], depth: int) -> list[_Term] | None:

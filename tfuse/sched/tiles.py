@@ -170,7 +170,10 @@ class _Tiler:
             read = _position([Index.of(axis) for axis in (share, *free)], (share, *free))
             written = _position([*map(Index.of, grid), *(self.coordinates[axis] for axis in free)], (*grid, *free))
             over = self.parts(fold.axes) | frozenset(grid)
-            guards = self.mask(fold.axes) | self.first_program(over)
+            # A free axis may be merged with one that the fold does not vary along.
+            others = {root for leaf in self.leaves if leaf.roots & fold.axes for root in leaf.roots - fold.axes}
+            once = conjunction(guard(self.coordinates[root], "==", 0) for root in others)
+            guards = self.mask(fold.axes) | self.first_program(over) | once
             partials = []
             for component in self.states[fold]:
                 buffer = Buffer(next(names), component.dtype, product(axis.extent for axis in (share, *free)))

@@ -19,7 +19,7 @@ import networkx as nx
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import hint, product
-from tfuse.graph.node import Graph, Node
+from tfuse.graph.node import VIEWS, Graph, Node
 from tfuse.sched.fragment import Fragment, operands, target
 from tfuse.sched.profile import footprints
 from tfuse.segment.groups import Group, Partition, needs_of, outliving
@@ -40,6 +40,7 @@ LEAST_SAVING = 0.05
 MAX_FAN = 8
 # A move is not priced if the same work on the same large tensors has already priced this many times dearer.
 CLEAR_LOSS = 1.05
+SHORT_CHAIN = 8  # of views and copies; a longer one that is refused is cut in half
 SMALL = 0.1  # of the bytes that move in the time of a launch
 
 
@@ -89,6 +90,8 @@ class Search:
             self.partition.add(self._group(self.price(fragment)))
         except ScheduleError:
             inside = [node for node in fragment.body if node not in self.stored and not is_free(node)]
+            free = [node for node in fragment.body if node not in self.stored and node.op in (*VIEWS, "map")]
+            inside = inside or ([free[len(free) // 2]] if len(free) > SHORT_CHAIN else [])
             # Only a write can be refused on its own, when it reads its own target through views.
             inside = inside or [arg for root in roots for arg in operands(root) if arg not in self.stored]
             if not inside:

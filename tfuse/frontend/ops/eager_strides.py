@@ -19,7 +19,7 @@ def laid_out_like(like: Tensor, value: Tensor, **kwargs: Any) -> Tensor:
 def _without_overlap(op: Any, base: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Eager gives these ops fresh memory when their base is expanded. Tracing alone would keep the overlap."""
     overlaps = any(hint_of(stride) == 0 for stride in base.stride()) and not base.is_contiguous()
-    return op(base.contiguous(), *args, **kwargs) if overlaps else NotImplemented
+    return op(base.clone(), *args, **kwargs) if overlaps else NotImplemented
 
 
 def _elementwise(op: Any, a: Tensor, b: Any) -> Any:

@@ -1,0 +1,195 @@
+"""A case: a random program, and one of the many ways to compile it. All must give eager's numbers."""
+
+import dataclasses
+import random
+import re
+from collections import OrderedDict
+from contextlib import contextmanager, nullcontext, suppress
+from functools import reduce
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+from fuzz_programs import Program, gradients, is_fit, random_program
+from harness import TINY, compile_for_the_gpu, significant_strides
+
+import tfuse
+from tfuse.frontend.backend import compile_module
+from tfuse.frontend.options import Options
+from tfuse.frontend.torch_private import Shapes
+from tfuse.graph.extents import hint
+from tfuse.runtime import ledger, torch_cuda
+from tfuse.sched.cost import Cost
+from tfuse.sched.device import H100
+from tfuse.sched.nest import lower
+from tfuse.sched.schedule import Schedule
+from tfuse.sched.search import Stage, best_stages
+from tfuse.segment import merging, pricing
+from tfuse.segment.merging import Search
+
+# What fuses, and what loops or splits, follows from the device.
+DEVICES = {"h100": H100, "tiny": TINY, "greedy": dataclasses.replace(H100, launch_seconds=1.0, max_tile=32)}
+MOST_STEPS = 16  # programs times iterations of a random schedule; the interpreter takes a millisecond for each
+
+
+class Case(NamedTuple):
+    program: Program
+    entry: str = "static"  # or "fuse", whose sizes are symbolic, or "compile", which goes through Dynamo
+    device: str = "h100"
+    schedules: int | None = None  # the seed of random ones
+    cuts: int | None = None  # likewise
+    options: tuple = ()
+
+
+def random_case(rng):
+    entry = rng.choices(["static", "fuse", "compile"], [89, 10, 1])[0]
+    program = random_program(rng, calls=1 if entry == "static" else 3, grad=rng.random() < 0.2)
+    seed = rng.randrange(1000)
+    schedules, cuts = rng.choices([(None, None), (seed, None), (seed, seed)], [25, 5, 70])[0]
+    options = rng.choices([(), ("batch_invariant",), ("eager_rounding",)], [18, 1, 1])[0]
+    return Case(program, entry, rng.choice(list(DEVICES)), schedules, cuts, options)
+
+
+def random_schedule(rng, schedule):
+    if schedule.axes and rng.random() < 0.6:
+        with suppress(tfuse.ScheduleError):
+            schedule = schedule.peel(rng.choice(list(schedule.axes)))
+    for _ in range(rng.randint(0, 3)):
+        names = list(schedule.axes)
+        if len(names) > 1 and rng.random() < 0.4:
+            schedule = schedule.merge(*rng.sample(names, 2))
+        elif names:
+            schedule = schedule.split(rng.choice(names), rng.choice([1, 2, 3, 4, 8]), inner=rng.random() < 0.7)
+    schedule = schedule.reorder(*rng.sample(list(schedule.axes), len(schedule.axes)))
+    steps = 1
+    for name, extent in schedule.axes.items():
+        size = max(hint(extent), 1)
+        roles = ["grid", "loop", "lane", *["unroll"] * (size <= 3)] if steps * size <= MOST_STEPS else ["lane"]
+        schedule = schedule.parallelize(name, role := rng.choice(roles))
+        steps *= 1 if role == "lane" else size
+    for name, role in schedule.roles.items():
+        if role == "loop" and rng.random() < 0.5:
+            schedule = schedule.pipeline(name, rng.randint(2, 3), explicit=rng.random() < 0.8)
+        if role in ("loop", "grid") and rng.random() < 0.4:
+            schedule = schedule.unswitch(name)
+    return schedule.warps(rng.choice([1, 4, 4, 8]))
+
+
+def _any_legal_schedule(rng, device):
+    def schedule(segment):
+        for _ in range(20):
+            with suppress(tfuse.ScheduleError):
+                if rest := lower(candidate := random_schedule(rng, segment.schedule.reset())).rest:
+                    best_stages(rest, device)
+                return candidate
+        return None
+
+    return schedule
+
+
+@contextmanager
+def _any_legal_cuts(rng):
+    """Every kernel is free, so each legal move that is tried is made. A random share of them is not tried."""
+    tried, propose = rng.choice([0, 0.3, 0.6, 1]), Search._propose
+
+    def free(domain, device):
+        try:
+            nest = lower(
+                reduce(lambda own, axis: own.parallelize(axis.name, "lane"), domain.axes, Schedule._of(domain))
+            )
+        except tfuse.ScheduleError:
+            return best_stages(domain, device)
+        return (Stage(nest, Cost(*[0] * len(Cost._fields))),)
+
+    with (
+        mock.patch.object(pricing, "best_stages", free),
+        mock.patch.object(pricing.Pricer, "_memo", OrderedDict()),
+        mock.patch.object(merging, "LEAST_SAVING", 0),
+        mock.patch.object(Search, "_propose", lambda self, move: rng.random() < tried and propose(self, move)),
+        mock.patch.object(Search, "_regions", Search._regions if rng.random() < 0.6 else lambda self: []),
+    ):
+        yield
+
+
+class _Module(torch.nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.forward = forward
+
+
+def _compiled(case):
+    function, options = case.program.function(), dict.fromkeys(case.options, True)
+    if case.schedules is not None:
+        options["schedule"] = _any_legal_schedule(random.Random(case.schedules), DEVICES[case.device])
+    if case.entry == "fuse":
+        return tfuse.fuse(function, **options)
+    if case.entry == "compile":
+        torch._dynamo.reset()
+        return torch.compile(function, backend="tfuse", options=options)
+
+    def static(*args):
+        """The step that both entries share, which spares most of their time."""
+        shapes = Shapes()
+        with shapes.tracing():
+            fakes = [shapes.mode.from_tensor(arg, static_shapes=True) for arg in args]
+            run, _ = compile_module(_Module(function), fakes, Options.parse(options), {})
+        return run(*args)
+
+    return static
+
+
+def _observe(function, program, sizes):
+    args, storages = program.arguments(sizes)
+    outputs = function(*args)
+    groups = {"output": outputs, "storage of input": storages, "gradient": gradients(outputs, args)}
+    return {f"{role} {n}": x for role, tensors in groups.items() for n, x in enumerate(tensors)}
+
+
+def _keeps_strides(program):
+    """Functionalization gives a tensor new strides where it is updated, and later results take after those."""
+    return not re.search(r"_\(|double_and_add", " ".join(program.lines))
+
+
+def check(case, also_compile=False):
+    """Returns the plans that ran."""
+    compiled, eager = _compiled(case), case.program.function()
+    cuts = nullcontext() if case.cuts is None else _any_legal_cuts(random.Random(case.cuts))
+    with mock.patch.object(torch_cuda, "describe", return_value=DEVICES[case.device]), cuts, tfuse.record() as plans:
+        for sizes in case.program.sizes:
+            expected = _observe(eager, case.program, sizes)
+            with ledger.complete_writes():
+                actual = _observe(compiled, case.program, sizes)
+            torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+            for name in (name for name in expected if name.startswith("output") and _keeps_strides(case.program)):
+                assert significant_strides(actual[name]) == significant_strides(expected[name]), f"strides of {name}"
+    if also_compile:
+        compile_for_the_gpu(plans)
+    return plans
+
+
+def shrunk(case, fails):
+    """The case less whatever it still `fails` without."""
+    for smaller in _smaller(case):
+        if (
+            smaller != case
+            and all(is_fit(smaller.program, sizes) for sizes in smaller.program.sizes)
+            and fails(smaller)
+        ):
+            return shrunk(smaller, fails)
+    return case
+
+
+def _smaller(case):
+    program = case.program
+    yield from (case._replace(**{field: value}) for field, value in Case._field_defaults.items())
+    changes = [{"special": False}, *({"sizes": (sizes,)} for sizes in program.sizes)]
+    for n, line in reversed(list(enumerate(program.lines))):
+        name, rest = line.split(" = ")[0], program.lines[:n] + program.lines[n + 1 :]
+        changes += [
+            {"lines": program.lines[: n + 1], "outputs": (name,)},
+            {"lines": rest, "outputs": tuple(other for other in program.outputs if other != name)},
+        ]
+    for n, spec in enumerate(program.inputs):
+        plain = (spec._replace(**{field: value}) for field, value in spec._field_defaults.items())
+        changes += [{"inputs": (*program.inputs[:n], other, *program.inputs[n + 1 :])} for other in plain]
+    yield from (case._replace(program=program._replace(**change)) for change in changes if change.get("outputs", True))

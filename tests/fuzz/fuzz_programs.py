@@ -1,0 +1,223 @@
+"""Random programs whose every value is exact in any order of evaluation, so that they must give eager's very numbers.
+
+Data are small multiples of 1/64, NaN and infinities. What an op has to round is snapped back to that grid, and a
+program is drawn again if a value lies too near a step of the grid for that to be certain.
+"""
+
+import math
+import warnings
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from fuzz_lines import DTYPES, GROUPS, UPDATING, random_line
+from harness import DEVICE
+
+import tfuse
+
+# A sum of this many such numbers still fits float32's 24 bits.
+GRID, LARGEST, MOST_ELEMENTS = 64, 128, 300
+SIZES = [0, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 5, 6, 6, 7, 8, 8, 11, 12, 13, 16, 17, 24, 37, 48, 67]
+
+
+class Unfit(Exception):
+    """Eager refuses the program, or its result would depend on rounding."""
+
+
+class Tensor(NamedTuple):
+    dims: str  # a letter for each dimension's size, or a 1
+    dtype: str = "float32"
+    order: tuple = ()  # of the dimensions in memory
+    gap: int = 0  # elements between rows, or if negative between neighbours too
+    offset: int = 0
+    grad: bool = False
+
+
+class Program(NamedTuple):
+    inputs: tuple  # called x0, x1, ...
+    lines: tuple  # each is `name = expression`
+    outputs: tuple
+    sizes: tuple  # of i, j and k, for each call
+    seed: int = 0  # of the data
+    special: bool = False  # whether the data have NaN and infinities
+
+    def function(self):
+        header = f"def program({', '.join(f'x{n}' for n in range(len(self.inputs)))}):"
+        namespace = {**NAMES, "snap": snap, "position": position, "__name__": __name__}
+        exec("\n    ".join([header, *self.lines, f"return [{', '.join(self.outputs)}]"]), namespace)
+        return namespace["program"]
+
+    def arguments(self, sizes, device=DEVICE):
+        """The tensors, and the storage of each."""
+        generator, tensors, storages = torch.Generator().manual_seed(self.seed), [], []
+        for spec in self.inputs:
+            shape = [1 if letter == "1" else sizes["ijk".index(letter)] for letter in spec.dims]
+            strides, span = [0] * len(shape), 1 + (spec.gap < 0)
+            for dim in reversed(spec.order or range(len(shape))):
+                strides[dim], span = span, span * max(shape[dim], 1) + max(spec.gap, 0)
+            data = torch.randint(-3, 4, (span + spec.offset,), generator=generator).to(getattr(torch, spec.dtype))
+            if self.special and data.is_floating_point():
+                where = torch.randint(len(data), (3,), generator=generator)
+                data[where] = data.new_tensor([math.nan, math.inf, -math.inf])[where % 3]
+            storages.append(data.to(device))
+            tensors.append(storages[-1].as_strided(shape, strides, spec.offset).detach().requires_grad_(spec.grad))
+        return tensors, storages
+
+
+@torch.library.custom_op("tests::double_and_add", mutates_args=["total"])
+def _double_and_add(total: torch.Tensor, x: torch.Tensor) -> None:
+    total.mul_(2).add_(x)
+
+
+def double_and_add(total, x):
+    if total.requires_grad or x.requires_grad:
+        raise RuntimeError("it has no derivative")
+    _double_and_add(total, x)
+    return total
+
+
+NAMES = {"torch": torch, "F": F, "tfuse": tfuse, "double_and_add": double_and_add}
+
+
+def position(x, extent):
+    return (x.detach().nan_to_num(1, 2, 3) if x.is_floating_point() else x).long() % extent
+
+
+def _snapped(x):
+    return (x * GRID + 0.31).floor() / GRID
+
+
+class _Snap(torch.autograd.Function):
+    forward = backward = staticmethod(lambda context, x: _snapped(x))
+
+
+def snap(x):
+    return _Snap.apply(x if x.dtype == torch.float64 else x.float())
+
+
+def _require(condition):
+    if not condition:
+        raise Unfit
+
+
+def _clear_of_steps(x):
+    scaled = x.detach().double().nan_to_num(0, 0, 0) * GRID + 0.31
+    _require(((scaled - scaled.round()).abs() > 3e-3 + 2e-6 * scaled.abs()).all())
+
+
+def _sure_snap(x):
+    _clear_of_steps(x)
+    result = snap(x)
+    if result.requires_grad:
+        result.register_hook(lambda gradient: gradient if gradient is None else _clear_of_steps(gradient))
+    return result
+
+
+def _on_the_grid(x, grid=GRID, largest=LARGEST):
+    if x.is_floating_point():
+        finite = x.detach().double().nan_to_num(0, 0, 0)
+        _require(torch.equal((finite * grid).round().clamp(-largest * grid, largest * grid) / grid, finite))
+
+
+def _exact_gradient(gradient):
+    """In narrow floats, the partial sums of the gradients of a value's readers must fit too."""
+    if gradient is not None:
+        _on_the_grid(gradient, *((4, 16) if gradient.element_size() == 2 else ()))
+
+
+def _run_line(line, values):
+    name, expression = line.split(" = ", 1)
+    code = compile(expression, "<line>", "eval")
+    used = {key: values[key] for key in code.co_names if key in values}
+    helpers = {**NAMES, "snap": _sure_snap, "position": position}
+    wide = {
+        key: x.detach().to(torch.float64 if x.is_floating_point() else x.dtype, copy=True) for key, x in used.items()
+    }
+    result = values[name] = eval(code, helpers | used)
+    _require(result.numel() <= MOST_ELEMENTS and result.dim() <= 5)
+    _on_the_grid(result)
+    if any(x.is_floating_point() for x in used.values()) and (".to(" in line or "copy_" in line):
+        _require(result.is_floating_point() or all(x.isfinite().all() for x in wide.values()))
+    if any(x.element_size() == 2 and x.is_floating_point() for x in used.values()):
+        exact = eval(code, helpers | wide)
+        _require(torch.equal(*(x.detach().double().nan_to_num(0.1) for x in (result, exact))))
+
+
+def _run(program, sizes, checked_from=0):
+    """Every tensor by name, after eager has run the lines on the CPU. Raises `Unfit`."""
+    values = {f"x{n}": x for n, x in enumerate(program.arguments(sizes, "cpu")[0])}
+    try:
+        with warnings.catch_warnings(action="error"):
+            exec("\n".join(program.lines[:checked_from]), {**NAMES, "snap": _sure_snap, "position": position}, values)
+            for line in program.lines[checked_from:]:
+                _run_line(line, values)
+    except (RuntimeError, IndexError, TypeError, ValueError, NameError, Warning) as error:
+        raise Unfit from error
+    return values
+
+
+def gradients(outputs, inputs):
+    roots, leaves = ([x for x in tensors if x.requires_grad] for tensors in (outputs, inputs))
+    leaves = [x for x in leaves if x.is_leaf]
+    generator = torch.Generator().manual_seed(1)
+    seeds = [torch.randint(-2, 3, root.shape, generator=generator).to(root) for root in roots]
+    return torch.autograd.grad(roots, leaves, seeds, materialize_grads=True) if roots else ()
+
+
+def is_fit(program, sizes):
+    try:
+        values = _run(program, sizes)
+        for x in values.values():
+            if x.requires_grad:
+                x.register_hook(_exact_gradient)
+        inputs = [values[f"x{n}"] for n in range(len(program.inputs))]
+        gradients([eval(output, values.copy()) for output in program.outputs], inputs)
+    except (Unfit, RuntimeError, NameError):
+        return False
+    return True
+
+
+def _random_sizes(rng):
+    sizes = [rng.choice(SIZES) for _ in "ijk"]
+    sizes[1] = sizes[0] if rng.random() < 0.25 else sizes[1]
+    return tuple(sizes)
+
+
+def _random_tensor(rng, like, grad):
+    dims = rng.choice([like, like, like, like[1:], like[::-1], "".join(rng.choice([c, "1"]) for c in like)])
+    order = tuple(rng.sample(range(len(dims)), len(dims))) if rng.random() < 0.3 else ()
+    dtype, gap, offset = rng.choice(DTYPES), rng.choice([0, 0, 0, 0, 1, 3, -1]), rng.choice([0, 0, 1, 5])
+    return Tensor(dims, dtype, order, gap, offset, grad and "float" in dtype and rng.random() < 0.8)
+
+
+def _may_update(line, program, values):
+    """Functionalization mishandles an update of memory that is also seen expanded, unfolded or detached."""
+    memory = values[line.split(" = ")[0]].untyped_storage()
+    shared = [other for other in program.lines if values[other.split(" = ")[0]].untyped_storage() is memory]
+    return not any(word in other for other in shared for word in ("expand", "unfold", "detach()"))
+
+
+def random_program(rng, calls=1, grad=False):
+    """With several `calls`, later ones have other sizes."""
+    while True:
+        like, sizes = rng.choice(["ij", "ij", "ij", "ijk", "ijk", "i", "ii", ""]), _random_sizes(rng)
+        while math.prod(sizes["ijk".index(letter)] for letter in like) > MOST_ELEMENTS // 2:
+            sizes = tuple(n // 2 if n == max(sizes) else n for n in sizes)
+        inputs = tuple(_random_tensor(rng, like, grad) for _ in range(rng.randint(1, 3)))
+        program = Program(inputs, (), (), (sizes,), rng.randrange(1000), rng.random() < 0.25)
+        groups = GROUPS + [UPDATING] * rng.choice([0, 0, 1, 4])
+        ranks = {f"x{n}": len(spec.dims) for n, spec in enumerate(inputs)}
+        for _ in range(rng.randint(2, 9)):
+            name, templates = f"v{len(program.lines)}", rng.choice(groups)
+            line = f"{name} = {random_line(rng, templates, ranks)}"
+            longer = program._replace(lines=(*program.lines, line))
+            with suppress(Unfit):
+                values = _run(longer, sizes, len(program.lines))
+                _require(templates is not UPDATING or _may_update(line, longer, values))
+                program, ranks[name] = longer, values[name].dim()
+        names, read = list(ranks)[len(inputs) :], " ".join(line.split(" = ")[1] for line in program.lines)
+        program = program._replace(outputs=tuple(n for n in names if n not in read or rng.random() < 0.15))
+        if len(program.lines) > 1 and is_fit(program, sizes):
+            others = (tuple(n and rng.choice([n, 2 * n, n + 1, n + 4, 0]) for n in sizes) for _ in range(calls - 1))
+            return program._replace(sizes=(sizes, *(other for other in others if is_fit(program, other))))

@@ -1,0 +1,73 @@
+"""Random programs against eager. `fuzz_run.py` checks many more."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+from fuzz_check import DEVICES, Case, check, random_case, shrunk
+from fuzz_programs import Program, Tensor, random_program
+from fuzz_settings import for_all
+from harness import environment
+from hypothesis import note
+from hypothesis import strategies as st
+
+PRIMITIVES = "input constant iota map reshape permute expand slice pad cat gather scatter fold part scan cut write call"
+
+
+def random_seeds():
+    """Hypothesis picks the seeds and no more: its own examples of a long program are mostly variations of a few."""
+    return st.integers(0, 1 << 32).map(random.Random)
+
+
+def check_or_shrink(case, also_compile):
+    def fails(smaller):
+        try:
+            check(smaller, also_compile)
+        except Exception:
+            return True
+        return False
+
+    if fails(case):
+        note(repr(case := shrunk(case, fails)))
+        check(case, also_compile)
+        pytest.fail(f"{case} fails only now and then")
+
+
+@for_all(random_seeds(), quick=150, long=1000, shrink=False)
+def test_a_random_program_gives_eagers_numbers(rng):
+    check_or_shrink(random_case(rng), also_compile=rng.random() < 0.15)
+
+
+@for_all(random_seeds(), quick=12, long=100, shrink=False)
+def test_the_cuts_and_schedules_of_one_program_all_agree(rng):
+    program = random_program(rng, grad=rng.random() < 0.3)
+    for device in DEVICES:
+        check_or_shrink(Case(program, device=device), also_compile=False)
+        check_or_shrink(Case(program, "static", device, rng.randrange(1000), rng.randrange(1000)), also_compile=False)
+
+
+def test_the_programs_reach_every_primitive_and_every_role():
+    plans = [plan for seed in range(30) for plan in check(random_case(random.Random(seed)))]
+    schedules = [schedule for plan in plans for segment in plan.segments for schedule in segment.schedules]
+    assert {node.op for plan in plans for node in plan._graph.nodes} >= set(PRIMITIVES.split())
+    for step in ("'grid'", "'loop'", "'unroll'", "'lane'", ".merge(", ".peel(", ".unswitch(", "explicit=True"):
+        assert any(step in repr(schedule) for schedule in schedules), step
+
+
+def test_a_failure_shrinks_to_what_it_needs():
+    lines = "v0 = x0 + 1", "v1 = x0.sum(0)", "v2 = v1 * v0"
+    case = Case(Program((Tensor("ij", "float16", gap=3),), lines, ("v2",), ((2, 3, 1),)), device="tiny")
+    expected = Case(Program((Tensor("ij"),), lines[1:2], ("v1",), ((2, 3, 1),)))
+    assert shrunk(case, lambda smaller: lines[1] in smaller.program.lines) == expected
+
+
+@pytest.mark.long
+def test_shards_of_a_run_add_up_and_a_second_run_resumes(tmp_path):
+    def run(*options):
+        command = [sys.executable, "-m", "fuzz_run", tmp_path, "--programs=6", *options]
+        return subprocess.run(command, env=environment(), check=True, capture_output=True, text=True).stdout
+
+    assert run("--shard=2/2").startswith("3 programs: 3 passed")
+    assert run().startswith("6 programs: 6 passed")
+    assert (tmp_path / "1-of-1.jsonl").read_text().count("passed") == 3
