@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tfuse.frontend import torch_private
+from tfuse.frontend import custom_ops, torch_private  # noqa: F401 - the tables name its ops
 from tfuse.frontend.ops import (  # noqa: F401 - they fill the tables
     counting,
     indexing,
