@@ -122,18 +122,35 @@ def rows(x):
 
 
 def rows_runs(exported):
-    x = rand(70, 8)
-    close(exported(x), rows(x))
-    with pytest.raises(ValueError, match=r"other sizes than .* = 9"):
-        exported(rand(3, 9))
+    for x in (rand(70, 8), rand(3, 9)):  # The second is beyond the schedule that was written.
+        close(exported(x), rows(x))
 
 
-RUNS = {"norm": norm_runs, "nested": nested_runs, "fused": layers_runs, "shifted": shifted_runs, "rows": rows_runs}
+def narrow(x):
+    return x + 1
 
 
-def instructions(compiled):
-    """A kernel's PTX, less the file and the lines that it came from."""
-    lines = compiled.asm["ptx"].partition("\t.file")[0].splitlines()
+def narrow_runs(exported):
+    x = rand(4).bfloat16()
+    if DEVICE == "cuda":
+        return close(exported(x), narrow(x))
+    with pytest.raises(TypeError, match="cannot compute in bfloat16 or float8; run this file on a GPU"):
+        exported(x)
+
+
+RUNS = {
+    "narrow": narrow_runs,
+    "norm": norm_runs,
+    "nested": nested_runs,
+    "fused": layers_runs,
+    "shifted": shifted_runs,
+    "rows": rows_runs,
+}
+
+
+def instructions(ptx):
+    """Less the file and the lines that it came from."""
+    lines = ptx.partition("\t.file")[0].splitlines()
     return [line.partition("//")[0].strip() for line in lines if not line.strip().startswith((".loc", "//"))]
 
 

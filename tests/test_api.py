@@ -204,6 +204,13 @@ def test_a_changing_float_becomes_an_argument_of_the_kernel():
     assert [plan.fallbacks for plan in plans] == [(), ()]
 
 
+def test_backward_is_given_a_float_that_forward_computed():
+    compiled = torch.compile(lambda x, scale: x * (scale / x.shape[0]), backend="tfuse", dynamic=True)
+    for scale in (0.75, 1.5):
+        x = param(3)
+        torch.testing.assert_close(torch.autograd.grad(compiled(x, scale).sum(), x)[0], torch.full_like(x, scale / 3))
+
+
 def test_the_cpu_option():
     x = torch.randn(6)
     eager, interpreted = (tfuse.fuse(lambda x: x.exp() + 1, cpu=cpu) for cpu in ("eager", "interpret"))
@@ -320,6 +327,22 @@ def overlapping():
 ERRORS = [
     (lambda: tfuse.fuse(3), tfuse.ArgumentError, "takes a function or a module, not int"),
     (lambda: tfuse.explain(3), tfuse.ArgumentError, "takes a function or a module, not int"),
+    (lambda: tfuse.check(3), tfuse.ArgumentError, "tfuse.check takes a function or a module, not int"),
+    (lambda: tfuse.check(lambda x: x + x.view(torch.int32), rand(3)), tfuse.ArgumentError, "does not run in float64"),
+    (
+        lambda: tfuse.check(lambda x: x + torch.rand_like(x) if x.dtype == torch.float64 else -x, rand(3)),
+        tfuse.ArgumentError,
+        "would draw other random numbers",
+    ),
+    (lambda: tfuse.fuse(lambda x: {x + 1})(rand(2)), tfuse.TraceError, "returns a set, which tracing cannot look into"),
+    (lambda: tfuse.fuse(abs, autotune=1), tfuse.OptionError, "autotune=1 is not valid; give True or False"),
+    (lambda: tfuse.fuse(lambda x: x, [Input((3,))])(rand(2)), tfuse.ShapeError, r"is 2, but is declared as 3$"),
+    (lambda: Input(("number_0",)), tfuse.ArgumentError, "'number_0' is not an extent"),
+    (
+        lambda: tfuse.fuse(abs)(rand(2).cfloat().conj().imag),
+        tfuse.ArgumentError,
+        "x is sparse, nested or lazily negated",
+    ),
     (lambda: tfuse.cut(3), tfuse.ArgumentError, "takes a tensor, not int"),
     (lambda: tfuse.fuse(abs, fast=True), tfuse.OptionError, "unknown option 'fast'; the options are .*cpu"),
     (lambda: tfuse.fuse(abs, cpu="gpu"), tfuse.OptionError, "give 'interpret' or 'eager'"),
@@ -361,6 +384,14 @@ ERRORS = [
 def test_a_mistake_gets_a_clear_error(action, error, message):
     with pytest.raises(error, match=message):
         action()
+
+
+def test_a_fault_of_our_own_quotes_its_script_if_the_cache_cannot_hold_it(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TFUSE_CACHE_DIR", str(tmp_path / "file"))
+    monkeypatch.setattr(tfuse.runtime.plan, "simplify", None)
+    with pytest.raises(tfuse.InternalError, match=r"This script reproduces it:\nimport math"):
+        tfuse.fuse(lambda x, scale: x * scale)(rand(4), 2.0)
 
 
 def test_a_refused_call_mutates_nothing():

@@ -1,13 +1,24 @@
 import re
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from tfuse.frontend.ops.lowering import LOWERINGS
+from tfuse.graph.pointwise import OPS
+from tfuse.sched.monoids import MONOIDS
+
 ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("getting-started", "api", "torch-compile", "extending"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/torch-compile.md"])
-def test_the_examples_run(page):
+@pytest.mark.parametrize("page", PAGES)
+def test_the_examples_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
-    exec(compile("\n".join(blocks), page, "exec"), {})
+    monkeypatch.chdir(tmp_path)
+    with ExitStack() as stack:
+        for table in (LOWERINGS, OPS, MONOIDS):
+            stack.enter_context(mock.patch.dict(table))
+        exec(compile("\n".join(blocks), page, "exec"), {})

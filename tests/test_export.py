@@ -28,6 +28,7 @@ def folder(tmp_path_factory):
     plans = {
         "norm": norm.plan(param(3, 16), param(16), 0.5),
         "nested": tfuse.fuse(cases.nested).plan([rand(3, 4), rand(2, 4)], {"total": rand(4)}, mode="a"),
+        "narrow": tfuse.fuse(cases.narrow).plan(meta(4)),
         "fused": tfuse.fuse(cases.layers()).plan(rand(6, 4)),
         "shifted": tfuse.fuse(cases.shifted, inputs=[Input(("m", "n")), Input(("k", "n"))]).plan(),
         "rows": tfuse.fuse(cases.rows, schedule=all_lanes).plan(rand(3, 8)),
@@ -65,8 +66,8 @@ def test_an_exported_kernel_compiles_to_the_same_binary(tmp_path):
     theirs = getattr(exported, name).__self__.compile([True, True], GPUTarget("cuda", 90, 32))
 
     ours = ours.compile(90)
-    assert cases.instructions(theirs) == cases.instructions(ours)
-    assert (theirs.metadata.enable_fp_fusion, theirs.metadata.maxnreg) == (False, ours.metadata.maxnreg)
+    assert cases.instructions(theirs.asm["ptx"]) == cases.instructions(ours.ptx)
+    assert (theirs.metadata.enable_fp_fusion, theirs.metadata.maxnreg) == (False, ours.metadata["maxnreg"])
 
 
 @torch.library.custom_op("tfuse_tests::doubled", mutates_args=())
@@ -102,6 +103,15 @@ def test_what_cannot_be_exported_leaves_the_file_as_it_was(message, tmp_path):
     with pytest.raises(tfuse.ExportError, match=message):
         REFUSALS[message]().export(path)
     assert (list(path.parent.iterdir()), path.read_text()) == ([path], "kept")
+
+
+def test_tensors_on_two_gpus_cannot_be_exported(tmp_path):
+    fused = tfuse.fuse(torch.add)
+    plan = fused.plan(rand(3), rand(3))
+    (found,) = fused._traces
+    found.layouts = [layout._replace(device=torch.device("cuda", n)) for n, layout in enumerate(found.layouts)]
+    with pytest.raises(tfuse.ExportError, match="on several GPUs"):
+        plan.export(tmp_path / "kernel.py")
 
 
 def test_a_path_that_cannot_be_written(tmp_path):

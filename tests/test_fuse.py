@@ -45,7 +45,7 @@ def test_numbers_in_arithmetic_are_operands_of_the_kernels(numbers):
 
 def test_an_operand_reaches_backward_and_compiles():
     def fn(x, scale):
-        return (x * (scale**-0.5)).softmax(1) + scale / x.shape[1]
+        return (x * (scale**-0.5)).softmax(1) * (x.shape[0] * scale / x.shape[1])
 
     assert traces(fn, (param(3, 6),), (0.5, 4.0, 7.0)) == 1
     compile_for_the_gpu(tfuse.explain(tfuse.fuse(fn), param(3, 6), 0.5).plans)
@@ -95,6 +95,16 @@ STEERING = {
 @pytest.mark.parametrize(("fn", "numbers", "count"), STEERING.values(), ids=STEERING)
 def test_a_number_that_steers_is_guarded(fn, numbers, count):
     assert traces(fn, (rand(4, 6),), numbers) == count
+
+
+def test_a_number_that_divides_a_size_leaves_the_size_open():
+    def fn(x, heads, scale):
+        return x.view(heads, x.shape[0] // heads).softmax(1) * (scale / x.shape[0])
+
+    fused = tfuse.fuse(fn)
+    for size, scale in ((8, 0.5), (12, 1.5)):
+        compare(fused, fn, rand(size), 2, scale)
+    assert len(fused._traces) == 1
 
 
 def test_arithmetic_that_fails_raises_as_in_eager_before_any_update():
@@ -275,6 +285,13 @@ def test_separate_columns_of_one_tensor_may_be_updated():
     for q, k in ((x[:, :3], x[:, 2:5]), (x[:, :3], x[:, :3])):
         with pytest.raises(tfuse.ArgumentError, match="q and k overlap"):
             fused(q, k)
+
+
+def test_what_torch_compile_wraps_is_traced_as_written():
+    inner, x = torch.compile(small_module(), backend="tfuse"), rand(2, 6)
+    fused = tfuse.fuse(lambda x: (inner(x) * 2, x.shape))
+    tfuse.check(fused, x)
+    assert (fused.plan(x).launches, fused(rand(3, 6))[1]) == (1, (3, 6))
 
 
 def test_a_fused_function_is_plain_under_a_transform_or_on_captured_tensors():

@@ -49,7 +49,7 @@ def test_an_export_gives_the_same_bits_from_the_same_instructions(tmp_path):
     for name, own in kernels.items():
         (loaded,) = getattr(exported, name).__self__.binaries.values()
         compiled = own.compile(torch_cuda.architecture(torch.cuda.current_device()))
-        assert exported_cases.instructions(loaded) == exported_cases.instructions(compiled)
+        assert exported_cases.instructions(loaded.asm["ptx"]) == exported_cases.instructions(compiled.ptx)
     # Other rows, other widths, and a pointer that is not aligned.
     for rows, width in ((300, 4096), (77, 1001)):
         x = rand(rows * width + 1, dtype=torch.bfloat16)[1:].view(rows, width).requires_grad_()

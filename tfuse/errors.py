@@ -30,7 +30,7 @@ class IndexRangeError(Error, IndexError, RuntimeError):
 
 
 class ExportError(Error, ValueError):
-    """A plan cannot be written as a file that stands alone. The message says what is in the way."""
+    """A plan cannot be written as a Python file or a picture. The message says what is in the way."""
 
 
 class MismatchError(Error, AssertionError):

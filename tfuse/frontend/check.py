@@ -14,7 +14,7 @@ from tfuse.frontend.divergence import first_divergence
 from tfuse.frontend.fuse import Fused, as_fused
 from tfuse.frontend.options import Options
 from tfuse.frontend.reference import Copies, Draws, Widening, copied, gradient_for, mismatch, same_random_state
-from tfuse.frontend.torch_private import pytree
+from tfuse.frontend.torch_private import pytree, uncompiled
 
 
 def check(fn: Callable[..., Any], /, *args: Any, **options: Any) -> None:
@@ -32,7 +32,7 @@ def check(fn: Callable[..., Any], /, *args: Any, **options: Any) -> None:
     labels = [*call.labels, *(f"the captured tensor of shape {tuple(t.shape)}" for t in found.captured)]
 
     def plainly(copies: Sequence[torch.Tensor]) -> Any:
-        with Copies(found.captured, copies[len(call.tensors) :]) as swapping:
+        with Copies(found.captured, copies[len(call.tensors) :]) as swapping, uncompiled():
             return pytree.tree_map(swapping.swap, call.on(copies[: len(call.tensors)], call.numbers))
 
     def observe(run: Callable[[Sequence[torch.Tensor]], Any], mode: Any = None) -> dict[str, Any]:

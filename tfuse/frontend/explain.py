@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tfuse.errors import ArgumentError, OptionError
+from tfuse.errors import ArgumentError, ExportError
 from tfuse.frontend import picture, torch_private
 from tfuse.frontend.arguments import Call
 from tfuse.frontend.attention import simplify_masks
@@ -71,7 +71,7 @@ class Explanation:
         try:
             is_small = sum(len(plan.segments) for plan in self.plans) <= MAX_SEGMENTS_SHOWN
             svg = self._picture("svg").decode() if is_small else ""
-        except OptionError as error:
+        except ExportError as error:
             return {"text/plain": f"{text}\n\n({error})"}
         page = f"{svg[svg.find('<svg') :]}<pre>{html.escape(text)}</pre>"
         return {"text/plain": text} | ({"text/html": page, "image/svg+xml": svg} if svg else {})

@@ -14,16 +14,18 @@ from typing import Any
 import sympy
 import torch
 
-from tfuse.frontend.torch_private import SYMBOLIC, Shapes, pytree
+from tfuse.frontend.torch_private import SYMBOLIC, Shapes, hint_of, pytree
 from tfuse.graph.extents import symbols_in
+from tfuse.triton_gen.torch_sympy import python
 
 _OPERATORS = "add sub mul truediv floordiv mod pow eq ne lt le gt ge"
 _SIGNS = dict(zip(_OPERATORS.split(), "+ - * / // % ** == != < <= > >=".split(), strict=True))  # noqa: SIM905
 # Functions whose numbers are only values, and never a size or a dimension.
+# An exponent is left out, since a square is far cheaper than a power.
 ARITHMETIC = frozenset(
     f"""{_OPERATORS} div multiply divide subtract true_divide floor_divide remainder fmod clamp clip clamp_min clamp_max
-    where masked_fill fill full_like lerp addcmul addcdiv sym_float""".split()
-)
+    where masked_fill fill full_like lerp addcmul addcdiv""".split()
+) - {"pow"}
 
 
 def literal(value: Any) -> str:
@@ -40,6 +42,7 @@ class Tape:
         self.given = [_KINDS[type(value)](self, f"number_{n}", value) for n, value in enumerate(values)]
         self.operands: dict[str, Number] = {}
         self.pinned: set[str] = set()
+        self.sizes: set[sympy.Symbol] = set()  # that the steps read
         self.begin(Shapes())
 
     def begin(self, shapes: Shapes) -> None:
@@ -61,18 +64,37 @@ class Tape:
         """`requiring` gives the statement that gives up unless a condition holds."""
         return [requiring(text) if made is None else f"{made.name} = {text}" for text, made in self.steps.items()]
 
-    def compute(self, text: str, value: Any) -> Any:
+    def compute(self, text: str, value: Any, *sources: Any) -> Any:
         if type(value) not in _KINDS:
             self.steps[
                 text if value is True else f"not {text}" if value is False else f"repr({text}) == {repr(value)!r}"
             ] = None
             return value
-        return self.steps.setdefault(
-            text, _KINDS[type(value)](self, f"number_{len(self.given) + len(self.steps)}", value)
-        )
+        made = _KINDS[type(value)](self, f"number_{len(self.given) + len(self.steps)}", value)
+        numbers = [source for source in sources if isinstance(source, Number)]
+        made.origins = {name: given for number in numbers for name, given in number.origins.items()}
+        made.is_sized = any(isinstance(source, SYMBOLIC) for source in sources) or any(n.is_sized for n in numbers)
+        return self.steps.setdefault(text, made)
+
+    def read(self, value: Any) -> tuple[str, Any] | None:
+        """The Python for an operand of a step, and its value in this call."""
+        if isinstance(value, Number):
+            return value.name, value.value
+        if isinstance(value, SYMBOLIC) and hint_of(value) is not None:
+            self.sizes |= symbols_in(expression := self.shapes.expression(value))
+            return f"({python(expression)})", hint_of(value)
+        if type(value) in (bool, int, float):
+            return f"({literal(value)})" if literal(value).startswith("-") else literal(value), value
+        return None
 
     def pin(self, number: Number) -> Any:
         """The value, which the trace then assumes. A repr tells 0.0 from -0.0, and matches NaN."""
+        if number.is_sized:  # Its value would pin the sizes too, which stay symbolic if only the arguments are pinned.
+            self.stale = True
+            for origin in number.origins.values():
+                self.pin(origin)
+            self.operands.pop(number.name, None)
+            return number.value
         self.steps[f"repr({number.name}) == {repr(number.value)!r}"] = None
         self.pinned.add(number.name)
         self.stale |= number.name in self.symbols and self.operands.pop(number.name, None) is not None
@@ -125,8 +147,6 @@ class Tape:
                 return slice(*map(resolve, (value.start, value.stop, value.step)))
             if isinstance(value, Number):
                 return self.operand(value) if computes or self._is_size(value) else self.pin(value)
-            if isinstance(value, SYMBOLIC) and not computes:
-                self.pin_guarded([self.shapes.expression(value)])
             return value
 
         return pytree.tree_map(resolve, (args, kwargs))
@@ -141,6 +161,7 @@ class Number:
 
     def __init__(self, tape: Tape, name: str, value: Any) -> None:
         self.tape, self.name, self.value = tape, name, value
+        self.origins, self.is_sized = {name: self}, False  # the arguments that it comes from, and whether sizes too
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -154,10 +175,10 @@ class Number:
         return bool(self.tape.compute(f"bool({self.name})", bool(self.value)))
 
     def __neg__(self) -> Any:
-        return self.tape.compute(f"-{self.name}", -self.value)
+        return self.tape.compute(f"-{self.name}", -self.value, self)
 
     def __abs__(self) -> Any:
-        return self.tape.compute(f"abs({self.name})", abs(self.value))
+        return self.tape.compute(f"abs({self.name})", abs(self.value), self)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -173,12 +194,9 @@ def _binary(name: str, reflected: bool) -> Callable[[Number, Any], Any]:
     def method(self: Number, other: Any) -> Any:
         if isinstance(other, torch.Tensor):
             return NotImplemented
-        if isinstance(other, Number) or type(other) in (bool, int, float):
-            text, value = (other.name, other.value) if isinstance(other, Number) else (literal(other), other)
-            texts = self.name, f"({text})" if text.startswith("-") else text
-            return self.tape.compute(f" {_SIGNS[name]} ".join(texts[::order]), function(*(self.value, value)[::order]))
-        if isinstance(other, SYMBOLIC):
-            return function(*(self.tape.operand(self), other)[::order])
+        if known := self.tape.read(other):
+            texts, values = (self.name, known[0])[::order], (self.value, known[1])[::order]
+            return self.tape.compute(f" {_SIGNS[name]} ".join(texts), function(*values), self, other)
         is_unequal = name in ("eq", "ne") and isinstance(other, str | None)
         return function(*(self.value if is_unequal else self.tape.pin(self), other)[::order])
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import networkx as nx
 
-from tfuse.errors import OptionError
+from tfuse.errors import ExportError
 from tfuse.graph.extents import substitute, symbols_in
 from tfuse.graph.node import VIEWS, Node
 from tfuse.graph.pointwise import OPS
@@ -34,7 +34,7 @@ def render(panels: Iterable[Panel], kind: str) -> bytes:
     try:
         import graphviz
     except ImportError:
-        raise OptionError(_MISSING) from None
+        raise ExportError(_MISSING) from None
     font = {"fontname": "Helvetica", "fontsize": "11"}
     shape = {"shape": "box", "style": "filled,rounded", "fillcolor": "white", "color": "#555555", "height": "0.25"}
     picture = graphviz.Digraph(
@@ -49,7 +49,7 @@ def render(panels: Iterable[Panel], kind: str) -> bytes:
     try:
         return bytes(picture.pipe(format=kind, quiet=True))
     except graphviz.ExecutableNotFound:
-        raise OptionError(_MISSING) from None
+        raise ExportError(_MISSING) from None
 
 
 def _label(lines: Iterable[str], width: int = 46) -> str:

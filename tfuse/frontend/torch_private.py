@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, reduce
@@ -169,6 +170,15 @@ def version(tensor: torch.Tensor) -> int:
 
 
 @contextmanager
+def uncompiled() -> Iterator[None]:
+    """Whatever is under `torch.compile` runs as it was written."""
+    nesting = torch._dynamo.config.patch(error_on_nested_fx_trace=False)
+    with torch.compiler.set_stance("force_eager"), nesting, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*when there are global hooks")
+        yield
+
+
+@contextmanager
 def dynamo_sandbox() -> Iterator[Callable[[], None]]:
     """Leaves nothing in Dynamo's caches for the frames in which the yielded function was called."""
     codes: list[Any] = []
@@ -243,7 +253,12 @@ def hints_of(value: Any, names: Mapping[sympy.Symbol, str]) -> dict[sympy.Symbol
 
 
 def rounded_floats(value: Any) -> list[sympy.Expr]:
-    """The parts of a size, or of a tensor's sizes, that round a traced float, as `int(n * scale)` does."""
+    """The parts of a size, or of a tensor's sizes, that round a traced float, as `int(n * scale)` does.
+
+    Of a float that is computed from others, the whole. Backward is given either, but not the floats in it.
+    """
+    if isinstance(value, torch.SymFloat):
+        return [value.node.expr] if value.node.expr.args else []
     sizes = value.shape if isinstance(value, torch.Tensor) else [value]
     kinds = functions.TruncToInt, functions.FloorToInt, functions.CeilToInt, functions.RoundToInt
     parts = (part for size in sizes if isinstance(size, torch.SymInt) for part in size.node.expr.atoms(*kinds))
@@ -283,7 +298,7 @@ def to_sympy(expr: sympy.Basic, names: Mapping[sympy.Symbol, str]) -> Any:
             return sympy.Symbol(name, real=True)
         return extents.symbol(name) if expr.is_nonnegative else sympy.Symbol(name, integer=True)
     if expr in names:
-        return extents.symbol(names[expr])
+        return extents.symbol(names[expr]) if expr.is_integer else sympy.Symbol(names[expr], real=True)
     if not expr.args:
         return int(expr) if expr.is_Integer else expr
     args = [to_sympy(arg, names) for arg in expr.args]

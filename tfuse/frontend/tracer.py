@@ -30,7 +30,6 @@ from tfuse.runtime.plan import Plan
 from tfuse.triton_gen.host import bind_symbols
 from tfuse.triton_gen.torch_sympy import python
 
-
 _RESULTS = (torch.Tensor, *SYMBOLIC, int, float, complex, str, bytes, Enum, torch.dtype, torch.device, type(None))
 
 
@@ -73,7 +72,7 @@ class Trace:
         named = list(zip(names, self.layouts, strict=True))
         known = [(n, f"{name}.size({dim})") for name, own in named for dim, n in enumerate(own.shape)]
         known += [(n, f"{name}.stride({dim})") for name, own in named for dim, n in enumerate(own.strides)]
-        return bind_symbols(known, {symbol for symbol in symbols if symbol.name not in self.tape.operands})
+        return bind_symbols(known, {symbol for symbol in symbols if not symbol.name.startswith("number_")})
 
     @property
     def symbols(self) -> set[sympy.Symbol]:
@@ -92,7 +91,7 @@ class Trace:
         requiring = "if not ({}): return None".format
         body = [
             *(f"{number.name} = numbers[{n}]" for n, number in enumerate(self.tape.given)),
-            *self.reads([f"tensors[{n}]" for n in range(len(self.layouts))], symbols_in(self.guards)),
+            *self.reads([f"tensors[{n}]" for n in range(len(self.layouts))], symbols_in(self.guards) | self.tape.sizes),
             *self.tape.source(requiring),
             *(requiring(python(guard)) for guard in self.guards),
             f"return ({''.join(f'{name}, ' for name in self.tape.operands)})",
@@ -252,7 +251,7 @@ class _Watcher(TorchFunctionMode):
     def call(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
         self.frame, self.ops = inspect.currentframe(), []
         try:
-            with self:
+            with self, torch_private.uncompiled():
                 result = function(*tensors)
             result = pytree.tree_map_only(torch.Size, tuple, result)  # Its sizes are results too.
             self.note("return", result)

@@ -99,9 +99,10 @@ class Programs:
                 yield keys[-1], {s: call[s.name] for s in symbols}
         # A size that a trace takes from its arguments is at least 2, unlike one that data gives.
         widest = tuple((0 if s in plan._graph.defined else 2, LARGEST_SIZE, 1) for s in symbols)
-        buffers = (node for part in step.parts for node in part.fragment.buffers)
-        largest = max(buffers, key=lambda node: sum(n != 1 for n in node.shape))
-        outer = symbols_in([n for n, stride in zip(largest.shape, largest.layout, strict=True) if stride != 1])
+        # Rows are what only the outermost dimension of a tensor counts.
+        buffers = [node for part in step.parts for node in part.fragment.buffers]
+        within = symbols_in([node.layout for node in buffers])
+        outer = symbols_in([node.shape for node in buffers if sum(n != 1 for n in node.shape) > 1]) - within
         counts_rows = [s in outer for s in symbols]
         for key in keys:
             yield tuple(wide if rows else own for rows, wide, own in zip(counts_rows, widest, key, strict=True)), {}
