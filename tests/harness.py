@@ -122,9 +122,9 @@ def check_fused(fn, *calls, **options):
     return plans
 
 
-def environment(package=ROOT):
-    """For a new process that imports tfuse from that folder, and the tests' own modules."""
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [package, ROOT / "tests", ROOT / "tests" / "fuzz"]))}
+def environment(root=ROOT):
+    """For a new process that imports tfuse and the tests' own modules from that checkout."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [root, root / "tests", root / "tests" / "fuzz"]))}
 
 
 def kernels(plan):

@@ -1,8 +1,13 @@
 """Faults that random programs found, each cut down to what it needs."""
 
+import re
+
 import pytest
 import torch
 from harness import check, check_fused, ids, param, rand
+
+from tfuse.runtime.launchable import Launchable
+from tfuse.runtime.support import execute
 
 
 @pytest.mark.parametrize("view", [lambda x: x[:, None].expand(-1, 3, -1), lambda x: x.unfold(1, 3, 1)])
@@ -41,3 +46,13 @@ def test_masked_logits_weigh_nothing(mask, dim, any_device):
 
 def test_a_scatter_into_an_expanded_tensor_keeps_its_order():
     check(lambda x: x.expand(3, -1, -1).select_scatter(x * 2, 0, 1), rand(4, 5).t())
+
+
+def test_subnormal_numbers_are_not_taken_for_zero():
+    def fn(x):
+        return x.abs().log(), x.floor(), x.abs().sqrt() * 1e20, x.abs().rsqrt() / 1e20
+
+    (plan,) = check(fn, rand(64) * 1e-40)
+    kernels = [value for value in execute(plan.segments[0].source).values() if isinstance(value, Launchable)]
+    # The interpreter never flushes, so without a GPU only the instructions can tell.
+    assert [re.findall(r"\b(?:cvt|fma|r?sqrt)[\w.]*\.ftz", kernel.compile(90).ptx) for kernel in kernels] == [[]]

@@ -113,7 +113,7 @@ def test_folding_constants_and_skipping_roundings_change_no_value(data):
             test = [values.convert(data.draw(st.sampled_from(pool)), torch.bool)] * (op == "where")
             sources = (*test, a, b) if "{1}" in OPS[op].floats else (a,)
             plain, new = Value("map", a.dtype, op, sources), apply(op, *sources)
-        # A hoisted reciprocal rounds twice, and that of a huge divisor is subnormal: eight units, as numerics.md allows.
+        # A hoisted reciprocal rounds twice, and that of a huge divisor is subnormal: numerics.md allows 8 units.
         close = {"rtol": 8 * 2.0**-23, "atol": 2.0**-149} if new.arg == "mul" != op else {"rtol": 0, "atol": 0}
         torch.testing.assert_close(*torch.broadcast_tensors(evaluate(new), evaluate(plain)), equal_nan=True, **close)
         assert (

@@ -137,7 +137,7 @@ def compile_with_autograd(
 
 
 def _bindings(graph: torch.fx.Graph) -> dict[Any, torch.fx.Node]:
-    """The node that gives backward each symbol. Without Dynamo no size is an input, so they are read off the tensors."""
+    """The node that gives backward each symbol. Without Dynamo no size is an input, so tensors give them."""
     found, inputs = find_symbol_binding_fx_nodes(graph), graph.find_nodes(op="placeholder")
     for node in inputs:
         if isinstance(value := node.meta.get("val"), torch.Tensor) and "tangents" not in node.name:
@@ -152,7 +152,7 @@ def _bindings(graph: torch.fx.Graph) -> dict[Any, torch.fx.Node]:
 
 
 def _tangent_layout(output: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """A gradient is copied to its output's strides. Where those overlap, as an expanded tensor's do, it would not fit."""
+    """A gradient is copied to its output's strides. It would not fit those that overlap, as when expanded."""
     guess = _guess_layout(output, *args, **kwargs)
     if guess is None or guess.memory_format is not None or torch.ops.aten.is_non_overlapping_and_dense(output):
         return guess

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import hashlib
 import linecache
 import weakref
 from collections.abc import Sequence
@@ -17,9 +17,6 @@ from tfuse.runtime.torch_cuda import current_device, empty_on_current_device
 __all__ = ["conform", "empty", "execute", "launchable", "strided"]
 
 
-_serial = itertools.count()
-
-
 class _Listing:
     """Keeps a module's text in `linecache`, where Triton and tracebacks look for it, while the module lives."""
 
@@ -28,10 +25,14 @@ class _Listing:
         weakref.finalize(self, linecache.cache.pop, filename, None)
 
 
+_listings: weakref.WeakValueDictionary[str, _Listing] = weakref.WeakValueDictionary()
+
+
 def execute(source: str, **names: Any) -> dict[str, Any]:
     """Run a generated module."""
-    filename = f"<tfuse {next(_serial)}>"
-    namespace = {"__name__": "tfuse_generated", "__listing__": _Listing(filename, source), **names}
+    filename = f"<tfuse {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    listing = _listings.get(filename) or _listings.setdefault(filename, _Listing(filename, source))
+    namespace = {"__name__": "tfuse_generated", "__listing__": listing, **names}
     exec(compile(source, filename, "exec"), namespace)
     return namespace
 

@@ -21,7 +21,8 @@ from tfuse.sched.device import WARP
 
 log = logging.getLogger(__name__)
 
-_DEFAULTS = {"debug": False, "sanitize_overflow": False, "enable_fp_fusion": True}
+# By default libdevice takes subnormal numbers for 0, which eager does not.
+_DEFAULTS = {"debug": False, "sanitize_overflow": False, "enable_fp_fusion": True, "enable_reflect_ftz": False}
 
 
 class Assembled(NamedTuple):

@@ -33,7 +33,10 @@ LOCK = threading.RLock()
 _BUILDER = interpreter.interpreter_builder
 _Handle = interpreter.TensorHandle
 _NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
-_ASSEMBLY = {"cvt.rn.bf16x2.f32": lambda x: x.to(tl.bfloat16).to(tl.float32)}
+_ASSEMBLY = {
+    "cvt.rn.bf16x2.f32": lambda x: x.to(tl.bfloat16).to(tl.float32),
+    "ex2.approx.ftz.f32": lambda x: tl.exp2(x),
+}
 # The libdevice functions that torch has under another name.
 _RENAMED: dict[str, Callable[..., torch.Tensor]] = {
     "nearbyint": torch.round,

@@ -150,7 +150,9 @@ class _Puller:
                 found = []
                 for index in node.args[1:]:
                     found.append((yield broadcast(index, point)))
-                return (yield Read(node.args[0], self.indexed(node.args[0], node.attr, node.args[1:], found, point)))
+                where = self.indexed(node.args[0], node.attr, node.args[1:], found, point)
+                picked = (c.index.atom for c, dim in zip(where, node.attr.dims, strict=True) if dim is None)
+                return _checking((yield Read(node.args[0], where)), [a.value for a in picked if isinstance(a, Loaded)])
         wanted = [read for read in reads(node, point, variant) if read.when != NEVER]
         operands = []
         for read in wanted:
@@ -209,6 +211,15 @@ class _Puller:
             not_empty = guard(Index(), "<", extent)
             result.append(Coordinate(Index.of(Loaded(checked, extent)), conjunction([valid, not_empty])))
         return tuple(result)
+
+
+def _checking(value: Value, indices: list[Value]) -> Value:
+    """The value, made to need each index. One into a constant or an empty tensor addresses nothing, but must raise."""
+    needed = set(values.in_order([value]))
+    for index in (index for index in indices if index not in needed):
+        in_range = values.apply("ge", index, values.const(0, index.dtype))
+        value = values.apply("where", in_range, value, values.const(0, value.dtype))
+    return value
 
 
 def _map(node: Node, operands: list[Value]) -> Value:

@@ -23,7 +23,7 @@ MAX_QUOTED_LINES = 4
 def is_reserved(name: str) -> bool:
     """Whether host programs use the name themselves, so that a symbol cannot have it."""
     words = "args|result|call|constants|variants|tensors|math|torch|triton|tl|max|min|int|conform|empty|strided"
-    numbered = r"(arg|buffer|in|out|partial|size|stride|item)_\d.*|.*_by_\d+|u\d+"
+    numbered = r"(arg|buffer|in|out|partial|size|stride|item)_\d.*|.*_by_\d+|u\d+|__.*"
     return re.fullmatch(rf"{words}|{numbered}|(inner|outer)_class|(run|tfuse)_.*", name) is not None
 
 

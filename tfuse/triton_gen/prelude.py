@@ -58,6 +58,10 @@ def random_bits(seed, position):
         key += 0x9E3779B9
     return ((high.to(tl.uint64) << 32) | low.to(tl.uint64)).to(tl.int64)
 
+def fast_exp2(x):
+    # `tl.exp2` takes three more instructions, to keep subnormal results.
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
 def rounded_to_bfloat16(x):
     # Paired with a zero, the result is a float32 already. A lone conversion issues at a quarter of this rate.
     return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1)

@@ -107,6 +107,14 @@ def _index_add(c: Context, x: Node, dim: int, index: Node, source: Node, alpha: 
     return c.reshape(_update(c, x, source, aligned, Indexing(dims, False, "add")), c.shape)
 
 
+@lowers(aten.index_copy.default, elementwise=False)
+def _index_copy(c: Context, x: Node, dim: int, index: Node, source: Node) -> Node:
+    """Torch's decomposition would let a negative index count from the end."""
+    x = _with_a_dim(c, x)
+    aligned, dims, shape = _advanced(c, x, [*[None] * wrap_dim(dim, x), _with_a_dim(c, index)])
+    return c.reshape(_update(c, x, c.reshape(source, shape), aligned, Indexing(dims, wrap=False)), c.shape)
+
+
 @lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor, elementwise=False)
 def _index_fill(c: Context, x: Node, dim: int, index: Node, value: Operand) -> Node:
     """Writes of one value cannot race."""
