@@ -9,7 +9,7 @@ from harness import DEVICE, param, rand
 from torch import nn
 
 import tfuse
-from tfuse.frontend.reference import mismatch
+from tfuse.api.reference import mismatch
 from tfuse.graph.pointwise import OPS
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 import tfuse
 from tfuse import Input
-from tfuse.frontend import arguments, fuse
+from tfuse.api import arguments, fuse
 
 # Numbers
 

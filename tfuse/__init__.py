@@ -1,5 +1,9 @@
 """A fusion compiler for PyTorch. Every name here is a promise for good."""
 
+from tfuse.api.check import check
+from tfuse.api.declared import Input
+from tfuse.api.explain import explain
+from tfuse.api.fuse import fuse
 from tfuse.errors import (
     ArgumentError,
     Error,
@@ -12,11 +16,7 @@ from tfuse.errors import (
     ShapeError,
     TraceError,
 )
-from tfuse.frontend.check import check
 from tfuse.frontend.custom_ops import cut
-from tfuse.frontend.declared import Input
-from tfuse.frontend.explain import explain
-from tfuse.frontend.fuse import fuse
 from tfuse.runtime.plan import Plan, record
 from tfuse.runtime.recipe import Recipe
 from tfuse.runtime.segment import Segment

@@ -16,7 +16,7 @@ from harness import TINY, compile_for_the_gpu, significant_strides
 import tfuse
 from tfuse.frontend.backend import compile_module
 from tfuse.frontend.options import Options
-from tfuse.frontend.torch_private import Shapes
+from tfuse.frontend.torch_shapes import Shapes
 from tfuse.graph.extents import hint
 from tfuse.runtime import ledger, torch_cuda
 from tfuse.sched.cost import Cost

@@ -1,1 +1,1 @@
-"""From PyTorch programs to graphs of primitives: the backend, `fuse` and `explain`."""
+"""From PyTorch programs to graphs of primitives, and the `torch.compile` backend."""

@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from tfuse.frontend import torch_private
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_private import TorchDispatchMode
+from tfuse.frontend.torch_shapes import hint_of
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
@@ -34,7 +35,7 @@ def simplify_masks(module: fx.GraphModule, options: Options) -> None:
         whole = shape[-2:] == (_example(given["query"]).size(-2), _example(given["key"]).size(-2)) if kinds[mask] else 0
         if kinds[mask] == "open" or (kinds[mask] == "causal" and whole):
             given |= {"attn_mask": None, "is_causal": kinds[mask] == "causal"}
-        elif shape and torch_private.hint_of(_example(mask).stride(-1)) not in (1, None):
+        elif shape and hint_of(_example(mask).stride(-1)) not in (1, None):
             with module.graph.inserting_before(node):
                 given["attn_mask"] = module.graph.call_method("contiguous", (mask,))
         else:
@@ -110,7 +111,7 @@ def _ignores_layout(user: fx.Node) -> bool:
 
 def _keep_layout(node: fx.Node) -> None:
     """Another kernel may lay its result out otherwise, and the code after it was traced for this layout."""
-    strides = [torch_private.hint_of(stride) or 0 for stride in _example(node).stride()]
+    strides = [hint_of(stride) or 0 for stride in _example(node).stride()]
     order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
     users, back = list(node.users), [order.index(dim) for dim in range(len(order))]
     with node.graph.inserting_before(node.next):

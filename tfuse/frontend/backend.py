@@ -14,7 +14,7 @@ import sympy
 import torch
 
 from tfuse.errors import Error
-from tfuse.frontend import torch_aot, torch_cudagraphs, torch_private
+from tfuse.frontend import torch_aot, torch_cudagraphs, torch_private, torch_wiring
 from tfuse.frontend.attention import simplify_masks
 from tfuse.frontend.decompositions import above_autograd, early_decompositions
 from tfuse.frontend.importer import import_graph
@@ -91,7 +91,7 @@ def compile_module(
             plan._aten = graph
         capture, forward = None, earlier[0].capture if earlier else None
         if options.cudagraphs and plan.device.type == "cuda" and (forward or not earlier):
-            fixed = [*static, *torch_aot.static_inputs()]
+            fixed = [*static, *torch_wiring.static_inputs()]
             capture = torch_cudagraphs.plan_capture(graph, imported, fixed, forward, is_inference)
         return _Pass(plan, capture, options.cpu is None and plan.device.type == "cpu" and plan.launches > 0)
 

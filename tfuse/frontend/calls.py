@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from tfuse.frontend import torch_private
-from tfuse.frontend.torch_private import hint_of
+from tfuse.frontend.torch_shapes import hint_of, hints_of, to_extent
 from tfuse.graph.extents import Shape, canonical, symbols_in
 from tfuse.graph.node import Call, Named, Node, Operand, Origin, Result
 
@@ -49,8 +49,8 @@ class Calls:
         self._items: dict[Hashable, sympy.Symbol] = {}
 
     def number(self, value: Any) -> Any:
-        self.hints |= torch_private.hints_of(value, self.names)
-        return torch_private.to_extent(value, self.names)
+        self.hints |= hints_of(value, self.names)
+        return to_extent(value, self.names)
 
     def shape(self, sizes: Sequence[Any]) -> Shape:
         """A size that was 1 may have been broadcast, and only the constant 1 broadcasts here. `==` adds the guard."""

@@ -16,7 +16,7 @@ import sympy
 import torch
 from torch import fx
 
-from tfuse.frontend import higher_order, ops, torch_private
+from tfuse.frontend import higher_order, ops, torch_private, torch_wiring
 from tfuse.frontend.calls import Calls, Traced, identity
 from tfuse.frontend.custom_ops import SEED_RANGE, is_seed
 from tfuse.frontend.in_place import in_place
@@ -25,7 +25,8 @@ from tfuse.frontend.ops.lowering import LOWERINGS, Context, Expected, Unsupporte
 from tfuse.frontend.options import Options
 from tfuse.frontend.restricted import Restricted
 from tfuse.frontend.saving import RECOMPUTED
-from tfuse.frontend.torch_private import SYMBOLIC, OpOverload, TorchDispatchMode, pytree
+from tfuse.frontend.torch_private import OpOverload, TorchDispatchMode, pytree
+from tfuse.frontend.torch_shapes import SYMBOLIC, rounded_floats
 from tfuse.graph.node import RETURNED_VIEW, Graph, Node, Origin
 from tfuse.graph.pointwise import DTYPES, NARROW_FLOATS, compute_dtype
 from tfuse.runtime import torch_cuda
@@ -41,7 +42,7 @@ def import_graph(
     module: fx.GraphModule, options: Options, names: Mapping[sympy.Symbol, str], is_backward: bool = False
 ) -> Graph:
     """`names` replaces torch's names for symbols."""
-    aliases = () if is_backward else torch_private.outputs_that_alias_inputs()
+    aliases = () if is_backward else torch_wiring.outputs_that_alias_inputs()
     # Hooks on saved tensors may hand backward copies in another layout.
     return _Importer(module, options, names).run(is_backward, aliases)
 
@@ -95,7 +96,7 @@ class _Importer(Calls):
     # Inputs and outputs
 
     def input(self, fake: Any, position: int) -> Any:
-        for part in torch_private.rounded_floats(fake):  # Backward is given such a size, but not its float.
+        for part in rounded_floats(fake):  # Backward is given such a size, but not its float.
             self.names = {part: f"size_{len(self.names)}_rounded", **self.names}
         if not isinstance(fake, torch.Tensor):
             self.known |= self.unknown(fake)

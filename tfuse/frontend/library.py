@@ -6,6 +6,7 @@ What they add (a pad, a slice, a bias) is fused into the kernels on either side.
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import fx
 
 from tfuse.frontend import ops, torch_private
 from tfuse.frontend.options import Options
-from tfuse.frontend.torch_private import hint_of, likely
+from tfuse.frontend.torch_shapes import hint_of, likely
 from tfuse.runtime import torch_cuda
 from tfuse.sched.device import VECTOR_BYTES
 
@@ -158,12 +159,19 @@ class _Rewriter:
         return source if same and ops.is_library(base.target) and _only_read(node) else None  # type: ignore[union-attr]
 
 
+def _readers(node: fx.Node) -> Iterator[fx.Node]:
+    """Its users, and in the place of each view the users of that."""
+    pending = list(node.users)
+    while pending:
+        if ops.is_view((user := pending.pop()).target):
+            pending += user.users
+        else:
+            yield user
+
+
 def _is_returned(node: fx.Node) -> bool:
-    return any(user.op == "output" or (ops.is_view(user.target) and _is_returned(user)) for user in node.users)
+    return any(user.op == "output" for user in _readers(node))
 
 
 def _only_read(node: fx.Node) -> bool:
-    return all(
-        _only_read(user) if ops.is_view(user.target) else ops.is_library(user.target) or ops.is_fusible(user.target)
-        for user in node.users
-    )
+    return all(ops.is_library(user.target) or ops.is_fusible(user.target) for user in _readers(node))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tfuse.frontend.ops.eager_strides import laid_out_like
-from tfuse.frontend.torch_private import hint_of
+from tfuse.frontend.torch_shapes import hint_of
 from tfuse.sched.device import VECTOR_BYTES
 
 aten = torch.ops.aten

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from tfuse.errors import InternalError
-from tfuse.frontend.torch_private import likely
+from tfuse.frontend.torch_shapes import likely
 from tfuse.runtime import cache
 
 _SCRIPT = """\

@@ -18,11 +18,11 @@ from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler  # type: ignore[attr-defined]
-from torch._guards import TracingContext
 from torch._inductor.codecache import sha256_hash
 from torch._inductor.output_code import OutputCode
 from torch.fx.experimental.symbolic_shapes import find_symbol_binding_fx_nodes
 
+from tfuse.frontend.torch_wiring import needs_no_wrapper
 from tfuse.runtime import cache
 
 
@@ -33,9 +33,6 @@ class Pass(Protocol):
 
 
 ChooseSaved = Callable[[torch.fx.Graph, set[torch.fx.Node], set[torch.fx.Node]], list[torch.fx.Node]]
-
-is_autocasting = torch._C._is_any_autocast_enabled
-is_deterministic = torch._C._get_deterministic_algorithms
 
 _guess_layout = MemoryFormatMeta.from_tensor
 _codes: ContextVar[list[_Code]] = ContextVar("codes")
@@ -103,7 +100,7 @@ def compile_with_autograd(
         if inference:
             rewrite(graph)
         run = compiler(graph, [code.run for code in codes], inference)
-        codes.append(_Code(run, len(examples) if inference and _needs_no_wrapper(inputs) else None))
+        codes.append(_Code(run, len(examples) if inference and needs_no_wrapper(inputs) else None))
         return codes[-1]
 
     def wrapped(function: Callable[..., _Code]) -> Any:
@@ -157,28 +154,6 @@ def _tangent_layout(output: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     if guess is None or guess.memory_format is not None or torch.ops.aten.is_non_overlapping_and_dense(output):
         return guess
     return MemoryFormatMeta(memory_format=torch.contiguous_format)
-
-
-def _needs_no_wrapper(inputs: Sequence[Any]) -> bool:
-    """Whether AOTAutograd's wrapper, which takes as long as a launch, would only pass the call on."""
-    about: Any = TracingContext.get().fw_metadata
-    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
-    return not (
-        is_autocasting()
-        or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
-        or any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors)
-        or not all(isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat) for value in inputs)
-        or any(info.mutates_data or info.mutates_metadata for info in about.input_info)
-        or any(info.output_type.name != "non_alias" for info in about.output_info)
-        or about.grad_enabled_mutation is not None
-        or about.tokens
-    )
-
-
-def static_inputs() -> list[int]:
-    """While forward is being compiled: its parameters and buffers, whose addresses stay."""
-    about: Any = TracingContext.get().fw_metadata
-    return list(about.static_input_indices)
 
 
 def can_cache(module: torch.nn.Module) -> bool:

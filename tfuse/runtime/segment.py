@@ -88,9 +88,7 @@ class Segment:
     @property
     def ops(self) -> tuple[str, ...]:
         """The names of the ATen ops that it computes."""
-        step = self._step
-        nodes = [step.call] if step.call else [node for part in step.parts for node in part.fragment.body]
-        return tuple(dict.fromkeys(node.origin.op for node in sorted(nodes, key=lambda node: node.serial)))
+        return tuple(dict.fromkeys(node.origin.op for node in sorted(self._step.nodes, key=lambda node: node.serial)))
 
     @property
     def schedules(self) -> tuple[Schedule, ...]:

@@ -32,6 +32,11 @@ class Step:
     reason: str
     spent: frozenset[Node] = frozenset()  # operands that it may overwrite
 
+    @property
+    def nodes(self) -> list[Node]:
+        """What it computes."""
+        return [self.call] if self.call else [node for part in self.parts for node in part.fragment.body]
+
 
 def segment(graph: Graph, price: Pricer, directions: Directions, reschedule: Reschedule) -> list[Step]:
     return _steps(directed_search(graph, price, directions), directions, reschedule)
@@ -44,7 +49,7 @@ def variant_steps(
     try:
         parts = [price(part.fragment) for part in step.parts]
     except ScheduleError:
-        nodes = sorted({node for part in step.parts for node in part.fragment.body}, key=graph.position.__getitem__)
+        nodes = sorted(set(step.nodes), key=graph.position.__getitem__)
         search = Search(graph, nodes, set(step.roots), set(step.needs), price)
         search.run()
         return _steps(search, directions, reschedule)

@@ -29,8 +29,7 @@ def is_reserved(name: str) -> bool:
 
 def source_lines(step: Step) -> list[str]:
     """The user's lines that a step came from."""
-    nodes = [step.call] if step.call else [node for part in step.parts for node in part.fragment.body]
-    return list(dict.fromkeys(n.origin.line for n in sorted(nodes, key=lambda n: n.serial) if n.origin.line))
+    return list(dict.fromkeys(n.origin.line for n in sorted(step.nodes, key=lambda n: n.serial) if n.origin.line))
 
 
 class Host:

@@ -71,7 +71,7 @@ def structure(step: Step) -> Hashable:
 
 def label(step: Step) -> str:
     """Names a step after the ATen ops that do most of its work."""
-    nodes = [node for part in step.parts for node in part.fragment.body]
+    nodes = step.nodes
     work = Counter(node.origin.op for node in nodes if node.op not in VIEWS and node.op != "constant")
     chosen = {op for op, _ in work.most_common(3)}
     words = dict.fromkeys(node.origin.op.strip("_") for node in nodes if node.origin.op in chosen or not chosen)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tfuse.frontend.torch_private import hint_of, suggest_memory_format
+from tfuse.frontend.torch_private import suggest_memory_format
+from tfuse.frontend.torch_shapes import hint_of
 
 aten = torch.ops.aten
 

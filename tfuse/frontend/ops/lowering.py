@@ -45,23 +45,18 @@ def lowers(*ops: Any, elementwise: bool = True) -> Callable[[Function], Function
     Tensors arrive as nodes, and traced numbers as sympy expressions. The function's results are
     broadcast and converted to the traced shapes and dtypes.
     """
-
-    def register(function: Function) -> Function:
-        for op in ops:
-            overloads = functional_overloads(op)
-            LOWERINGS.update(dict.fromkeys(overloads, function))
-            ELEMENTWISE.update(overloads if elementwise else ())
-        return function
-
-    return register
+    ELEMENTWISE.update(overload for op in ops if elementwise for overload in functional_overloads(op))
+    return entering(LOWERINGS, *ops)
 
 
 def decomposes(*ops: Any) -> Callable[[Function], Function]:
     """Registers a function of plain PyTorch with the op's signature. It runs on fake tensors, and mutates none."""
+    return entering(DECOMPOSITIONS, *ops)
 
+
+def entering(table: dict[Any, Callable[..., Any]], *ops: Any) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        for op in ops:
-            DECOMPOSITIONS.update(dict.fromkeys(functional_overloads(op), function))
+        table.update((overload, function) for op in ops for overload in functional_overloads(op))
         return function
 
     return register

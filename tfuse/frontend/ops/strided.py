@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tfuse.frontend.ops.lowering import Context, Unsupported, decomposes, lowers, wrap_dim
 from tfuse.frontend.ops.windows import add_up, along, padded
-from tfuse.frontend.torch_private import hint_of
+from tfuse.frontend.torch_shapes import hint_of
 from tfuse.graph.extents import (
     Extent,
     canonical,

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tfuse.api.arguments import Call, check_no_overlap, is_number
+from tfuse.api.signature import global_state
+from tfuse.api.tracer import Trace
 from tfuse.frontend import torch_private
-from tfuse.frontend.arguments import Call, check_no_overlap, is_number
-from tfuse.frontend.signature import global_state
-from tfuse.frontend.tracer import Trace
 
 MISS = object()
 

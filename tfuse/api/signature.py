@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tfuse.frontend.torch_aot import is_autocasting, is_deterministic
-from tfuse.frontend.torch_private import Shapes
+from tfuse.frontend.torch_private import is_autocasting, is_deterministic
+from tfuse.frontend.torch_shapes import Shapes
 
 # How a stride is known: as a constant, as the product of a dimension's stride and size, or not at all.
 Stride = int | tuple[int] | None

@@ -14,7 +14,8 @@ from typing import Any
 import sympy
 import torch
 
-from tfuse.frontend.torch_private import SYMBOLIC, Shapes, hint_of, pytree
+from tfuse.frontend.torch_private import pytree
+from tfuse.frontend.torch_shapes import SYMBOLIC, Shapes, hint_of
 from tfuse.graph.extents import symbols_in
 from tfuse.triton_gen.torch_sympy import python
 

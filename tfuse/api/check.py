@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from tfuse.api.arguments import Call
+from tfuse.api.divergence import first_divergence
+from tfuse.api.fuse import Fused, as_fused
+from tfuse.api.reference import Copies, Draws, Widening, copied, gradient_for, mismatch, same_random_state
 from tfuse.errors import ArgumentError, MismatchError
-from tfuse.frontend.arguments import Call
-from tfuse.frontend.divergence import first_divergence
-from tfuse.frontend.fuse import Fused, as_fused
 from tfuse.frontend.options import Options
-from tfuse.frontend.reference import Copies, Draws, Widening, copied, gradient_for, mismatch, same_random_state
 from tfuse.frontend.torch_private import pytree, uncompiled
 
 

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
+from tfuse.api import picture
+from tfuse.api.arguments import Call
+from tfuse.api.fuse import Fused, as_fused
+from tfuse.api.reference import same_random_state
 from tfuse.errors import ArgumentError, ExportError
-from tfuse.frontend import picture, torch_private
-from tfuse.frontend.arguments import Call
+from tfuse.frontend import torch_private
 from tfuse.frontend.attention import simplify_masks
-from tfuse.frontend.fuse import Fused, as_fused
 from tfuse.frontend.options import Options
-from tfuse.frontend.reference import same_random_state
 from tfuse.runtime.plan import Plan
 from tfuse.runtime.segment import Segment, microseconds
 

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from tfuse.api.arguments import Call, is_number, positional_names
+from tfuse.api.numbers import literal
+from tfuse.api.tracer import Trace
 from tfuse.errors import ExportError
-from tfuse.frontend.arguments import Call, is_number, positional_names
-from tfuse.frontend.numbers import literal
 from tfuse.frontend.torch_private import pytree
-from tfuse.frontend.tracer import Trace
 from tfuse.graph.extents import symbols_in
 from tfuse.graph.node import Node
 from tfuse.graph.variants import inner_class

@@ -17,14 +17,16 @@ from torch.fx import traceback as fx_traceback
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from tfuse.api.arguments import Call, Snapshot
+from tfuse.api.numbers import Number, Tape
+from tfuse.api.signature import TensorKey, blank, fake_tensor, planned_device, tensor_key
 from tfuse.errors import ArgumentError, Error, ShapeError, TraceError
-from tfuse.frontend import lines, torch_private
-from tfuse.frontend.arguments import Call, Snapshot
+from tfuse.frontend import lines, torch_private, torch_wiring
 from tfuse.frontend.backend import compile_module
-from tfuse.frontend.numbers import Number, Tape
 from tfuse.frontend.options import Options
-from tfuse.frontend.signature import TensorKey, blank, fake_tensor, planned_device, tensor_key
-from tfuse.frontend.torch_private import SYMBOLIC, Shapes, Wiring, pytree
+from tfuse.frontend.torch_private import pytree
+from tfuse.frontend.torch_shapes import SYMBOLIC, Shapes, hint_of, to_extent
+from tfuse.frontend.torch_wiring import Wiring
 from tfuse.graph.extents import Extent, Shape, bounds, maximum, symbols_in
 from tfuse.runtime.plan import Plan
 from tfuse.triton_gen.host import bind_symbols
@@ -158,7 +160,7 @@ def trace(call: Call, fakes: Sequence[torch.Tensor], tape: Tape, options: Option
         module, static = _Flat(function, watcher, len(fakes), computed), range(call.argument_count, len(tensors))
         with fx_traceback.preserve_node_meta():
             run, plans = compile_module(module, [*tensors, *tape.close()], options, shapes.names, static=static)
-        wiring = torch_private.wiring()
+        wiring = torch_wiring.wiring()
         del module.parts  # AOTAutograd keeps the module, and these lead to the caller's tensors.
     tape.pin_guarded(shapes.guards)
     results = (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
@@ -194,7 +196,7 @@ class _Stale(Exception):
 
 def _extent(size: Any, shapes: Shapes) -> Extent:
     """Tracing takes sizes to be at least 2, and so drops the clamp of `max(m - 1, 0)`."""
-    extent: Extent = torch_private.to_extent(size, shapes.names)
+    extent: Extent = to_extent(size, shapes.names)
     return extent if bounds(extent)[0] >= 0 else sympy.Max(maximum(extent, 0), 0)
 
 
@@ -264,7 +266,7 @@ class _Watcher(TorchFunctionMode):
     def note(self, name: str, arguments: Any) -> None:
         leaves = pytree.tree_leaves(arguments)
         parts = (part for x in leaves for part in ((x.start, x.stop, x.step) if isinstance(x, slice) else [x]))
-        values = (x.value if isinstance(x, Number) else torch_private.hint_of(x) for x in parts)
+        values = (x.value if isinstance(x, Number) else hint_of(x) for x in parts)
         self.ops.append(f"{name} {[value for value in values if isinstance(value, int | float | str)]}")
 
     def swap(self, value: Any) -> Any:
@@ -290,7 +292,7 @@ class _Watcher(TorchFunctionMode):
             about_shapes = re.search(r"size|shape|dim|broadcast|bounds|range|length", str(error), re.IGNORECASE)
             kind = ShapeError if about_shapes else ArgumentError
             tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)]
-            given = ", ".join(f"{t.dtype} {tuple(map(torch_private.hint_of, t.shape))}" for t in tensors)
+            given = ", ".join(f"{t.dtype} {tuple(map(hint_of, t.shape))}" for t in tensors)
             raise kind(
                 f"{name} cannot take {given}: {str(error).splitlines()[0]}\n  {lines.describe(stack)}"
             ) from error

@@ -74,7 +74,7 @@ def _draw(frame: Any, prefix: str, panel: Panel) -> None:
     edges: dict[tuple[str, str], str] = {}  # with what passes through memory, where that is a cut
     tints = itertools.cycle(_TINTS)
     for number, (step, segment) in enumerate(zip(plan._steps, plan.segments, strict=True)):
-        body = [step.call, *step.roots] if step.call else [node for part in step.parts for node in part.fragment.body]
+        body = [*step.nodes, *step.roots] if step.call else step.nodes
         # A view or a constant within a kernel is no work, and is left out.
         hidden = {node for node in body if node.op in (*VIEWS, "constant") and node not in step.roots}
         names = _names([node for node in body if node not in hidden], hidden, f"{prefix}_{number}")

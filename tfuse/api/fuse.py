@@ -14,17 +14,18 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from tfuse.api.arguments import Call, check_no_overlap
+from tfuse.api.declared import Declaration, Input
+from tfuse.api.export import exporter
+from tfuse.api.numbers import Tape
+from tfuse.api.shortcuts import MISS, Shortcut, exact_key, shortcut
+from tfuse.api.signature import TensorKey, global_state, symbolic_fakes, tensor_key
+from tfuse.api.tracer import Trace, rehearsal, trace
 from tfuse.errors import ArgumentError, InternalError, ScheduleError
 from tfuse.frontend import torch_cudagraphs, torch_private
-from tfuse.frontend.arguments import Call, check_no_overlap
-from tfuse.frontend.declared import Declaration, Input
-from tfuse.frontend.export import exporter
-from tfuse.frontend.numbers import Tape
 from tfuse.frontend.options import Options
-from tfuse.frontend.shortcuts import MISS, Shortcut, exact_key, shortcut
-from tfuse.frontend.signature import TensorKey, global_state, symbolic_fakes, tensor_key
-from tfuse.frontend.torch_private import Shapes, mode_count
-from tfuse.frontend.tracer import Trace, rehearsal, trace
+from tfuse.frontend.torch_private import mode_count
+from tfuse.frontend.torch_shapes import Shapes
 from tfuse.runtime.plan import Plan
 
 log = logging.getLogger(__name__)

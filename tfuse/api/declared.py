@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
+from tfuse.api.arguments import Call
+from tfuse.api.numbers import Tape
+from tfuse.api.signature import planned_device
+from tfuse.api.tracer import Trace, trace
 from tfuse.errors import ArgumentError, ShapeError
-from tfuse.frontend.arguments import Call
-from tfuse.frontend.numbers import Tape
 from tfuse.frontend.options import Options
-from tfuse.frontend.signature import planned_device
-from tfuse.frontend.torch_private import Shapes
-from tfuse.frontend.tracer import Trace, trace
+from tfuse.frontend.torch_shapes import Shapes
 from tfuse.graph.extents import Extent, as_fraction, canonical, substitute, symbol, symbols_in
 from tfuse.triton_gen.host import is_reserved
 from tfuse.triton_gen.torch_sympy import python

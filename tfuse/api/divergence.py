@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from tfuse.frontend.reference import Draws, Widening, copied, gradient_for, mismatch, same_random_state
-from tfuse.frontend.tracer import Trace
+from tfuse.api.reference import Draws, Widening, copied, gradient_for, mismatch, same_random_state
+from tfuse.api.tracer import Trace
 from tfuse.graph.node import Node
 from tfuse.runtime.plan import Plan
 from tfuse.sched.fragment import target

@@ -1,0 +1,145 @@
+"""Adapts torch's symbolic shapes: makes traced sizes, and turns them into extents."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+import torch._decomp
+import torch._dynamo
+from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._guards import TracingContext, tracing
+from torch._subclasses.fake_tensor import (
+    FakeTensorMode,
+)
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy import functions
+
+from tfuse.graph import extents
+from tfuse.graph.extents import Extent
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Shapes:
+    """A fake mode whose sizes are symbols of our making. Equal sizes are not assumed to stay equal."""
+
+    def __init__(self) -> None:
+        self.env = ShapeEnv(duck_shape=False)
+        self.mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True)
+        self.names: dict[sympy.Symbol, str] = {}
+
+    def size(self, name: str, hint: int) -> torch.SymInt:
+        source = ConstantSource(f"size_{len(self.names)}")
+        symbol = self.env.create_symbol(hint, source, DimDynamic.DYNAMIC)
+        self.names[symbol] = name
+        size: Any = self.env.create_symintnode(symbol, hint=hint, source=source)
+        return size  # type: ignore[no-any-return]
+
+    def number(self, name: str, value: float) -> Any:
+        """An int or a float of any sign."""
+        source, hint = ConstantSource(f"number_{len(self.names)}"), value if math.isfinite(value) else 0.75
+        symbol = self.env.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
+        self.names[symbol] = name
+        create: Any = self.env.create_symintnode if isinstance(value, int) else self.env.create_symfloatnode
+        return create(symbol, hint=hint, source=source)
+
+    def expression(self, value: Any) -> Any:
+        return to_extent(value, self.names)
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Run on fake tensors, with no graph being recorded."""
+        with self.mode, python_dispatcher(), self.env.ignore_fresh_unbacked_symbols():
+            yield
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        with tracing(TracingContext(self.mode)):
+            yield
+
+    @property
+    def guards(self) -> list[sympy.Basic]:
+        """What tracing has assumed, in the order that it did."""
+        return [to_sympy(guard.expr, self.names) for guard in self.env.guards]
+
+
+def hint_of(value: Any) -> Any:
+    """A number's value in the traced call, or None if it depends on data."""
+    return value.node.hint if isinstance(value, SYMBOLIC) else value
+
+
+def likely(value: Any) -> Any:
+    """The hint, or a guess where there is none."""
+    return extents.DEFAULT_HINT if hint_of(value) is None else hint_of(value)
+
+
+def hints_of(value: Any, names: Mapping[sympy.Symbol, str]) -> dict[sympy.Symbol, int]:
+    """The values in the traced call of the symbols in a number."""
+    if not isinstance(value, torch.SymInt):
+        return {}
+    known = value.node.shape_env.backed_var_to_val
+    return {to_sympy(s, names): int(known[s]) for s in value.node.expr.free_symbols if s in known and s.is_integer}
+
+
+def rounded_floats(value: Any) -> list[sympy.Expr]:
+    """The parts of a size, or of a tensor's sizes, that round a traced float, as `int(n * scale)` does.
+
+    Of a float that is computed from others, the whole. Backward is given either, but not the floats in it.
+    """
+    if isinstance(value, torch.SymFloat):
+        return [value.node.expr] if value.node.expr.args else []
+    sizes = value.shape if isinstance(value, torch.Tensor) else [value]
+    kinds = functions.TruncToInt, functions.FloorToInt, functions.CeilToInt, functions.RoundToInt
+    parts = (part for size in sizes if isinstance(size, torch.SymInt) for part in size.node.expr.atoms(*kinds))
+    return sorted((part for part in parts if not all(s.is_integer for s in part.free_symbols)), key=str)
+
+
+def to_extent(value: Any, names: Mapping[sympy.Symbol, str]) -> Any:
+    """A traced number as an int, a float, a bool or a sympy expression over our symbols."""
+    if not isinstance(value, SYMBOLIC):
+        return value
+    converted = to_sympy(value.node.expr, names)
+    if isinstance(converted, sympy.logic.boolalg.BooleanAtom):
+        return bool(converted)
+    return float(converted) if isinstance(converted, sympy.Float) else converted
+
+
+def _modulo(a: Extent, b: Extent) -> Extent:
+    return extents.canonical(a - b * extents.floor_divide(a, b))
+
+
+_OWN_FORMS: list[tuple[Any, Callable[..., Extent]]] = [
+    (functions.FloorDiv, extents.floor_divide),
+    ((functions.Mod, functions.PythonMod, sympy.Mod), _modulo),
+    ((functions.Max, sympy.Max), lambda *args: reduce(extents.maximum, args)),
+    ((functions.Min, sympy.Min), lambda *args: reduce(extents.minimum, args)),
+    (functions.Identity, lambda arg: arg),
+    (sympy.Add, lambda *args: extents.canonical(reduce(operator.add, args))),
+    (sympy.Mul, lambda *args: extents.canonical(math.prod(args))),
+]
+
+
+def to_sympy(expr: sympy.Basic, names: Mapping[sympy.Symbol, str]) -> Any:
+    """Torch's symbols are positive and its functions private. Ours may be zero, and use sympy's functions."""
+    if isinstance(expr, sympy.Symbol):
+        name = names.get(expr, expr.name)
+        if not expr.is_integer:
+            return sympy.Symbol(name, real=True)
+        return extents.symbol(name) if expr.is_nonnegative else sympy.Symbol(name, integer=True)
+    if expr in names:
+        return extents.symbol(names[expr]) if expr.is_integer else sympy.Symbol(names[expr], real=True)
+    if not expr.args:
+        return int(expr) if expr.is_Integer else expr
+    args = [to_sympy(arg, names) for arg in expr.args]
+    for kinds, form in _OWN_FORMS:
+        if isinstance(expr, kinds) and expr.is_integer:
+            return form(*args)
+    return expr.func(*map(sympy.sympify, args))

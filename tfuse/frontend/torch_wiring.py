@@ -1,0 +1,80 @@
+"""Adapts what AOTAutograd knows of the graph that it is compiling: the roles of its inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._guards import TracingContext
+
+from tfuse.frontend.torch_private import is_autocasting
+
+
+class Wiring(NamedTuple):
+    """How AOTAutograd joins a forward plan to the function and to backward, by positions among forward's outputs.
+
+    Those are the inputs that are updated afterwards, the results, the bases of results, and what is saved.
+    Backward takes the saved numbers, the saved tensors, and then the gradients.
+    """
+
+    results: range
+    saved: int  # the first of them
+    differentiated: list[int]
+    is_direct: bool  # whether the results are the outputs as they are, and no input is updated afterwards
+
+
+def wiring() -> Wiring:
+    """Of the graph that was just compiled."""
+    about: Any = TracingContext.get().fw_metadata
+    updated = [about.input_info[n] for n in about.mutated_inp_runtime_indices]
+    results = range(len(updated), len(updated) + len(about.output_info))
+    saved = results.stop + about.num_intermediate_bases
+    own = ("non_alias", "unsafe_view_alias", "custom_function_view")
+    learning = [n for n, info in zip(results, about.output_info, strict=True) if info.requires_grad]
+    whole = [n for n in learning if about.output_info[n - results.start].output_type.name in own]
+    inputs = [n for n, info in enumerate(updated) if info.mutates_data and info.requires_grad]
+    is_direct = not (updated or about.tokens) and whole == learning
+    return Wiring(results, saved, [*inputs, *whole, *range(results.stop, saved)], is_direct)
+
+
+def outputs_that_alias_inputs() -> set[int]:
+    """While a forward graph is being compiled: the outputs that AOTAutograd makes again, as views of the inputs."""
+    about: Any = TracingContext.get().fw_metadata
+    infos = enumerate(about.output_info, len(about.tokens) + about.num_mutated_inp_runtime_indices)
+    return {position for position, info in infos if info.output_type.name in ("is_input", "alias_of_input")}
+
+
+def overwritten_inputs(joint: torch.fx.Graph) -> set[torch.fx.Node]:
+    """Those that the graph updates, and those that AOTAutograd updates after forward since they need a gradient."""
+    later = [getattr(_whole(role), "mutated_input", None) for role in joint.output_node().meta.get("desc", ())]
+    inputs = (node for node in joint.find_nodes(op="placeholder") if "desc" in node.meta)
+    copies = joint.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    return {node for node in inputs if _whole(node.meta["desc"]) in later} | {node.args[0] for node in copies}
+
+
+def _whole(role: Any) -> Any:
+    """For a tensor inside a subclass, the role of the subclass."""
+    return _whole(role.base) if type(role).__name__.startswith("SubclassGetAttr") else role
+
+
+def needs_no_wrapper(inputs: Sequence[Any]) -> bool:
+    """Whether AOTAutograd's wrapper, which takes as long as a launch, would only pass the call on."""
+    about: Any = TracingContext.get().fw_metadata
+    tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+    return not (
+        is_autocasting()
+        or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        or any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors)
+        or not all(isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat) for value in inputs)
+        or any(info.mutates_data or info.mutates_metadata for info in about.input_info)
+        or any(info.output_type.name != "non_alias" for info in about.output_info)
+        or about.grad_enabled_mutation is not None
+        or about.tokens
+    )
+
+
+def static_inputs() -> list[int]:
+    """While forward is being compiled: its parameters and buffers, whose addresses stay."""
+    about: Any = TracingContext.get().fw_metadata
+    return list(about.static_input_indices)
