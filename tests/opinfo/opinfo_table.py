@@ -28,7 +28,7 @@ REASONS = {
     r"_?(embedding_bag|segment_reduce|ctc_loss).*": "It loops over segments whose lengths are data",
     r"_[cp]dist_.*": "It reuses tiles of both operands, as a matrix product does",
     r"special_.*_polynomial_.*|special_zeta|igammac?|gcd|lcm": "Each element loops as often as its data asks",
-    r"special_(scaled_)?modified_bessel_k[01]|special_airy_ai": "libdevice has no such function",
+    r"special_airy_ai": "libdevice has no such function",
     r"hash_tensor": "No fold joins by exclusive or",
     r"normal": "Eager checks on the host that no deviation is negative",
     r"_local_scalar_dense|equal|allclose|_assert.*|is_nonzero": "It gives a Python value, or raises on the host",

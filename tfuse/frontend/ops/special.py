@@ -14,6 +14,7 @@ from tfuse.frontend.ops.lowering import Unsupported, decomposes
 aten = torch.ops.aten
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4, ...
+_EULER = 0.5772156649015329
 MAX_POLYGAMMA_ORDER = 8
 
 
@@ -75,6 +76,25 @@ def _scaled_bessel(order: int, x: Tensor) -> Tensor:
 
 decomposes(aten.special_i0e.default)(partial(_scaled_bessel, 0))
 decomposes(aten.special_i1e.default)(partial(_scaled_bessel, 1))
+
+
+def _bessel_k(order: int, scaled: bool, x: Tensor) -> Tensor:
+    """Up to 2 by its power series. Beyond, `exp(x) K(x)` is an integral of a Gaussian, which few trapezoids give."""
+    x = _floating(x)
+    terms, step, nodes = (13, 0.25, 26) if x.dtype == torch.float64 else (7, 0.5, 10)
+    weights = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(terms)]
+    digamma = [sum(1 / n for n in range(1, k + 1)) - _EULER for k in range(terms + 1)]
+    shifted = [weight * (digamma[k] + digamma[k + order]) / 2 for k, weight in enumerate(weights)]
+    series = _polynomial(x * x / 4, shifted) - (x / 2).log() * _polynomial(x * x / 4, weights)
+    near = torch.where(x == 0, math.inf, 1 / x - x / 2 * series if order else series)
+    squares = [(k * step) ** 2 for k in reversed(range(nodes))]
+    far = sum((2 if s else 1) * step * math.exp(-s) * (1 + s / x) ** order * (2 * x + s).rsqrt() for s in squares)
+    return torch.where(x <= 2, near * x.exp(), far) if scaled else torch.where(x <= 2, near, (-x).exp() * far)
+
+
+for _order in (0, 1):
+    decomposes(getattr(aten, f"special_modified_bessel_k{_order}").default)(partial(_bessel_k, _order, False))
+    decomposes(getattr(aten, f"special_scaled_modified_bessel_k{_order}").default)(partial(_bessel_k, _order, True))
 
 
 @decomposes(aten.special_spherical_bessel_j0.default)
