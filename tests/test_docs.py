@@ -10,7 +10,8 @@ from tfuse.graph.pointwise import OPS
 from tfuse.sched.monoids import MONOIDS
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("getting-started", "api", "torch-compile", "extending"))]
+MANUAL = "getting-started", "api", "scheduling", "torch-compile", "extending"
+PAGES = ["README.md", *(f"docs/{name}.md" for name in MANUAL)]
 
 
 @pytest.mark.parametrize("page", PAGES)

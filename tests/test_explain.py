@@ -72,7 +72,7 @@ def test_without_graphviz(missing, explanation, monkeypatch, tmp_path):
         monkeypatch.setitem(sys.modules, "graphviz", None)
     else:
         monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(tfuse.ExportError, match=r"pip install 'tfuse\[picture\]'"):
+    with pytest.raises(tfuse.ExportError, match="pip install graphviz"):
         explanation.save(tmp_path / "plan.svg")
     assert not (tmp_path / "plan.svg").exists()
     assert list(explanation._repr_mimebundle_()) == ["text/plain"]

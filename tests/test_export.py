@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 import tfuse
 from tfuse import Input
+from tfuse.frontend import library
 from tfuse.runtime.launchable import Launchable
 
 
@@ -59,7 +60,7 @@ def test_the_files_run_without_tfuse(folder, failures):
 
 
 def test_an_exported_kernel_compiles_to_the_same_binary(tmp_path):
-    plan = tfuse.fuse(lambda x, s: (x * s).softmax(1), eager_rounding=True).plan(meta(4096, 1024), 0.5)
+    plan = tfuse.fuse(lambda x, s: (x * s).softmax(1).log(), eager_rounding=True).plan(meta(4096, 1024), 0.5)
     plan.export(tmp_path / "softmax.py")
     exported = cases.load(tmp_path / "softmax.py")
     ((name, ours),) = [(name, value) for name, value in plan._namespace.items() if isinstance(value, Launchable)]
@@ -68,6 +69,19 @@ def test_an_exported_kernel_compiles_to_the_same_binary(tmp_path):
     ours = ours.compile(90)
     assert cases.instructions(theirs.asm["ptx"]) == cases.instructions(ours.ptx)
     assert (theirs.metadata.enable_fp_fusion, theirs.metadata.maxnreg) == (False, ours.metadata["maxnreg"])
+
+
+def test_an_export_holds_a_product_that_is_computed_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "WASTE_PER_BYTE", 0)
+    monkeypatch.setattr(library, "LEAST_PEELED", 4)
+    layer, x = torch.nn.Linear(16, 43, device=DEVICE).bfloat16(), rand(19, 16, dtype=torch.bfloat16)
+    with torch.no_grad():
+        tfuse.fuse(layer).plan(x).export(tmp_path / "logits.py")
+        text, exported = (tmp_path / "logits.py").read_text(), cases.load(tmp_path / "logits.py")
+        exported.DEVICE = DEVICE
+        torch.testing.assert_close(exported.fused(layer, x), layer(x))
+    assert "def peeled_product" in text
+    assert "ops.tfuse" not in text
 
 
 @torch.library.custom_op("tfuse_tests::doubled", mutates_args=())

@@ -104,7 +104,7 @@ def test_an_empty_grid_is_not_launched(monkeypatch):
     from tfuse.runtime import launchable
 
     monkeypatch.setattr(launchable, "interpret", None)
-    monkeypatch.setattr(launchable, "raw_stream", None)
+    monkeypatch.setattr(launchable, "loaded", None)
     assert tfuse.fuse(lambda x: x[20:] + 1)(rand(20, 5)).shape == (0, 5)
 
 

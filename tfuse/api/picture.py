@@ -19,7 +19,7 @@ from tfuse.triton_gen.host import MAX_QUOTED_LINES, source_lines
 # Light tints that neighbours in order do not share, for kernels. PyTorch's calls are grey, and fallbacks red.
 _TINTS = "#cfe3f7", "#d5efcf", "#fbe3bd", "#e4d7f3", "#c9eeea", "#f6f0b8"
 _CALLS = {"library": "#e6e6e6", "no_op": "#f7f7f7", "fallback": "#f8c9c4"}
-_MISSING = "a picture needs Graphviz: pip install 'tfuse[picture]', and its program, as with apt install graphviz"
+_MISSING = "a picture needs Graphviz: pip install graphviz, and its program, as with apt install graphviz"
 
 
 class Panel(NamedTuple):

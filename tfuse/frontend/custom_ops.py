@@ -8,6 +8,7 @@ import torch
 
 from tfuse.errors import ArgumentError
 from tfuse.frontend.torch_private import pytree, suggest_memory_format
+from tfuse.runtime import support
 
 Ints = Sequence[int]
 Results = TypeVar("Results")
@@ -68,24 +69,8 @@ def _sort_positions(x: torch.Tensor, bound: int) -> tuple[torch.Tensor, torch.Te
 _sort_positions.register_fake(lambda x, bound: (x.new_empty(x.shape), x.new_empty(x.shape)))
 
 
-@torch.library.custom_op("tfuse::peeled_product", mutates_args=())
-def peeled_product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """`a @ b + bias` for rows of a misaligned length. Every eighth row reaches 16 bytes at the same column."""
-    out = a.new_empty(a.shape[0], b.shape[1])
-    width, length = 16 // a.element_size(), b.shape[1]
-    for edge in (slice(width), slice(-2 * width, None)):
-        out[:, edge] = a @ b[:, edge] if bias is None else torch.addmm(bias[edge], a, b[:, edge])
-    for row in range(width):
-        head = -row * length % width
-        body = slice(head, head + (length - width + 1) // width * width)
-        if bias is None:
-            torch.mm(a[row::width], b[:, body], out=out[row::width, body])
-        else:
-            torch.addmm(bias[body].clone(), a[row::width], b[:, body], out=out[row::width, body])
-    return out
-
-
-peeled_product.register_fake(lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]))
+_peeled_product = torch.library.custom_op("tfuse::peeled_product", support.peeled_product, mutates_args=())
+_peeled_product.register_fake(lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]))
 
 
 def _decomposed(op: Any, blank: Callable[..., Results], *args: Any) -> Results:

@@ -37,7 +37,7 @@ def _order(weight: Tensor) -> list[int]:
 def _in_patches(x: Tensor, weight: Tensor) -> Tensor:
     """A view by image, the patch's row and column, and the position in it."""
     tiles = x.unflatten(3, (-1, weight.shape[3])).unflatten(2, (-1, weight.shape[2]))
-    return tiles.permute(0, 2, 4, *(1 + 2 * dim for dim in _order(weight)))
+    return torch.permute(tiles, [0, 2, 4, *(1 + 2 * dim for dim in _order(weight))])
 
 
 def _filters(weight: Tensor) -> Tensor:

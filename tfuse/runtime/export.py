@@ -33,6 +33,8 @@ from triton.language.extra import libdevice
 """
 LARGEST_SIZE = 2**31 - 1
 MAX_CONSTANT_ELEMENTS = 4096
+_PEELED_PRODUCT = "tfuse.peeled_product.default"
+_COPIED = support.strided, support.conform, support.peeled_product
 
 
 class Programs:
@@ -47,7 +49,7 @@ class Programs:
     def add(self, name: str, plan: Plan) -> None:
         """`name(args)` will run the plan."""
         for step in plan._steps:
-            if step.call and not _is_torchs_own(step.call.attr.target):
+            if step.call and not _can_be_written(step.call.attr.target):
                 where = "".join(f"\n  {line}" for line in source_lines(step)[:1])
                 raise ExportError(
                     f"{step.call.origin.op} is not an op of PyTorch itself, so a file cannot hold it{where}"
@@ -55,6 +57,7 @@ class Programs:
         position = len(self._texts)
         host = Host(plan._graph, plan._steps, partial(self._function, plan))
         text = host.source.replace("def call(", f"def {name}(", 1).replace(f"torch.device('{plan.device}')", "DEVICE")
+        text = text.replace(f"torch.ops.{_PEELED_PRODUCT}(", "peeled_product(")
         # Comments quote the user's lines, which may look like anything.
         text = re.sub(
             r"#.*|constants\[(\d+)\]", lambda m: _constant(host.constants[int(m[1])], plan) if m[1] else m[0], text
@@ -114,9 +117,9 @@ class Programs:
         kernels = list(dict.fromkeys(made.source for own in self._launchers for made in own.kernels))
         own = "\n".join([entry, *self._texts])
         runtime = _definitions(triton_standalone)
-        runtime += [inspect.getsource(f) for f in (support.strided, support.conform) if f"{f.__name__}(" in own]
+        runtime += [inspect.getsource(f) for f in _COPIED if f"{f.__name__}(" in own]
         runtime += _definitions(overlap) * ("overlapping(" in entry)
-        early, late = runtime[:2], runtime[2:]  # Kernels are decorated as the file is read.
+        early, late = runtime[:3], runtime[3:]  # Kernels are decorated as the file is read.
         return [*self._texts, *launchers, *early, *prelude.definitions("\n".join(kernels)), *kernels, *late]
 
 
@@ -132,8 +135,8 @@ def _is_identity(function: Any) -> bool:
     return getattr(function, "__qualname__", None) == "identity" and function.__module__.startswith("tfuse.")
 
 
-def _is_torchs_own(target: Any) -> bool:
-    is_op = hasattr(target, "overloadpacket") and target.namespace in ("aten", "prims")
+def _can_be_written(target: Any) -> bool:
+    is_op = getattr(target, "namespace", None) in ("aten", "prims") or str(target) == _PEELED_PRODUCT
     return is_op or _is_identity(target.func if isinstance(target, partial) else target)
 
 

@@ -33,7 +33,8 @@ def poisoned(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtyp
 @contextmanager
 def complete_writes() -> Iterator[None]:
     """Raises unless kernels write every element of each buffer that is allocated inside. It may take many launches."""
-    _audits.append(buffers := [])
+    buffers: list[tuple[torch.Size, np.ndarray]] = []
+    _audits.append(buffers)
     try:
         yield
     finally:

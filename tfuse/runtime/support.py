@@ -1,4 +1,4 @@
-"""What generated host programs import: launchable kernels, allocation, and views."""
+"""What generated host programs run on: launchable kernels, allocation, views, and a product in pieces."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tfuse.runtime.launchable import launchable
 from tfuse.runtime.ledger import poisoned
 from tfuse.runtime.torch_cuda import current_device, empty_on_current_device
 
-__all__ = ["conform", "empty", "execute", "launchable", "strided"]
+__all__ = ["conform", "empty", "execute", "launchable", "peeled_product", "strided"]
 
 
 class _Listing:
@@ -60,3 +60,19 @@ def conform(tensor: torch.Tensor | None, strides: tuple[int, ...]) -> torch.Tens
     distinct = tensor[tuple(slice(None) if stride else slice(1) for stride in strides)]
     copy = torch.empty_strided(distinct.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(distinct)
     return copy.expand(tensor.shape)
+
+
+def peeled_product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """`a @ b + bias` for rows of a misaligned length. Every eighth row reaches 16 bytes at the same column."""
+    out = a.new_empty(a.shape[0], b.shape[1])
+    width, length = 16 // a.element_size(), b.shape[1]
+    for edge in (slice(width), slice(-2 * width, None)):
+        out[:, edge] = a @ b[:, edge] if bias is None else torch.addmm(bias[edge], a, b[:, edge])
+    for row in range(width):
+        head = -row * length % width
+        body = slice(head, head + (length - width + 1) // width * width)
+        if bias is None:
+            torch.mm(a[row::width], b[:, body], out=out[row::width, body])
+        else:
+            torch.addmm(bias[body].clone(), a[row::width], b[:, body], out=out[row::width, body])
+    return out

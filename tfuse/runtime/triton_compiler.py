@@ -17,12 +17,10 @@ from triton.compiler import ASTSource, make_backend
 
 from tfuse.errors import OptionError
 from tfuse.runtime.cuda_driver import Binary
+from tfuse.runtime.triton_standalone import OPTIONS
 from tfuse.sched.device import WARP
 
 log = logging.getLogger(__name__)
-
-# By default libdevice takes subnormal numbers for 0, which eager does not.
-_DEFAULTS = {"debug": False, "sanitize_overflow": False, "enable_fp_fusion": True, "enable_reflect_ftz": False}
 
 
 class Assembled(NamedTuple):
@@ -53,7 +51,7 @@ def compile_kernel(
 ) -> Assembled:
     attrs = {(n,): [["tt.divisibility", 16]] for n, is_aligned in enumerate(aligned) if is_aligned}
     source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), {}, attrs)
-    target, options = GPUTarget("cuda", arch, WARP), {**_DEFAULTS, **options}
+    target, options = GPUTarget("cuda", arch, WARP), {**OPTIONS, **options}
     try:
         compiled = triton.compile(source, target=target, options=options)
         if compiled.asm["ptx"] and compiled.asm["cubin"]:

@@ -15,6 +15,8 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 DEVICE = "cpu" if triton.knobs.runtime.interpret else "cuda"
+# Of Triton's compiler. By default libdevice takes subnormal numbers for 0, which eager does not.
+OPTIONS = {"debug": False, "sanitize_overflow": False, "enable_fp_fusion": True, "enable_reflect_ftz": False}
 
 
 class launchable:
@@ -22,7 +24,7 @@ class launchable:
 
     def __init__(self, types: str, **options: Any) -> None:
         self.types, self.pointers = types.split(), types.count("*")
-        self.options = {"debug": False, "sanitize_overflow": False, "enable_fp_fusion": True} | options
+        self.options = OPTIONS | options
         self.binaries: dict[tuple[int, ...], Any] = {}
 
     def __call__(self, function: Any) -> Callable[..., None]:
@@ -134,11 +136,13 @@ def _interpret(function: Any, types: Sequence[str], programs: int, args: Sequenc
             ).handle.data
         return [self.to_tensor(data if self.keep_dims else data.squeeze(self.axis), dtype)]
 
+    assembly = {"ex2": elementwise(torch.exp2), "cvt": elementwise(lambda x: x.bfloat16().float())}
     scope = interpreter._patch_lang(function.fn)
     try:
         scope.set_attr(interpreter.InterpretedFunction, "__call__", lambda self, *args, **more: self.fn(*args, **more))
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         scope.set_attr(tl, "range", lambda count, **_: (typed(n, "i32") for n in range(count)))
+        scope.set_attr(tl, "inline_asm_elementwise", lambda text, _, args, *__: assembly[text.split(".")[0]](*args))
         scope.set_attr(interpreter.ReduceOps, "generic_reduce", reduce)
         scope.set_attr(builder, "binary_op", binary)
         scope.set_attr(builder, "get_all_ones_value", lambda t: handle(~builder.get_null_value(t).data, t.scalar))

@@ -64,9 +64,9 @@ class _Tiler:
         self.new: dict[Value, Value] = {}
         self.states: dict[Value, State] = {}
         for role, limit in (("lane", MAX_LANES), ("unroll", MAX_UNROLL)):
-            size = product(leaf.axis.extent for leaf in self.leaves if leaf.role == role)
-            if size > limit and not (keep_units and role == "lane"):
-                raise ScheduleError(f"the {role} axes together have {size} elements, over {limit}")
+            axes = [leaf.axis for leaf in self.leaves if leaf.role == role]
+            if (size := product(axis.extent for axis in axes)) > limit and not (keep_units and role == "lane"):
+                raise ScheduleError(f"the {role} axes {_listed(axes)} together have {size} elements, over {limit}")
 
     def parts(self, roots: frozenset[Axis], *roles: Role) -> frozenset[Axis]:
         return frozenset(leaf.axis for leaf in self.leaves if leaf.roots & roots and (not roles or leaf.role in roles))
@@ -91,7 +91,8 @@ class _Tiler:
         if spread:
             rest = self.finishing(spread, [store for store in self.domain.stores if store in waiting], stores)
             if rest.loaded & {store.buffer for store in now}:
-                raise ScheduleError("a fold over the grid would finish after an input that it needs is overwritten")
+                along = _listed(self.parts(spread[0].over, "grid"))
+                raise ScheduleError(f"a fold over the grid along {along} would finish after its input is overwritten")
         for leaf in self.leaves:
             if leaf.role == "unroll":
                 stores = _unroll(stores, leaf.axis)
@@ -185,6 +186,10 @@ class _Tiler:
         finished = tuple(new[store] for store in later)
         used = values.NO_AXES.union(*(value.over for value in values.in_order(finished)))
         return Domain(tuple(axis for axis in (*shares.values(), *self.domain.axes) if axis in used), finished)
+
+
+def _listed(axes: Iterable[Axis]) -> str:
+    return ", ".join(sorted(repr(axis.name) for axis in axes))
 
 
 def _position(indices: Iterable[Index], axes: Iterable[Axis]) -> Index:

@@ -87,9 +87,7 @@ def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, co
     """The function for `whole`, which `steps` compute under the variant."""
     names: dict[Hashable, str] = {node: f"in_{n}" for n, node in enumerate(parameters(whole))}
     lines = [f"def {name}({', '.join([*names.values(), *map(python, symbols(whole))])}):"]
-    lines += [
-        f"{q.name} = {symbol.name} // {divisor}" for q, (symbol, divisor) in variant.quotients.items() if divisor > 1
-    ]
+    lines += sorted(f"{q.name} = {s.name} // {divisor}" for q, (s, divisor) in variant.quotients.items() if divisor > 1)
     gpu, kernels = (whole.roots[0].device.index or 0) if whole.roots[0].device.type == "cuda" else None, []
 
     reused = {new: names[old] for step in steps for new, old in overwritten(step).items()}
