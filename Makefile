@@ -7,7 +7,7 @@ TORCH ?= torch==2.11.*
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-long ops-table lint gate dashboard
+.PHONY: demo test test-long fuzz sanitize ops-table lint gate dashboard
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -24,12 +24,22 @@ test: $(READY)
 # A second run resumes the first, and shards share one folder.
 SHARD ?= 1/1
 ONLY ?=
-OPINFO_RESULTS ?= build/opinfo/$(shell git rev-parse --short HEAD)
+COMMIT = $(shell git rev-parse --short HEAD)
+OPINFO_RESULTS ?= build/opinfo/$(COMMIT)
 
 test-long: $(READY)
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[models]"
 	$(if $(filter 1/%,$(SHARD)),$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=8 -m long)
 	PYTHONPATH=tests $(BIN)/python tests/opinfo/opinfo_run.py $(OPINFO_RESULTS) --shard $(SHARD) --only='$(ONLY)'
+
+PROGRAMS ?= 20000
+
+fuzz: $(READY)
+	PYTHONPATH=tests $(BIN)/python tests/fuzz/fuzz_run.py build/fuzz/$(COMMIT) --programs $(PROGRAMS) --shard $(SHARD)
+
+sanitize: $(READY)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTHONPATH=.:tests compute-sanitizer --tool memcheck --error-exitcode 1 \
+		--kernel-name kns=tfuse_ $(BIN)/python tests/sanitize_workloads.py --shard $(SHARD)
 
 ops-table: $(READY)
 	PYTHONPATH=tests $(BIN)/python tests/opinfo/opinfo_table.py $(OPINFO_RESULTS) docs/ops.md
