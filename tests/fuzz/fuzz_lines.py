@@ -56,13 +56,14 @@ UPDATES = """
 double_and_add({a}[{at}{window}], {a}[{at}{window}].flip({d})) | double_and_add({a}, {b}.clone())
 """
 # These round, so `x` and `y` are wide floats, and results and gradients go through `snap`.
+# On some CPUs eager's gelu of infinity is NaN.
 INEXACT = """
 {x}.softmax({d}) | {x}.log_softmax({d}) | {x}.logsumexp({dims}, {keep}) | {x}.logcumsumexp({d}) | {x}.mean({dims})
 {x}.var({dims}, correction=0, keepdim={keep}) | {x} - {x}.mean({d}, True) | {x}.amax({dims}) | {x} / ({y}.abs() + 1)
 F.layer_norm({x}, {x}.shape[-1:], eps=1.0) | {x} * ({x}.square().mean({d}, True) + 1).rsqrt() | {x}.{smooth}()
 ({x}.softmax({d}) * {y}).sum({d}) | (({x}.log_softmax({d})).exp() * ({x} - {y}.log_softmax({d}))).sum({d})
 ({x}.softmax({d}) * {y}.log_softmax({d})).sum({d}) | -((p := {x}.log_softmax({d})).exp() * p).sum({d})
-F.cross_entropy({x}, {labels}, reduction='sum') | F.gelu({x})
+F.cross_entropy({x}, {labels}, reduction='sum') | F.gelu({x}.clamp(max=99))
 """
 
 

@@ -169,7 +169,8 @@ def is_fit(program, sizes):
     try:
         values = _run(program, sizes)
         for x in values.values():
-            if x.requires_grad:
+            # A view of an updated tensor renews its `grad_fn` when asked. Torch crashes if `register_hook` asks first.
+            if x.grad_fn or x.requires_grad:
                 x.register_hook(_exact_gradient)
         inputs = [values[f"x{n}"] for n in range(len(program.inputs))]
         gradients([eval(output, values.copy()) for output in program.outputs], inputs)
