@@ -50,12 +50,18 @@ def test_the_picture_has_a_box_of_its_own_colour_for_each_segment(explanation, t
     fills = [g.find(".//{*}path").get("fill") for g in groups[2:] if g.get("class") == "cluster"]
     assert len(set(fills)) == len(fills) == 5
     assert "tfuse.cut forces it" in " ".join(" ".join(texts("node")).split())
-    assert {"exp", "mm", "median", "mul"} <= set(texts("node"))
+    assert {"cut_0", "mm", "median", "mul_0"} <= set(texts("node"))
     assert [text.strip() for text in texts("edge")].count("bfloat16[16384, 4096]") == 2
     explanation.save(tmp_path / "plan.png")
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(tfuse.ArgumentError, match=r"end the name in \.svg, \.png or \.pdf"):
         explanation.save(tmp_path / "plan.txt")
+
+
+def test_a_reason_tells_what_is_saved_from_what_is_returned():
+    forward, _ = tfuse.explain(lambda x: x / x.sum(1, keepdim=True), meta(64, 4096, grad=True)).plans
+    assert "div_0 because it is an output" in str(forward)
+    assert "because backward needs it" in str(forward)
 
 
 def test_a_notebook_gets_the_picture_and_the_text(explanation):

@@ -294,6 +294,11 @@ def test_what_torch_compile_wraps_is_traced_as_written():
     assert (fused.plan(x).launches, fused(rand(3, 6))[1]) == (1, (3, 6))
 
 
+def test_a_shape_error_gives_sizes_and_not_symbols():
+    with pytest.raises(tfuse.ShapeError, match=r"a \(7\) must match the size of tensor b \(9\)"):
+        tfuse.fuse(torch.add)(rand(7), rand(9))
+
+
 def test_a_fused_function_is_plain_under_a_transform_or_on_captured_tensors():
     inner, weight, x = tfuse.fuse(lambda x: x.sin()), rand(5), rand(2, 5)
     for _ in range(3):

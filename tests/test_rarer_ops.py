@@ -37,6 +37,12 @@ def test_bessel_k_is_right_to_its_last_digits_everywhere(dtype):
     torch.testing.assert_close(fused(x), expected, rtol=16 * torch.finfo(dtype).eps, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("strides", [(2, 1), (0, 1), (12, 2)])
+def test_an_allocation_with_gaps_or_overlap_keeps_its_strides(strides):
+    compiled = torch.compile(lambda x: (x.new_empty_strided((5, 5), strides), x + 1), backend="tfuse", fullgraph=True)
+    assert compiled(rand(3))[0].stride() == strides
+
+
 def test_views_by_strides_fuse_with_their_producer():
     def fn(x):
         y = x.exp()

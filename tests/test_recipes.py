@@ -101,7 +101,17 @@ def test_a_recipe_that_fits_no_graph_warns_and_lists_the_names():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         check_fused(lambda x: x.sin() + 1, (rand(3),), recipe=Recipe(cut=["cos_0"]))
-    assert any("It has no cos_0, but sin_0" in str(warning.message) for warning in caught)
+    assert any("It has no cos_0; the nearest names are sin_0, add_0" in str(warning.message) for warning in caught)
+
+
+def test_a_second_recipe_for_one_graph_warns():
+    recipes = [Recipe(cut=["sin_0", "cos_0"]), Recipe(cut=["exp_0"])]
+    with pytest.warns(UserWarning, match="that for exp_0 is ignored"):
+        assert tfuse.fuse(lambda x: x.sin().cos().exp() + 1, recipe=recipes).plan(rand(3)).launches == 3
+
+
+def test_a_printed_recipe_gives_each_domains_results_and_extents():
+    assert "# for sum_0: i < 37, j < 100" in tfuse.fuse(lambda x: x.sum(1)).plan(rand(37, 100)).recipe
 
 
 def planned(fn, recipe, shape=(40, 40)):
@@ -149,18 +159,20 @@ OPTION_ERRORS = [
     (lambda: Recipe({"add_0": 4}), "a function of its automatic one"),
     (lambda: Recipe(cut="add_0"), "lists of names"),
     (lambda: Recipe({"add_0": None, "mul_0 add_0": None}), "names add_0 twice"),
-    (lambda: Recipe(cut=["add_0"], join=["add_0"]), "names add_0 twice"),
-    (lambda: tfuse.fuse(abs, recipe="tfuse.Recipe()"), "as code, not as text"),
+    (lambda: Recipe(cut=["add_0"], join=["add_0"]), "both joins add_0 and stores or cuts it"),
+    (lambda: tfuse.fuse(abs, recipe="tfuse.Recipe()"), "not a dict or its text"),
 ]
 REFUSALS = [
     (whole(rows, "sum_0", lambda s: s.tile()), "schedule for sum_0 is refused: its function raised AttributeError"),
+    (planned(rows, lambda: Recipe({"sum_0": lambda s: s.split("i", 2)})), r"no axis 'i'.*use schedule.reset\(\)"),
+    (lambda: tfuse.fuse(rows, schedule=lambda s: s.warps(8)).plan(rand(4, 4)), "is segment.schedule"),
     (whole(rows, "sum_0", foreign), "belongs to another segment"),
     (
         whole(lambda x: x + 1, "add_0", lambda s: s.split("i", 2).merge("i.inner", "j", "i.outer")),
         "such an axis already",
     ),
     (whole(rows, "sum_0", lambda s: s.pipeline("i").parallelize("i", "grid")), "'i' grid: it is pipelined"),
-    (whole(rows, "sum_0", lambda s: s.parallelize("i", "unroll").parallelize("j", "unroll")), "unroll axes.* over 64"),
+    (whole(rows, "sum_0", lambda s: s.parallelize("i", "unroll").parallelize("j", "unroll")), "axes 'i', 'j' tog.* 64"),
     (
         whole(rows, "sum_0", lambda s: s.parallelize("j", "lane").pipeline("i", 16), shape=(4, 16384)),
         "pipeline along 'i' overfills shared memory",
@@ -173,7 +185,7 @@ REFUSALS = [
     (whole(many_folds, "neg_0"), "at most 5 different sets of axes"),
     (whole(long_chain, "neg_0", shape=(2,)), "at most 600 operations"),
     (whole(lambda x: x.copy_(x.T + 1), "copy.write_0"), "reads at another position"),
-    (whole(normalized, "copy.write_0 div_0", lambda s: s.parallelize("j", "grid")), "fold over the grid"),
+    (whole(normalized, "copy.write_0 div_0", lambda s: s.parallelize("j", "grid")), "the grid along 'j'"),
     (whole(lambda x: (h := x.sin(), (h @ h).cos()), "sin_0 cos_0"), "other work must run between"),
     (whole(lambda x: tfuse.cut(x.sin()).cos(), "cut_0 cos_0"), "a cut is forced"),
     (whole(lambda x: x.index_add(0, ids(4, 40), x).cos(), "index_add.scatter_0 cos_0"), "scatter"),

@@ -48,6 +48,25 @@ def test_a_scatter_into_an_expanded_tensor_keeps_its_order():
     check(lambda x: x.expand(3, -1, -1).select_scatter(x * 2, 0, 1), rand(4, 5).t())
 
 
+def test_unrolled_additions_that_are_alike_all_count():
+    def fn(x, index, source):
+        return x.index_add(0, index.expand(3), source.expand(3, -1))
+
+    def unrolled(segment):
+        own = segment.schedule.reset()
+        return own.parallelize("i", "unroll") if own.axes["i"] == 3 else None
+
+    check(fn, rand(5, 4), ids(5, 1), rand(1, 4), schedule=unrolled)
+
+
+def test_an_index_into_a_view_of_one_element_is_checked():
+    def fn(x, index):
+        return x.unsqueeze(0).index_fill_(0, index, 1)
+
+    (plan,) = check(fn, rand(12), ids(1, 5))
+    assert "device_assert" in plan.source
+
+
 def test_subnormal_numbers_are_not_taken_for_zero():
     def fn(x):
         return x.abs().log(), x.floor(), x.abs().sqrt() * 1e20, x.abs().rsqrt() / 1e20

@@ -59,7 +59,7 @@ def _label(lines: Iterable[str], width: int = 46) -> str:
 
 
 def _draw(frame: Any, prefix: str, panel: Panel) -> None:
-    plan, hints = panel.plan, panel.plan._graph.hints
+    plan, hints, known = panel.plan, panel.plan._graph.hints, panel.plan._steering.directions.names
 
     def described(node: Node) -> str:
         shape = (substitute(n, hints) if symbols_in(n) <= hints.keys() else "?" for n in node.shape)
@@ -76,34 +76,50 @@ def _draw(frame: Any, prefix: str, panel: Panel) -> None:
     for number, (step, segment) in enumerate(zip(plan._steps, plan.segments, strict=True)):
         body = [*step.nodes, *step.roots] if step.call else step.nodes
         # A view or a constant within a kernel is no work, and is left out.
-        hidden = {node for node in body if node.op in (*VIEWS, "constant") and node not in step.roots}
+        hidden: set[Node] = set()
+        for node in (node for node in body if node not in step.roots):
+            is_fill = node.op == "map" and not any(_sources(node, hidden))
+            hidden.update([node] * (is_fill or node.op in (*VIEWS, "constant")))
         names = _names([node for node in body if node not in hidden], hidden, f"{prefix}_{number}")
         with frame.subgraph(name=f"cluster_{prefix}_{number}") as box:
             fill = _CALLS.get(segment.kind) or next(tints)
             box.attr(label=f"{number}  {segment.kind}", fillcolor=fill, tooltip=_label(str(segment).splitlines()))
             box.attr(fontsize="12", style="filled,rounded", color="#999999", margin="8")
             # As a node, since edges go around those and through labels.
-            notes = [*panel.figures[number].split("; "), *source_lines(step)[:MAX_QUOTED_LINES], segment.reason]
+            quoted = source_lines(step)
+            quoted[MAX_QUOTED_LINES:] = ["..."] * (len(quoted) > MAX_QUOTED_LINES)
+            notes = [*panel.figures[number].split("; "), *quoted, segment.reason]
             box.node(f"{prefix}_{number}", _label(notes), shape="plain", style="", fontsize="9")
             box.edge(f"{prefix}_{number}", next(iter(names.values())), style="invis", minlen="0")
             for name, node in {name: node for node, name in names.items()}.items():
-                box.node(name, _label([node.origin.op or "copy"]), tooltip=_label([node.origin.line]))
+                box.node(
+                    name, _label([known.get(node) or node.origin.op or "copy"]), tooltip=_label([node.origin.line])
+                )
+        is_view = segment.kind == "no_op"
         for node, name in names.items():
             for source in _sources(node, hidden):
                 if (start := names.get(source) or stored.get(source)) and start != name:
-                    edges[start, name] = "" if source in names or source.op == "input" else described(source)
+                    edges[start, name] = "" if source in names or source.op == "input" or is_view else described(source)
         stored |= {root: names[root] for root in step.roots}
     for position, output in enumerate(plan._graph.outputs):
         if isinstance(output, Node) and output.op != "input":
-            terminal(f"{prefix}_out{position}", f"output {position}", output)
+            terminal(
+                f"{prefix}_out{position}",
+                f"output {position}" if position < plan._graph.first_saved else "saved",
+                output,
+            )
             edges[stored[output], f"{prefix}_out{position}"] = ""
     for (start, end), cut in edges.items():
         frame.edge(start, end, **({"label": f" {cut}", "color": "black", "penwidth": "2"} if cut else {}))
 
 
 def _sources(node: Node, hidden: set[Node]) -> Iterator[Node]:
-    for arg in node.args:
-        yield from _sources(arg, hidden) if arg in hidden else [arg]
+    pending = list(node.args)
+    while pending:
+        if (arg := pending.pop(0)) in hidden:
+            pending += arg.args
+        else:
+            yield arg
 
 
 def _names(nodes: Sequence[Node], hidden: set[Node], prefix: str) -> Mapping[Node, str]:

@@ -293,9 +293,8 @@ class _Watcher(TorchFunctionMode):
             kind = ShapeError if about_shapes else ArgumentError
             tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)]
             given = ", ".join(f"{t.dtype} {tuple(map(hint_of, t.shape))}" for t in tensors)
-            raise kind(
-                f"{name} cannot take {given}: {str(error).splitlines()[0]}\n  {lines.describe(stack)}"
-            ) from error
+            said = self.tape.shapes.with_values(str(error).splitlines()[0])
+            raise kind(f"{name} cannot take {given}: {said}\n  {lines.describe(stack)}") from error
         if isinstance(result, torch.Tensor | list | tuple | None):
             self.note(name, written)
         return result

@@ -96,9 +96,10 @@ def compile_module(
         return _Pass(plan, capture, options.cpu is None and plan.device.type == "cpu" and plan.launches > 0)
 
     rewrite = partial(rewrite_around_calls, options=options)
+    key = _cache_key(module, options)
     with above_autograd(options), _with_rare_collections():
         compiled, passes = torch_aot.compile_with_autograd(
-            module, inputs, compiler, _decompositions(options), rewrite, choose_saved, _cache_key(module, options)
+            module, inputs, compiler, _decompositions(options), rewrite, choose_saved, key, options.cudagraphs
         )
     if failures:  # AOTAutograd only logs a failure to compile backward.
         raise failures[0]

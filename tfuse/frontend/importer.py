@@ -36,15 +36,18 @@ from tfuse.sched.device import VECTOR_BYTES
 aten = torch.ops.aten
 # The first architecture with instructions for each of these dtypes.
 _NEEDS_ARCHITECTURE = {torch.float8_e4m3fn: 89}
+# Their elements may share memory, and then no kernel can fill them.
+_STRIDED = aten.empty_strided.default, aten.new_empty_strided.default
 
 
 def import_graph(
     module: fx.GraphModule, options: Options, names: Mapping[sympy.Symbol, str], is_backward: bool = False
 ) -> Graph:
     """`names` replaces torch's names for symbols."""
-    aliases = () if is_backward else torch_wiring.outputs_that_alias_inputs()
-    # Hooks on saved tensors may hand backward copies in another layout.
-    return _Importer(module, options, names).run(is_backward, aliases)
+    importer = _Importer(module, options, names)
+    if is_backward:  # Gradients come in any layout, and so do saved tensors that a hook has copied.
+        return importer.run(inputs_may_move=True)
+    return importer.run(False, torch_wiring.outputs_that_alias_inputs(), torch_wiring.first_saved())
 
 
 class _Importer(Calls):
@@ -55,7 +58,7 @@ class _Importer(Calls):
         self.writes: dict[Node, Node] = {}  # by the value that each gives an input
         self.coarse = False
 
-    def run(self, inputs_may_move: bool, aliases: Container[int] = ()) -> Graph:
+    def run(self, inputs_may_move: bool, aliases: Container[int] = (), first_saved: int | None = None) -> Graph:
         """The outputs among `aliases` are views of inputs in eager."""
         values: dict[fx.Node, Any] = {}
         inputs: list[Any] = []
@@ -81,7 +84,7 @@ class _Importer(Calls):
                 values[node] = self.operation(node.target, args, kwargs, fake)
             if isinstance(values.get(node), Traced):  # By this `tfuse.check` finds eager's value for a buffer.
                 node.meta["tfuse_serial"] = values[node].node.serial
-        return in_place(Graph(inputs, outputs, self.effects, self.defined, self.hints, inputs_may_move))
+        return in_place(Graph(inputs, outputs, self.effects, self.defined, self.hints, inputs_may_move, first_saved))
 
     @cached_property
     def uses_a_gpu(self) -> bool:
@@ -137,6 +140,8 @@ class _Importer(Calls):
         try:
             if any(self.unknown(size) for result in results for size in (*result.shape, result.storage_offset())):
                 raise Unsupported("the size of its result depends on data")
+            if op in _STRIDED and not torch_private.is_dense(fake):
+                return self.call(op, args, kwargs, fake, "no_op", "it allocates")
             if op is aten.copy_.default:
                 return self.write(*args[:2])
             made = self.fused(op, args, kwargs, fake)

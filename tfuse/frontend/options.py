@@ -48,7 +48,7 @@ class Options:
         if options.schedule is not None and not callable(options.schedule):
             raise OptionError("schedule must be a function from a segment to a Schedule or None")
         if not all(isinstance(recipe, Recipe) for recipe in options.recipes):
-            raise OptionError("recipe must be a tfuse.Recipe or a list of them; paste plan.recipe as code, not as text")
+            raise OptionError("recipe must be a tfuse.Recipe(...) or a list of them, and not a dict or its text")
         return options
 
     @property

@@ -16,12 +16,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
-from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler  # type: ignore[attr-defined]
 from torch._inductor.codecache import sha256_hash
 from torch._inductor.output_code import OutputCode
 from torch.fx.experimental.symbolic_shapes import find_symbol_binding_fx_nodes
 
+from tfuse.frontend.torch_tangents import laid_out_as_outputs
 from tfuse.frontend.torch_wiring import needs_no_wrapper
 from tfuse.runtime import cache
 
@@ -34,7 +34,6 @@ class Pass(Protocol):
 
 ChooseSaved = Callable[[torch.fx.Graph, set[torch.fx.Node], set[torch.fx.Node]], list[torch.fx.Node]]
 
-_guess_layout = MemoryFormatMeta.from_tensor
 _codes: ContextVar[list[_Code]] = ContextVar("codes")
 
 
@@ -79,6 +78,7 @@ def compile_with_autograd(
     rewrite: Callable[[torch.fx.GraphModule], None],
     choose_saved: ChooseSaved,
     cache_key: str | None,
+    is_replayed: bool,
 ) -> tuple[Callable[..., Any], list[Any]]:
     """The differentiable callable, and its passes: forward, and then backward if it has one.
 
@@ -117,9 +117,8 @@ def compile_with_autograd(
     with ExitStack() as stack:
         stack.callback(_codes.reset, _codes.set(codes))
         # Importing a graph can add shape guards, and they only count while forward is still being compiled.
-        settings = {"force_non_lazy_backward_lowering": True, "guess_tangent_strides_as_outputs": True}
-        stack.enter_context(torch._functorch.config.patch(settings))
-        stack.enter_context(mock.patch.object(MemoryFormatMeta, "from_tensor", _tangent_layout))
+        stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True))
+        stack.enter_context(laid_out_as_outputs(is_replayed))
         # Traced floats become kernel arguments as they are, so torch need not turn their arithmetic into CPU tensors.
         stack.enter_context(mock.patch.object(graph_compile, "tensorify_python_scalars", return_value=None))
         # No plan overwrites a saved tensor, so backward may run again under `retain_graph`.
@@ -146,14 +145,6 @@ def _bindings(graph: torch.fx.Graph) -> dict[Any, torch.fx.Node]:
                             found[size.node.expr] = graph.call_function(op, (node, dim))
                         found[size.node.expr].meta["val"] = size
     return found
-
-
-def _tangent_layout(output: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """A gradient is copied to its output's strides. It would not fit those that overlap, as when expanded."""
-    guess = _guess_layout(output, *args, **kwargs)
-    if guess is None or guess.memory_format is not None or torch.ops.aten.is_non_overlapping_and_dense(output):
-        return guess
-    return MemoryFormatMeta(memory_format=torch.contiguous_format)
 
 
 def can_cache(module: torch.nn.Module) -> bool:

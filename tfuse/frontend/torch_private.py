@@ -17,12 +17,12 @@ from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
 from torch._dynamo.exc import RestartAnalysis
 from torch._guards import TracingContext
 from torch._inductor.inductor_prims import fma
+from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
-    FakeTensorMode,
 )
 from torch._subclasses.fake_tensor import unset_fake_temporarily as real_tensors
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -32,10 +32,10 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = [
-    "FakeTensorMode",
     "RestartAnalysis",
     "TorchDispatchMode",
     "fma",
+    "is_dense",
     "python_dispatcher",
     "pytree",
     "real_tensors",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
@@ -53,6 +54,11 @@ class Shapes:
 
     def expression(self, value: Any) -> Any:
         return to_extent(value, self.names)
+
+    def with_values(self, message: str) -> str:
+        """Torch names sizes by its symbols, which mean nothing to the user."""
+        values = {symbol.name: str(value) for symbol, value in self.env.backed_var_to_val.items()}
+        return re.sub(r"\bs\d+\b", lambda found: values.get(found[0], found[0]), message)
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:

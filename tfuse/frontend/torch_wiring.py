@@ -45,6 +45,12 @@ def outputs_that_alias_inputs() -> set[int]:
     return {position for position, info in infos if info.output_type.name in ("is_input", "alias_of_input")}
 
 
+def first_saved() -> int | None:
+    """While a forward graph is being compiled: the position of the first output that is only for backward."""
+    about: Any = TracingContext.get().fw_metadata
+    return int(about.num_forward) if about.is_train else None
+
+
 def overwritten_inputs(joint: torch.fx.Graph) -> set[torch.fx.Node]:
     """Those that the graph updates, and those that AOTAutograd updates after forward since they need a gradient."""
     later = [getattr(_whole(role), "mutated_input", None) for role in joint.output_node().meta.get("desc", ())]

@@ -192,6 +192,7 @@ class Graph:
         defined: Mapping[sympy.Symbol, Node],
         hints: Mapping[sympy.Symbol, int],
         inputs_may_move: bool = False,
+        first_saved: int | None = None,
     ) -> None:
         self.inputs = tuple(inputs)  # tensors, sizes, and None for arguments that nothing reads
         self.outputs = tuple(outputs)  # nodes, sizes and Python constants
@@ -199,6 +200,7 @@ class Graph:
         self.defined = dict(defined)  # symbols that only the result of a call gives
         self.hints = dict(hints)
         self.inputs_may_move = inputs_may_move  # whether no guard holds the inputs to their traced strides
+        self.first_saved = len(self.outputs) if first_saved is None else first_saved  # of the outputs, for backward
         self.dag: nx.DiGraph[Node] = nx.DiGraph()
         wanted = [self.defined[s] for s in symbols_in(self.outputs) if s in self.defined]
         pending = [n for n in (*self.outputs, *self.effects, *wanted) if isinstance(n, Node)]
@@ -225,7 +227,7 @@ class Graph:
 
         defined = {symbol: renamed(node) for symbol, node in self.defined.items()}
         outputs, effects = map(renamed, self.outputs), map(renamed, self.effects)
-        return Graph(self.inputs, outputs, effects, defined, self.hints, self.inputs_may_move)
+        return Graph(self.inputs, outputs, effects, defined, self.hints, self.inputs_may_move, self.first_saved)
 
     def definitions(self, node: Node) -> Iterator[Node]:
         """The results of other calls that give the node's data-dependent symbols."""

@@ -14,7 +14,7 @@ import sympy
 import torch
 
 from tfuse.errors import ExportError
-from tfuse.graph.extents import DEFAULT_HINT
+from tfuse.graph.extents import DEFAULT_HINT, hinting
 from tfuse.graph.invariance import invariant
 from tfuse.graph.naming import value_names
 from tfuse.graph.node import Graph, Node
@@ -123,7 +123,8 @@ class Plan:
     @property
     def recipe(self) -> str:
         """Its cuts and schedules, as Python for the `recipe` option."""
-        return recipe_text(self._steps, self._steering.directions.names, self._settings.backward)
+        with hinting(self._price.variant.hints(self._graph.hints)):
+            return recipe_text(self._steps, self._steering.directions.names, self._settings.backward)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a Python file that runs the fused function, backward too, and needs only torch and Triton."""
@@ -134,7 +135,7 @@ class Plan:
         self._export(path)
 
     def __repr__(self) -> str:
-        return f"<Plan for {self.device}: {len(self._cut)} segments, {self.launches} launches>"
+        return f"<Plan device={self.device} segments={len(self._cut)} launches={self.launches}>"
 
     def __str__(self) -> str:
         summary = f"plan for {self.device}: {self.launches} launches, fallbacks: {', '.join(self.fallbacks) or 'none'}"

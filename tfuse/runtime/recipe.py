@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import difflib
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from tfuse.errors import OptionError, ScheduleError
+from tfuse.graph.extents import hint
 from tfuse.graph.node import Node
+from tfuse.sched.fragment import Fragment, target
 from tfuse.sched.schedule import Schedule
 from tfuse.segment.directed import Directions
 from tfuse.segment.steps import Step
@@ -41,9 +44,10 @@ class Recipe:
             raise OptionError("a kernel's schedule is a function of its automatic one, None, or a list of such")
         if not all(isinstance(n, list | tuple) and all(isinstance(x, str) for x in n) for n in (self.cut, self.join)):
             raise OptionError("cut and join are lists of names, as in cut=['mul_1']")
-        for names in ([*self._stored, *self.join], [*self.cut, *self.join]):
-            if twice := [name for name in names if names.count(name) > 1]:
-                raise OptionError(f"the recipe names {twice[0]} twice")
+        if both := [name for name in self.join if name in (*self._stored, *self.cut)]:
+            raise OptionError(f"the recipe both joins {both[0]} and stores or cuts it")
+        if twice := [name for name in self._stored if self._stored.count(name) > 1]:
+            raise OptionError(f"the recipe names {twice[0]} twice")
 
     @property
     def _stored(self) -> list[str]:
@@ -66,12 +70,20 @@ class Bound:
         fitting = [recipe for recipe in recipes if recipe._names <= nodes.keys()]
         if recipes and not fitting:
             lacking = min((sorted(recipe._names - nodes.keys()) for recipe in recipes), key=len)
+            near = dict.fromkeys(n for name in lacking for n in difflib.get_close_matches(name, nodes, 3, cutoff=0))
+            role, advice = (
+                ("backward", "") if recipes[0].backward else ("forward", ". One for backward needs backward=True")
+            )
             warnings.warn(
-                f"no recipe fits this graph, so it is planned automatically. It has no {', '.join(lacking)}, "
-                f"but {textwrap.shorten(', '.join(nodes), 400)}",
+                f"no recipe fits this {role} graph, so it is planned automatically. It has no {', '.join(lacking)}; "
+                f"the nearest names are {', '.join(near)}{advice}",
                 stacklevel=2,
             )
         recipe = self.recipe = max(fitting, key=lambda recipe: len(recipe._names), default=Recipe())
+        if ignored := sorted(name for other in fitting for name in other._names - recipe._names):
+            warnings.warn(
+                f"a graph takes one recipe, so that for {', '.join(ignored)} is ignored; merge them", stacklevel=2
+            )
         kernels = {key: tuple(nodes[name] for name in key.split()) for key in recipe.kernels}
         self._rewrites = {frozenset(roots): recipe._rewrites(key) for key, roots in kernels.items()}
         cut, join = (tuple(nodes[name] for name in own) for own in (recipe.cut, recipe.join))
@@ -92,7 +104,7 @@ def recipe_text(steps: Sequence[Step], names: Mapping[Node, str], backward: bool
         inside = [names[n] for n in fragment.body if n.strides and n.op == "map" and n not in fragment.roots]
         remarks = [*source_lines(Step((part,), None, (), (), "")), *[f"computes {' '.join(inside)}"] * bool(inside)]
         lines += [f"# {line}" for remark in remarks for line in textwrap.wrap(_printable(remark), WIDTH)]
-        written = [_function_text(chain[0].nest.schedule) for chain in part.chains] or ["None"]
+        written = [_function_text(chain[0].nest.schedule, fragment, names) for chain in part.chains] or ["None"]
         several = "[\n" + textwrap.indent("".join(f"{text},\n" for text in written), "    ") + "]"
         lines.append(f'"{" ".join(names[root] for root in fragment.roots)}": {several if written[1:] else written[0]},')
     kernels = textwrap.indent("".join(f"{line}\n" for line in lines), " " * 8)
@@ -104,5 +116,10 @@ def _printable(text: str) -> str:
     return "".join(filter(str.isprintable, text))
 
 
-def _function_text(schedule: Schedule) -> str:
-    return "lambda schedule: (\n    schedule.reset()" + "".join(f"\n    {step}" for step in schedule._steps) + "\n)"
+def _function_text(schedule: Schedule, fragment: Fragment, names: Mapping[Node, str]) -> str:
+    start = schedule.reset()
+    buffers = {fragment.buffers[int(store.buffer.slot)] for store in start._domain.stores}
+    stored = " ".join(names[root] for root in fragment.roots if target(root) in buffers)
+    axes = ", ".join(f"{name} < {hint(extent)}" for name, extent in start.axes.items()) or "no axes"
+    steps = "".join(f"\n    {step}" for step in schedule._steps)
+    return f"lambda schedule: (\n    schedule.reset()  # for {stored}: {axes}{steps}\n)"

@@ -104,7 +104,9 @@ def _replaced(chain: Chain, users: Callable[[], object], device: Device) -> Chai
     except Error:
         raise
     except Exception as error:
-        raise ScheduleError(f"its function raised {error!r}") from error
+        mistaken = isinstance(error, AttributeError) and isinstance(error.obj, Segment)
+        advice = "; it is given a Segment, whose schedule is segment.schedule" * mistaken
+        raise ScheduleError(f"its function raised {error!r}{advice}") from error
     if schedule is None:
         return chain
     if not isinstance(schedule, Schedule):

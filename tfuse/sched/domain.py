@@ -98,8 +98,11 @@ class _Puller:
         if root.op == "scatter":
             found = [self.run(self.read(broadcast(index, point))) for index in root.args[2:]]
             where, atomic = self.indexed(window(root), root.attr, root.args[2:], found, point), root.attr.combine
+        picked = [c.index.atom for c in where if isinstance(c.index.atom, Loaded)]
         where = output.place(where, Index.divmod)
         address = offset(where, self.variant.shape(target(root).layout))
+        # A view may drop an index into one element. It is 0, but must still be checked.
+        address = Index.sum([(address, 1), *((Index.of(atom), 1) for atom in picked if atom not in address.leaves)])
         buffer = self.fragment.buffer(target(root), self.variant)
         return values.store(buffer, address, value, point_axes(point), point_guards(where), atomic)
 

@@ -189,7 +189,8 @@ class Schedule:
         for leaf in self._leaves:
             if leaf.axis.name == name:
                 return leaf
-        raise ScheduleError(f"there is no axis {name!r}; the axes are {', '.join(self.axes) or 'none'}")
+        advice = ". To start anew, use schedule.reset()" * (name in self.reset().axes)
+        raise ScheduleError(f"there is no axis {name!r}; the axes are {', '.join(self.axes) or 'none'}{advice}")
 
     def _plain_leaf(self, name: str, verb: str) -> Leaf:
         leaf = self._leaf(name)

@@ -97,7 +97,7 @@ class _Tiler:
             if leaf.role == "unroll":
                 stores = _unroll(stores, leaf.axis)
         leaves = tuple(leaf for leaf in self.leaves if leaf.role != "unroll")
-        return Tiled(leaves, tuple(store for store in stores if store.guards != NEVER), rest)
+        return Tiled(leaves, _added_together(store for store in stores if store.guards != NEVER), rest)
 
     def lower(self, value: Value) -> None:
         new = self.new.__getitem__
@@ -208,6 +208,18 @@ def _reducer(axes: frozenset[Axis], mask: Guards, count: Extent | None = None) -
         return Value("reduce", value.dtype, op, (value,), over=axes) if axes else value
 
     return join
+
+
+def _added_together(stores: Iterable[Value]) -> tuple[Value, ...]:
+    """Atomic additions to one place become one. Equal ones would be one value, and so be made only once."""
+    places: dict[object, Value] = {}
+    for store in stores:
+        place = (store.arg, store.index, store.guards, store.over) if store.arg[1] == "add" else store
+        if place is not store and place in places:
+            total = values.apply("add", places[place].sources[0], store.sources[0])
+            store = values.store(store.buffer, store.index, total, store.over, store.guards, "add")
+        places[place] = store
+    return tuple(places.values())
 
 
 def _unroll(stores: list[Value], axis: Axis) -> list[Value]:

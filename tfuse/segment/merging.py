@@ -18,12 +18,11 @@ from dataclasses import dataclass
 import networkx as nx
 
 from tfuse.errors import ScheduleError
-from tfuse.graph.extents import hint, product
+from tfuse.graph.extents import hint, product, symbols_in
 from tfuse.graph.node import VIEWS, Graph, Node
 from tfuse.sched.fragment import Fragment, operands, target
-from tfuse.sched.profile import footprints
 from tfuse.segment.groups import Group, Partition, needs_of, outliving
-from tfuse.segment.pricing import Part, Pricer, bytes_moved, predicted_seconds
+from tfuse.segment.pricing import Part, Pricer, bytes_moved, least_bytes, predicted_seconds
 from tfuse.segment.seeds import initially_stored, is_free
 
 log = logging.getLogger(__name__)
@@ -42,7 +41,8 @@ MAX_FAN = 8
 CLEAR_LOSS = 1.05
 SHORT_CHAIN = 8  # of views and copies; a longer one that is refused is cut in half
 SMALL = 0.1  # of the bytes that move in the time of a launch
-
+# Cuts also serve the larger sizes to come. So where sizes are symbolic, bytes count as if a tensor had this many.
+GROWN_BYTES = 16 << 20
 
 Nodes = Collection[Node]
 
@@ -69,6 +69,8 @@ class Search:
         self._only_small = False
         self._sizes: dict[Node, int] = {}
         self._bulk_seconds: dict[Hashable, float] = {}  # the least that a fragment with this bulk was priced at
+        open_ended = (self._bytes(node) for node in nodes if symbols_in(price.variant.shape(node.shape)))
+        self._growth = max(GROWN_BYTES / (max(open_ended, default=0) or GROWN_BYTES), 1)
         self.stored = given | initially_stored(graph.dag.subgraph(nodes) if given else graph.dag, nodes, pinned)
         self.stored |= outliving(graph, nodes, self.stored)
         seeds: dict[Node, list[Node]] = {}
@@ -101,7 +103,8 @@ class Search:
                 self._seed(alone)
 
     def _group(self, part: Part) -> Group:
-        seconds = predicted_seconds([part], self.price.device)
+        device = self.price.device
+        seconds = predicted_seconds([part], device) + (self._growth - 1) * bytes_moved([part]) / device.bandwidth
         return Group(part.fragment.roots, needs_of(self.graph, part), part, seconds=seconds)
 
     def fix(self, fragment: Fragment) -> None:
@@ -137,8 +140,8 @@ class Search:
             self._evaluate(move)
             (whole,) = move.new
             assert whole.part is not None
-            least = sum(sum(footprints(chain[0].nest.schedule._domain).values()) for chain in whole.part.chains)
-            if whole.seconds <= least / device.bandwidth * AT_THE_FLOOR + 3 * device.launch_seconds:
+            least = least_bytes([whole.part])
+            if whole.seconds <= least * self._growth / device.bandwidth * AT_THE_FLOOR + 3 * device.launch_seconds:
                 self._make(move)
 
     def _drain(self) -> None:
@@ -195,7 +198,7 @@ class Search:
         before, bulks = sum(group.seconds for group in move.old), list(map(self._bulk, fragments))
         least = sum(self._bulk_seconds.get(bulk, 0) for bulk in bulks)
         if least > before * CLEAR_LOSS + 2 * self.price.device.launch_seconds:
-            raise ScheduleError(f"fusing it is predicted to cost about {(least - before) * 1e6:.0f} us more")
+            raise ScheduleError(f"a fusion much like it was predicted to cost {(least - before) * 1e6:.0f} us more")
         # Looking for a cycle is cheaper than pricing.
         unpriced = [Group(f.roots, needs_of(self.graph, Part(f, ())), Part(f, ())) for f in fragments]
         self._exchange(move.old, unpriced)
@@ -274,7 +277,7 @@ class Search:
             )
             if any(sum(other.part is not None for other in found) > MAX_FAN for found in neighbours):
                 return
-        hope = max(spared, 0) / device.bandwidth + device.launch_seconds * (1 if move.recomputed else 2)
+        hope = max(spared, 0) * self._growth / device.bandwidth + device.launch_seconds * (1 if move.recomputed else 2)
         heapq.heappush(self._queue, (-hope, next(self._serial), move))
 
     def _bytes(self, node: Node) -> float:

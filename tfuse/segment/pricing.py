@@ -14,6 +14,7 @@ from tfuse.graph.variants import Variant
 from tfuse.sched.device import Device
 from tfuse.sched.domain import domains
 from tfuse.sched.fragment import Fragment
+from tfuse.sched.profile import footprints
 from tfuse.sched.search import Stage, best_stages
 
 Classes = Mapping[sympy.Symbol, tuple[int, int, int]]
@@ -61,6 +62,11 @@ def predicted_seconds(parts: Iterable[Part], device: Device) -> float:
 
 def bytes_moved(parts: Iterable[Part]) -> float:
     return sum(stage.cost.bytes for part in parts for chain in part.chains for stage in chain)
+
+
+def least_bytes(parts: Iterable[Part]) -> float:
+    """What they must move whatever their schedules."""
+    return sum(sum(footprints(chain[0].nest.schedule._domain).values()) for part in parts for chain in part.chains)
 
 
 @lru_cache(maxsize=256)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.node import RETURNED_VIEW, Graph, Node
 from tfuse.segment.directed import Directions, directed_search
 from tfuse.segment.groups import Group
-from tfuse.segment.merging import Search
-from tfuse.segment.pricing import Part, Pricer, launches
+from tfuse.segment.merging import AT_THE_FLOOR, Search
+from tfuse.segment.pricing import Part, Pricer, launches, least_bytes, predicted_seconds
 
 # A launch takes 4 KB of parameters, and Triton's compile time grows with each branch.
 MAX_PACKED_BUFFERS, MAX_PACKED_DOMAINS = 256, 64
 # A kernel has the registers of its hungriest domain. Up to here that still leaves half the threads resident.
 HARMLESS_REGISTERS = 64
+FAR_FROM_THE_FLOOR = 2  # about what one more cut costs
 
 # Gives the user a chance to replace a part's schedules. It is also told why the part is one.
 Reschedule = Callable[[Part, str], Part]
@@ -45,14 +48,19 @@ def segment(graph: Graph, price: Pricer, directions: Directions, reschedule: Res
 def variant_steps(
     graph: Graph, step: Step, price: Pricer, directions: Directions, reschedule: Reschedule
 ) -> list[Step]:
-    """The step for another class of sizes. Should no one kernel serve there, it is cut again."""
-    try:
+    """The step for another class of sizes. It is cut again where its kernels serve badly, or not at all."""
+    parts, seconds, device = [], math.inf, price.device
+    with suppress(ScheduleError):
         parts = [price(part.fragment) for part in step.parts]
-    except ScheduleError:
+        seconds = predicted_seconds(parts, device)
+    is_directed = directions.join or any(set(roots) <= set(step.roots) for roots in directions.kernels)
+    floor = least_bytes(parts) / device.bandwidth + 3 * device.launch_seconds
+    if not parts or (not is_directed and seconds > FAR_FROM_THE_FLOOR * floor):
         nodes = sorted(set(step.nodes), key=graph.position.__getitem__)
         search = Search(graph, nodes, set(step.roots), set(step.needs), price)
         search.run()
-        return _steps(search, directions, reschedule)
+        if sum(group.seconds for group in search.partition.groups) < seconds / AT_THE_FLOOR:
+            return _steps(search, directions, reschedule)
     return [replace(step, parts=tuple(reschedule(part, step.reason) for part in parts))]
 
 
@@ -110,6 +118,8 @@ def _reason(search: Search, directions: Directions, group: Group, part: Part) ->
     if not part.chains:
         return "its results have no elements"
 
+    graph = search.graph
+
     def why_stored(root: Node) -> str:
         readers = search.partition.readers[root]
         if root.storage.op == "input":
@@ -117,8 +127,11 @@ def _reason(search: Search, directions: Directions, group: Group, part: Part) ->
         if root.op in ("cut", "scatter"):
             return "tfuse.cut forces it" if root.op == "cut" else "it scatters"
         calls = [reader.call for reader in readers if reader.call]
-        if root in search.graph.outputs or any(call.attr.reason == RETURNED_VIEW for call in calls):
-            return "it is an output"
+        views = [reader for reader in readers if reader.call and reader.call.attr.reason == RETURNED_VIEW]
+        if returned := {root, *(result for view in views for result in view.roots)}.intersection(graph.outputs):
+            return (
+                "it is an output" if returned.intersection(graph.outputs[: graph.first_saved]) else "backward needs it"
+            )
         if calls:
             return f"{calls[0].origin.op} needs it in memory"
         if root in directions.cut or group in search.fixed:
