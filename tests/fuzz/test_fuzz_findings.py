@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from harness import check, check_fused, ids, param, rand
+from harness import DEVICE, check, check_fused, ids, param, rand
 
 from tfuse.runtime.launchable import Launchable
 from tfuse.runtime.support import execute
@@ -65,6 +65,11 @@ def test_an_index_into_a_view_of_one_element_is_checked():
 
     (plan,) = check(fn, rand(12), ids(1, 5))
     assert "device_assert" in plan.source
+
+
+def test_the_variance_of_an_infinity_is_nan_wherever_it_lies():
+    x = rand(6, 6).masked_fill(torch.eye(6, dtype=torch.bool, device=DEVICE), torch.inf)
+    check(lambda x: x.var(1), x, schedule=lambda segment: segment.schedule.reset())
 
 
 def test_subnormal_numbers_are_not_taken_for_zero():
