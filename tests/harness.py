@@ -2,8 +2,10 @@
 
 import dataclasses
 import os
+import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -14,6 +16,7 @@ from tfuse.sched.device import H100
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROOT = Path(__file__).parents[1]
 ULPS = 8
+needs_dot = pytest.mark.skipif(not (shutil.which("dot") or os.environ.get("CI")), reason="Graphviz is not installed")
 # Small inputs take the looped and the split paths on a device with tiny tiles and free launches.
 TINY = dataclasses.replace(H100, processors=4, bandwidth=1e8, clock=1e5, launch_seconds=1e-8, max_tile=32)
 

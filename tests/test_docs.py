@@ -1,17 +1,16 @@
 import re
 from contextlib import ExitStack
-from pathlib import Path
 from unittest import mock
 
 import pytest
+from harness import ROOT, needs_dot
 
 from tfuse.frontend.ops.lowering import LOWERINGS
 from tfuse.graph.pointwise import OPS
 from tfuse.sched.monoids import MONOIDS
 
-ROOT = Path(__file__).parents[1]
-MANUAL = "getting-started", "api", "scheduling", "torch-compile", "extending"
-PAGES = ["README.md", *(f"docs/{name}.md" for name in MANUAL)]
+MANUAL = "api", "scheduling", "torch-compile", "extending"
+PAGES = ["README.md", pytest.param("docs/getting-started.md", marks=needs_dot), *(f"docs/{name}.md" for name in MANUAL)]
 
 
 @pytest.mark.parametrize("page", PAGES)

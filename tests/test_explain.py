@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from harness import DEVICE, meta
+from harness import DEVICE, meta, needs_dot
 
 import tfuse
 
@@ -40,6 +40,7 @@ def test_a_fused_function_is_explained_at_the_sizes_that_are_given():
     assert sizes == pytest.approx([4 << 20, 4 << 26], rel=0.01)
 
 
+@needs_dot
 def test_the_picture_has_a_box_of_its_own_colour_for_each_segment(explanation, tmp_path):
     explanation.save(tmp_path / "plan.svg")
     groups = ElementTree.parse(tmp_path / "plan.svg").findall(".//{*}g")
@@ -64,6 +65,7 @@ def test_a_reason_tells_what_is_saved_from_what_is_returned():
     assert "because backward needs it" in str(forward)
 
 
+@needs_dot
 def test_a_notebook_gets_the_picture_and_the_text(explanation):
     forms = explanation._repr_mimebundle_()
     assert forms["text/plain"] == str(explanation)

@@ -8,7 +8,7 @@ import sys
 import exported_cases as cases
 import pytest
 import torch
-from harness import DEVICE, meta, param, rand
+from harness import DEVICE, assert_matches, meta, param, rand
 from triton.backends.compiler import GPUTarget
 
 import tfuse
@@ -79,7 +79,7 @@ def test_an_export_holds_a_product_that_is_computed_in_pieces(tmp_path, monkeypa
         tfuse.fuse(layer).plan(x).export(tmp_path / "logits.py")
         text, exported = (tmp_path / "logits.py").read_text(), cases.load(tmp_path / "logits.py")
         exported.DEVICE = DEVICE
-        torch.testing.assert_close(exported.fused(layer, x), layer(x))
+        assert_matches(exported.fused(layer, x), layer(x), layer.double()(x.double()))
     assert "def peeled_product" in text
     assert "ops.tfuse" not in text
 

@@ -294,6 +294,12 @@ def test_what_torch_compile_wraps_is_traced_as_written():
     assert (fused.plan(x).launches, fused(rand(3, 6))[1]) == (1, (3, 6))
 
 
+@pytest.mark.parametrize("fn", [lambda x, y: x @ y, lambda x, y: x.matmul(y)])
+def test_an_operator_that_cannot_take_its_operands_says_why(fn):
+    with pytest.raises(tfuse.ArgumentError, match=r"cannot take torch.float32 \(3,\).*\n.*test_fuse.py"):
+        tfuse.fuse(fn)(rand(3), rand(3).double())
+
+
 def test_a_shape_error_gives_sizes_and_not_symbols():
     with pytest.raises(tfuse.ShapeError, match=r"a \(7\) must match the size of tensor b \(9\)"):
         tfuse.fuse(torch.add)(rand(7), rand(9))

@@ -127,7 +127,7 @@ def test_offsets_beyond_32_bits():
 
 def test_a_stencil_too_wide_for_one_kernel_is_cut():
     def fn(x):
-        for n in range(8):
+        for n in range(9):
             x = x + F.pad(x, (2**n, -(2**n)))
         return x
 

@@ -19,10 +19,10 @@ def test_measuring_times_each_kernel_and_disturbs_nothing():
     def fn(x, table, rows, scale):
         return F.layer_norm(x * scale + table[rows], x.shape[1:]) @ table.t()
 
-    x = param(4096, 1000)
+    x, table, rows = param(4096, 1000), param(50, 1000), ids(50, 4096)
     before, state = x.detach().clone(), torch.cuda.get_rng_state()
     for subject in (fn, tfuse.fuse(fn)):
-        measured = tfuse.explain(subject, x, param(50, 1000), ids(50, 4096), 0.5).measured()
+        measured = tfuse.explain(subject, x, table, rows, 0.5).measured()
         times = re.findall(r"measured ([\d.]+) us, \d+% of the roofline", str(measured))
         assert len(times) == sum(bool(segment.launches) for plan in measured.plans for segment in plan.segments) > 1
         assert all(float(time) > 0 for time in times)
@@ -84,6 +84,12 @@ def test_a_repeated_call_sees_a_change_of_device():
     fused, x = tfuse.fuse(lambda x: x * 2), rand(8)
     for tensor in (x, x, x, x.cpu(), x.cpu(), x.cpu(), x):
         assert torch.equal(fused(tensor), tensor * 2)
+
+
+def test_no_kernel_spans_two_devices():
+    fused = tfuse.fuse(lambda x, y: (x.sin(), y.cos()), recipe=tfuse.Recipe({"sin_0 cos_0": None}), cpu="interpret")
+    with pytest.raises(tfuse.ScheduleError, match="its results are on different devices"):
+        fused(rand(3), rand(3).cpu())
 
 
 def test_check_with_dropout_and_attention():

@@ -101,7 +101,7 @@ def test_a_recipe_that_fits_no_graph_warns_and_lists_the_names():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         check_fused(lambda x: x.sin() + 1, (rand(3),), recipe=Recipe(cut=["cos_0"]))
-    assert any("It has no cos_0; the nearest names are sin_0, add_0" in str(warning.message) for warning in caught)
+    assert any("It has no cos_0; the nearest names are sin_0" in str(warning.message) for warning in caught)
 
 
 def test_a_second_recipe_for_one_graph_warns():

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 from fuzz_programs import Program, gradients, is_fit, random_program
-from harness import TINY, compile_for_the_gpu, significant_strides
+from harness import DEVICE, TINY, compile_for_the_gpu, significant_strides
 
 import tfuse
 from tfuse.frontend.backend import compile_module
@@ -138,8 +138,8 @@ def _compiled(case):
     return static
 
 
-def _observe(function, program, sizes):
-    args, storages = program.arguments(sizes)
+def _observe(function, program, sizes, device=DEVICE):
+    args, storages = program.arguments(sizes, device)
     outputs = function(*args)
     groups = {"output": outputs, "storage of input": storages, "gradient": gradients(outputs, args)}
     return {f"{role} {n}": x for role, tensors in groups.items() for n, x in enumerate(tensors)}
@@ -156,10 +156,13 @@ def check(case, also_compile=False):
     cuts = nullcontext() if case.cuts is None else _any_legal_cuts(random.Random(case.cuts))
     with mock.patch.object(torch_cuda, "describe", return_value=DEVICES[case.device]), cuts, tfuse.record() as plans:
         for sizes in case.program.sizes:
-            expected = _observe(eager, case.program, sizes)
+            try:
+                expected = _observe(eager, case.program, sizes)
+            except NotImplementedError:  # CUDA lacks some ops for some dtypes, and every value is exact on either.
+                expected = _observe(eager, case.program, sizes, "cpu")
             with ledger.complete_writes():
                 actual = _observe(compiled, case.program, sizes)
-            torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+            torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
             for name in (name for name in expected if name.startswith("output") and _keeps_strides(case.program)):
                 assert significant_strides(actual[name]) == significant_strides(expected[name]), f"strides of {name}"
     if also_compile:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from harness import DEVICE, check, check_fused, ids, param, rand
 
+import tfuse
 from tfuse.runtime.launchable import Launchable
 from tfuse.runtime.support import execute
 
@@ -70,6 +71,28 @@ def test_an_index_into_a_view_of_one_element_is_checked():
 def test_the_variance_of_an_infinity_is_nan_wherever_it_lies():
     x = rand(6, 6).masked_fill(torch.eye(6, dtype=torch.bool, device=DEVICE), torch.inf)
     check(lambda x: x.var(1), x, schedule=lambda segment: segment.schedule.reset())
+
+
+def test_integers_are_cropped_with_any_value_but_not_padded_with_infinity():
+    check(lambda x: torch.nn.functional.pad(x, (-1, 0), value=-torch.inf), ids(9, 3, 4))
+    with pytest.raises(RuntimeError, match="without overflow"):
+        tfuse.fuse(lambda x: torch.nn.functional.pad(x, (1, 0), value=-torch.inf))(ids(9, 3, 4))
+
+
+def test_a_view_of_an_updated_input_with_gaps_has_its_strides():
+    def fn(x):
+        column = x[:, 0].zero_()
+        x.neg_()
+        return column.chunk(4)[-1]
+
+    x = rand(7, 16)[1:, ::2]
+    actual, expected = tfuse.fuse(fn)(x), fn(x)
+    assert (actual.data_ptr(), actual.stride()) == (expected.data_ptr(), expected.stride())
+
+
+def test_an_infinite_factor_meets_each_weight_of_a_softmax():
+    logits, factor = (torch.tensor(rows, device=DEVICE) for rows in ([[0, -torch.inf], [0, 1]], [[torch.inf]] * 2))
+    check(lambda x, factor: (x.softmax(1) * factor).sum(1), logits, factor)
 
 
 def test_subnormal_numbers_are_not_taken_for_zero():

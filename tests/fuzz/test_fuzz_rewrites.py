@@ -139,12 +139,12 @@ def test_integer_constants_wrap_and_convert_as_tensors_do(data):
 def _reference(name, x, u):
     """What each component of a monoid's state means."""
     shift = x.max().clamp(min=torch.finfo(x.dtype).min)
-    weights = (x - shift).exp()
+    weights, moments = (x - shift).exp(), [x.mean(), (x - x.mean()).square().sum()]
     return {
         **{op: [function(x, 0)] for op, function in FOLDS.items()},
         "argmax": [x.max(), x.argmax()],
         "argmin": [x.min(), x.argmin()],
-        "moments": [x.new_tensor(len(x)), x.mean() if x.isfinite().all() else None, (x - x.mean()).square().sum()],
+        "moments": [x.new_tensor(len(x)), *(moments if x.isfinite().all() else [None, None])],
         "exponentials": [shift, weights.sum()],
         "weighted": [shift, weights.sum(), (weights * u).sum()],
         "centred": [shift, weights.sum(), (weights * (x - shift)).sum()],
@@ -171,6 +171,8 @@ def test_a_monoid_gives_one_result_however_it_is_bracketed(name, count, data):
     for k, expected in enumerate(_reference(name, x, u)):
         for actual in (states[0][k], part(folded(name, j, *operands(Index.of(j))), k)) if expected is not None else ():
             assert_same(evaluate(actual), expected, 1e-12)
+    if name == "moments" and not x.isfinite().all():
+        assert evaluate(monoid.finish(states[0])[2]).isnan().all()
 
 
 def test_an_identity_leaves_every_integer_and_bool_alone():

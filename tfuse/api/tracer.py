@@ -249,6 +249,7 @@ class _Watcher(TorchFunctionMode):
         self.ops: list[str] = []
         self.stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.frame: Any = None
+        self.refusal: Error | None = None
 
     def call(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
         self.frame, self.ops = inspect.currentframe(), []
@@ -260,8 +261,13 @@ class _Watcher(TorchFunctionMode):
             return pytree.tree_map(lambda x: self.tape.operand(x) if isinstance(x, Number) else self.swap(x), result)
         except torch_private.DATA_DEPENDENT as error:
             raise _data_dependent(lines.innermost_line(error)) from error
+        except TypeError as error:
+            # An operator of torch's turns any TypeError into NotImplemented, and Python then raises its own.
+            if self.refusal is None or not re.match("unsupported operand|'.*' not supported between", str(error)):
+                raise
+            raise self.refusal from None
         finally:
-            self.frame = None  # It leads to the caller's tensors.
+            self.frame = self.refusal = None  # They lead to the caller's tensors.
 
     def note(self, name: str, arguments: Any) -> None:
         leaves = pytree.tree_leaves(arguments)
@@ -294,7 +300,8 @@ class _Watcher(TorchFunctionMode):
             tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)]
             given = ", ".join(f"{t.dtype} {tuple(map(hint_of, t.shape))}" for t in tensors)
             said = self.tape.shapes.with_values(str(error).splitlines()[0])
-            raise kind(f"{name} cannot take {given}: {said}\n  {lines.describe(stack)}") from error
+            self.refusal = kind(f"{name} cannot take {given}: {said}\n  {lines.describe(stack)}")
+            raise self.refusal from error
         if isinstance(result, torch.Tensor | list | tuple | None):
             self.note(name, written)
         return result

@@ -55,7 +55,7 @@ class _Importer(Calls):
         super().__init__(names)
         self.module, self.options = module, options
         self.seeds: dict[torch.device, Iterator[Traced]] = {}
-        self.writes: dict[Node, Node] = {}  # by the value that each gives an input
+        self.writes: dict[Traced, Traced] = {}  # each updated input, by its new value
         self.coarse = False
 
     def run(self, inputs_may_move: bool, aliases: Container[int] = (), first_saved: int | None = None) -> Graph:
@@ -73,7 +73,9 @@ class _Importer(Calls):
             elif node.op == "get_attr":
                 values[node] = self.attribute(operator.attrgetter(node.target)(self.module), fake)
             elif node.op == "output":
-                outputs = [self.output(value, n in aliases) for n, value in enumerate(pytree.tree_leaves(args[0]))]
+                returned, sources = pytree.tree_leaves(args[0]), pytree.tree_leaves(node.args[0])
+                views = (self.of_its_input(sources[n], values) if n in aliases else x for n, x in enumerate(returned))
+                outputs = list(map(self.output, views))
             elif node.target is operator.getitem:
                 values[node] = args[0][args[1]]
             elif higher_order.handles(node.target):
@@ -116,13 +118,25 @@ class _Importer(Calls):
             return value
         return self.call(partial(identity, value), (), {}, fake, "no_op", "it is a constant")
 
-    def output(self, value: Any, is_alias: bool) -> Any:
+    def of_its_input(self, output: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+        """A view of an input's new value, taken of the input instead. That needs no buffer, and has eager's strides."""
+        node, views = output, []
+        while not (isinstance(values[node], Traced) and values[node] in self.writes):
+            if not (ops.is_view(node.target) or node.target is operator.getitem):
+                return values[output]
+            views.append(node)
+            node = node.all_input_nodes[0]
+        written = self.writes[values[node]]
+        fake = written.fake
+        with torch_private.faking([fake]):
+            for view in reversed(views):
+                args, kwargs = fx.map_arg((view.args[1:], view.kwargs), lambda size: size.meta["val"])
+                fake = view.target(fake, *args, **kwargs)  # type: ignore[operator]
+        return Traced(values[output].node, fake, written)
+
+    def output(self, value: Any) -> Any:
         if not isinstance(value, Traced):
             return self.number(value)
-        base = value.base or value
-        if is_alias and base.node in self.writes and base.node.op != "input":
-            # The updated input serves, so its new value needs no buffer.
-            value = Traced(value.node, value.fake, Traced(self.writes[base.node], base.fake))
         if value.base is None:
             return value.node
         self.origin = value.node.origin if value.node is not value.base.node else Origin("alias")
@@ -176,7 +190,8 @@ class _Importer(Calls):
             raise Unsupported("it overwrites something other than an input")
         new = self.fused(aten.copy.default, (target, value), {}, target.fake)
         self.effects.append(self.described("write", (target.node, new.node), None, target.fake))
-        self.writes[(value.base or value).node] = self.effects[-1]
+        if (value.base or value).node.op != "input":
+            self.writes[value] = Traced(self.effects[-1], target.fake)
         return target
 
     def seed(self, fake: torch.Tensor) -> Traced:

@@ -187,6 +187,8 @@ class _Puller:
         if name == "add" and (simpler := simpler_sum(state[0], over)) is not None:
             return simpler
         whole = Value("fold", state[0].dtype, name, state, over=over)
+        if finish := MONOIDS[name].finish:
+            return Value("tuple", node.dtype, None, finish(tuple(values.part(whole, k) for k in range(len(state)))))
         return values.part(whole, 0) if len(state) == 1 else whole
 
     def scan(self, node: Node, point: Point) -> Pull:

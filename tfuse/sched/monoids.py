@@ -22,6 +22,7 @@ class Monoid(NamedTuple):
     identity: Callable[[State], State]  # given a state, for its dtypes
     combine: Callable[[State, State], State]
     reduce: Callable[[State, Reduce], State]  # joins many states at once, in fewer steps than `combine` takes
+    finish: Callable[[State], State] | None = None  # of the last state, once
 
 
 def is_pairwise(fold: Value) -> bool:
@@ -94,6 +95,11 @@ def _reduce_moments(state: State, reduce: Reduce) -> State:
     return count, mean, reduce("add", _plus(state[2], apply("mul", apply("mul", gap, state[0]), gap)))
 
 
+def _finish_moments(state: State) -> State:
+    """An infinity that is joined last leaves the squares infinite, where any other order gives NaN."""
+    return *state[:2], apply("add", state[2], apply("mul", state[1], const(0, state[1].dtype)))
+
+
 def _lowest(like: Value) -> Value:
     return const(torch.finfo(like.dtype).min, like.dtype)
 
@@ -164,6 +170,7 @@ MONOIDS = {
         identity=lambda like: (const(0, like[0].dtype),) * 3,
         combine=_combine_moments,
         reduce=_reduce_moments,
+        finish=_finish_moments,
     ),
     # (shift, sum of exp(x - shift)). The shift is the maximum, but never -inf: a row of -inf then sums to 0.
     "exponentials": Monoid(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import reduce
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from tfuse.sched.values import Value, apply
 
 # Multiplying out grows exponentially with an expression's depth.
 MAX_TERMS, MAX_DEPTH = 8, 12
+_DERIVED = "map", "part", "convert", "round"
 
 
 def simpler_sum(term: Value, over: frozenset[Axis]) -> Value | None:
@@ -48,10 +50,15 @@ def _softmax_weighted_sum(summand: Value, over: frozenset[Axis]) -> Value | None
     Multiplied out, each term is a sum that can be rescaled as the maximum grows, as the softmax's own is.
     """
     late: set[Value] = set()
+    scales: set[Value] = set()  # Other data may be infinite, and must then meet each weight of 0 to give NaN.
     for value in values.in_order([summand]):
-        if (value.op == "fold" and value.over == over) or not late.isdisjoint(value.needs):
+        is_statistic = value.op == "fold" and value.over == over
+        if is_statistic or not late.isdisjoint(value.needs):
             late.add(value)
-    terms = _multiplied_out(summand, over, late, MAX_DEPTH) if summand in late else None
+        is_number = value.op == "const" and value.arg not in (math.inf, -math.inf)
+        if is_statistic or is_number or (value.op in _DERIVED and scales.issuperset(value.needs)):
+            scales.add(value)
+    terms = _multiplied_out(summand, late, scales, MAX_DEPTH) if summand in late else None
     if not terms or any(term.weight is None for term in terms):
         return None
     return reduce(lambda a, b: apply("add", a, b), (apply("mul", term.scale, _sum_of(term)) for term in terms))
@@ -66,9 +73,9 @@ def _sum_of(term: _Term) -> Value:
     return values.part(Value("fold", term.weight.dtype, name, state, over=term.weight.over), 2)
 
 
-def _multiplied_out(value: Value, over: frozenset[Axis], late: set[Value], depth: int) -> list[_Term] | None:
+def _multiplied_out(value: Value, late: set[Value], scales: set[Value], depth: int) -> list[_Term] | None:
     one = values.const(1, value.dtype)
-    if not value.axes & over:
+    if value in scales:
         return [_Term(value)]
     if value not in late:
         return [_Term(one, factor=value)]
@@ -76,9 +83,9 @@ def _multiplied_out(value: Value, over: frozenset[Axis], late: set[Value], depth
         return None
     if value.arg == "sub" and (shift := value.sources[1]).op == "part" and shift.arg == 0:
         fold = shift.sources[0]
-        if (fold.arg, fold.over, fold.sources[0]) == ("exponentials", over, value.sources[0]):
+        if fold in scales and (fold.arg, fold.sources[0]) == ("exponentials", value.sources[0]):
             return None if value.sources[0] in late else [_Term(one, factor=value.sources[0], centre=fold)]
-    operands = [terms for source in value.sources if (terms := _multiplied_out(source, over, late, depth - 1))]
+    operands = [terms for source in value.sources if (terms := _multiplied_out(source, late, scales, depth - 1))]
     if len(operands) < len(value.sources):
         return None
     a, b = operands[0], operands[-1]
@@ -87,7 +94,7 @@ def _multiplied_out(value: Value, over: frozenset[Axis], late: set[Value], depth
         return _collected([*(a if value.arg != "neg" else []), *signed])
     if value.arg == "div":
         divisor = value.sources[1]
-        return None if divisor.axes & over else [term._replace(scale=apply("div", term.scale, divisor)) for term in a]
+        return [term._replace(scale=apply("div", term.scale, divisor)) for term in a] if divisor in scales else None
     if value.arg == "mul":
         products = [_product(x, y) for x in a for y in b]
         return None if None in products else _collected([term for term in products if term])

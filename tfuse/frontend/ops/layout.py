@@ -9,7 +9,7 @@ import torch
 
 from tfuse.frontend.ops.lowering import Context, lowers, wrap_dim
 from tfuse.frontend.ops.pointwise import held
-from tfuse.graph.extents import Extent, canonical, floor_divide, maximum, minimum, product
+from tfuse.graph.extents import Extent, canonical, floor_divide, known_le, maximum, minimum, product
 from tfuse.graph.node import Node
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -120,7 +120,9 @@ def _cat(c: Context, pieces: Sequence[Node], dim: int = 0) -> Node:
 def _constant_pad(c: Context, x: Node, widths: Sequence[Extent], value: float = 0) -> Node:
     for number, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True)):
         dim = len(x.shape) - 1 - number
-        if before != 0 or after != 0:
+        if known_le(before, 0) and known_le(after, 0):  # It only crops, so the value need not fit the dtype.
+            x = c.slice(x, dim, -before, c.shape[dim])
+        else:
             x = c.pad(x, held(c, value), dim, before, c.shape[dim])
     return x
 

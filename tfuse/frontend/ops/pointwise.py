@@ -14,7 +14,7 @@ from tfuse.frontend.ops.lowering import Context, Unsupported, decomposes, lowers
 from tfuse.frontend.torch_private import fma
 from tfuse.graph.build import Scalar
 from tfuse.graph.node import Node
-from tfuse.graph.pointwise import NARROW_FLOATS, OPS, compute_dtype
+from tfuse.graph.pointwise import INTEGERS, NARROW_FLOATS, OPS, compute_dtype
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Operand: TypeAlias = Node | Scalar
@@ -120,6 +120,8 @@ def _pow(c: Context, base: Operand, exponent: Operand) -> Node:
 def held(c: Context, value: Operand, dtype: torch.dtype | None = None) -> Node:
     """What a tensor of `dtype` holds once the value is put into it."""
     dtype = dtype or c.dtype
+    if isinstance(value, float) and dtype in INTEGERS and not math.isfinite(value):
+        raise Unsupported(f"{dtype} cannot hold {value}")
     node = value if isinstance(value, Node) else c.constant(value, compute_dtype(dtype))
     return c.cast(node, dtype) if dtype in NARROW_FLOATS and node.dtype != dtype else c.convert(node, dtype)
 

@@ -99,8 +99,7 @@ def _var_mean(
     centred = c.origin.op.startswith(("var", "std")) and not c.coarse and _count(x, dim) != 0
     moments = _fold(c, "moments", _from_its_first(c, x, dim) if centred else x, dim)
     mean = c.map("div", _fold(c, "add", x, dim), _count(x, dim)) if centred else c.part(moments, 1)
-    # An infinity that is joined last would leave the squares infinite, where any other order gives NaN.
-    squares = c.map("add", c.part(moments, 2), c.map("mul", c.part(moments, 1), 0))
+    squares = c.part(moments, 2)
     count = c.constant(_count(x, dim), mean.dtype)
     correction = 1 if correction is None else correction
     freedom = count if correction == 0 else c.map("maximum", c.map("sub", count, correction), 0)
