@@ -138,7 +138,19 @@ def narrow_runs(exported):
         exported(x)
 
 
+def logits(x, w):
+    return (x @ w).logsumexp(1)
+
+
+def logits_runs(exported):
+    args = rand(4, 8, grad=True), rand(8, 256, grad=True)
+    total, expected = exported(*args).sum(), torch.autograd.grad(logits(*args).sum(), args)
+    for retain in (True, False):
+        close(torch.autograd.grad(total, args, retain_graph=retain), expected)
+
+
 RUNS = {
+    "logits": logits_runs,
     "narrow": narrow_runs,
     "norm": norm_runs,
     "nested": nested_runs,

@@ -27,6 +27,7 @@ def folder(tmp_path_factory):
     norm = tfuse.fuse(cases.norm)
     norm.plan(param(5, 24), param(24), 1.5)
     plans = {
+        "logits": tfuse.fuse(cases.logits).plan(param(4, 8), param(8, 256)),
         "norm": norm.plan(param(3, 16), param(16), 0.5),
         "nested": tfuse.fuse(cases.nested).plan([rand(3, 4), rand(2, 4)], {"total": rand(4)}, mode="a"),
         "narrow": tfuse.fuse(cases.narrow).plan(meta(4)),
@@ -55,6 +56,7 @@ def test_the_files_run_without_tfuse(folder, failures):
     imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
     roots = {(getattr(node, "module", None) or node.names[0].name).split(".")[0] for node in imports}
     assert roots == {"__future__", "math", "operator", "torch", "triton", "numpy"}  # The last is the interpreter's.
+    assert "= unless_retained(" in (folder / "logits.py").read_text()
     # Each size that was planned has kernels of its own.
     assert re.search(r"17 <= size_\w+ <= 32.*\n.*_v0.*\n.*size_\w+ == 16", (folder / "norm.py").read_text())
 

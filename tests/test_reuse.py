@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, check_fused, kernels, rand
+from harness import check, check_fused, ids, kernels, param, rand
 
 import tfuse
 
@@ -56,3 +56,29 @@ def test_inputs_and_the_results_of_custom_ops_stay():
     remembered.register_fake(torch.empty_like)
     plans = check(lambda x: remembered(x) * 2 + x, rand(4, 256), fallbacks=["test_reuse.remembered.default"])
     assert reuses(plans) == 0
+
+
+def loss(x, w, labels):
+    return F.cross_entropy(x @ w, labels)
+
+
+@pytest.mark.parametrize("entry", [tfuse.fuse, lambda fn: torch.compile(fn, backend="tfuse")])
+def test_a_gradient_takes_the_place_of_the_logits_unless_the_graph_is_retained(entry, request):
+    args = param(4, 8), param(8, 256), ids(256, 4)
+    expected, saved = torch.autograd.grad(loss(*args), args[:2]), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        result = entry(loss)(*args)
+    (logits,) = (x for x in saved if type(x) is torch.Tensor and x.shape == (4, 256))
+    for retain in (True, True, False):
+        torch.testing.assert_close(logits, args[0] @ args[1])
+        torch.testing.assert_close(torch.autograd.grad(result, args[:2], retain_graph=retain), expected)
+    if request.node.callspec.params["any_device"] == "h100":
+        assert not torch.allclose(logits, args[0] @ args[1])
+
+
+@pytest.mark.parametrize("after", [lambda h: h, lambda h: h[1:], lambda h: h.view(-1)])
+def test_backward_leaves_what_the_caller_can_see(after):
+    def fn(x, w):
+        return (h := x @ w).sin().sum() + x.cos().sum(), after(h)
+
+    check(fn, param(4, 256), param(256, 256))

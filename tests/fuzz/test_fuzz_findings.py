@@ -95,6 +95,17 @@ def test_an_infinite_factor_meets_each_weight_of_a_softmax():
     check(lambda x, factor: (x.softmax(1) * factor).sum(1), logits, factor)
 
 
+def test_a_roll_has_eagers_strides():
+    check(lambda x: x.roll(-1, 1), rand(2, 4, 5, 3).permute(0, 3, 1, 2))
+
+
+def test_a_scatter_into_overlapping_windows_is_left_to_pytorch():
+    def fn(x):
+        return x.unfold(0, 4, 1).select_scatter(x[:3] * 2, 1, -1)
+
+    check(fn, rand(6), fallbacks=["aten.select_scatter.default"])
+
+
 def test_subnormal_numbers_are_not_taken_for_zero():
     def fn(x):
         return x.abs().log(), x.floor(), x.abs().sqrt() * 1e20, x.abs().rsqrt() / 1e20

@@ -27,6 +27,7 @@ from tfuse.frontend.torch_cudagraphs import Capture
 from tfuse.runtime import cache as disk
 from tfuse.runtime import torch_cuda
 from tfuse.runtime.plan import Plan, note_use
+from tfuse.segment.reuse import donated_outputs
 
 
 def backend(
@@ -73,18 +74,23 @@ def compile_module(
     With `will_run`, forward's kernels compile while backward is planned. The `static` inputs keep their addresses.
     """
     failures: list[Exception] = []
+    donated: set[str] = set()  # Backward's inputs have the names of forward's outputs.
 
     def compiler(graph: torch.fx.GraphModule, earlier: list[_Pass], is_inference: bool) -> _Pass:
         try:
             imported = import_graph(graph, options, names, is_backward=bool(earlier))
+            own = {n for n, node in enumerate(graph.graph.find_nodes(op="placeholder")) if node.name in donated}
             with torch_private.real_tensors():
-                plan = Plan(imported, options.settings(backward=bool(earlier)))
+                plan = Plan(imported, options.settings(backward=bool(earlier)), own)
         except (Error, Warning, torch_private.RestartAnalysis) as error:
             failures.append(error)
             raise
         except Exception as error:
             failures.append(internal_error(graph, error))
             raise failures[-1] from error
+        if not options.cudagraphs:  # A replay could not tell whether the graph is retained.
+            outputs = torch_private.pytree.tree_leaves(graph.graph.output_node().args)
+            donated.update(outputs[n].name for n in donated_outputs(plan._graph))
         if will_run:
             plan._start_compiling()
         else:

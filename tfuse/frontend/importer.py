@@ -26,7 +26,7 @@ from tfuse.frontend.options import Options
 from tfuse.frontend.restricted import Restricted
 from tfuse.frontend.saving import RECOMPUTED
 from tfuse.frontend.torch_private import OpOverload, TorchDispatchMode, pytree
-from tfuse.frontend.torch_shapes import SYMBOLIC, rounded_floats
+from tfuse.frontend.torch_shapes import SYMBOLIC, hint_of, likely, rounded_floats
 from tfuse.graph.node import RETURNED_VIEW, Graph, Node, Origin
 from tfuse.graph.pointwise import DTYPES, NARROW_FLOATS, compute_dtype
 from tfuse.runtime import torch_cuda
@@ -36,8 +36,6 @@ from tfuse.sched.device import VECTOR_BYTES
 aten = torch.ops.aten
 # The first architecture with instructions for each of these dtypes.
 _NEEDS_ARCHITECTURE = {torch.float8_e4m3fn: 89}
-# Their elements may share memory, and then no kernel can fill them.
-_STRIDED = aten.empty_strided.default, aten.new_empty_strided.default
 
 
 def import_graph(
@@ -154,8 +152,8 @@ class _Importer(Calls):
         try:
             if any(self.unknown(size) for result in results for size in (*result.shape, result.storage_offset())):
                 raise Unsupported("the size of its result depends on data")
-            if op in _STRIDED and not torch_private.is_dense(fake):
-                return self.call(op, args, kwargs, fake, "no_op", "it allocates")
+            if op is not aten.copy_.default and not ops.is_view(op) and any(map(_may_overlap, results)):
+                raise Unsupported("elements of its result share memory")
             if op is aten.copy_.default:
                 return self.write(*args[:2])
             made = self.fused(op, args, kwargs, fake)
@@ -271,6 +269,16 @@ class _Importer(Calls):
 def _is_scalar_arithmetic(op: Any, tensors: list[torch.Tensor]) -> bool:
     """On 0-d CPU tensors, as an optimizer does with its rate."""
     return ops.is_elementwise(op) and all(tensor.is_cpu and not tensor.dim() for tensor in tensors)
+
+
+def _may_overlap(tensor: torch.Tensor) -> bool:
+    sizes, reach = [likely(n) for n in tensor.shape], 0
+    strides = [hint_of(stride) for stride in tensor.stride()] if tensor.layout == torch.strided else [None]
+    for stride, size in () if None in strides or 0 in sizes else sorted(zip(strides, sizes, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
 
 
 def _lacks_kernels(tensor: torch.Tensor, device: torch.device) -> str | None:

@@ -121,7 +121,7 @@ def compile_with_autograd(
         stack.enter_context(laid_out_as_outputs(is_replayed))
         # Traced floats become kernel arguments as they are, so torch need not turn their arithmetic into CPU tensors.
         stack.enter_context(mock.patch.object(graph_compile, "tensorify_python_scalars", return_value=None))
-        # No plan overwrites a saved tensor, so backward may run again under `retain_graph`.
+        # Torch would refuse `retain_graph` for these. A plan asks, as it runs, whether it may overwrite what is saved.
         stack.enter_context(mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", return_value=[]))
         if cache_key is not None:
             stack.enter_context(_caching(cache_key))

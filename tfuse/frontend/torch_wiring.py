@@ -45,10 +45,10 @@ def outputs_that_alias_inputs() -> set[int]:
     return {position for position, info in infos if info.output_type.name in ("is_input", "alias_of_input")}
 
 
-def first_saved() -> int | None:
+def first_saved() -> int:
     """While a forward graph is being compiled: the position of the first output that is only for backward."""
     about: Any = TracingContext.get().fw_metadata
-    return int(about.num_forward) if about.is_train else None
+    return int(about.num_forward)
 
 
 def overwritten_inputs(joint: torch.fx.Graph) -> set[torch.fx.Node]:

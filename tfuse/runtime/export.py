@@ -34,7 +34,7 @@ from triton.language.extra import libdevice
 LARGEST_SIZE = 2**31 - 1
 MAX_CONSTANT_ELEMENTS = 4096
 _PEELED_PRODUCT = "tfuse.peeled_product.default"
-_COPIED = support.strided, support.conform, support.peeled_product
+_COPIED = support.strided, support.conform, support.peeled_product, support.unless_retained
 
 
 class Programs:
@@ -115,7 +115,7 @@ class Programs:
         """The rest of a file that starts with `entry`."""
         launchers = [re.sub(r"(= empty\(.*), (?:None|\d+)\)", r"\1)", own.source) for own in self._launchers]
         kernels = list(dict.fromkeys(made.source for own in self._launchers for made in own.kernels))
-        own = "\n".join([entry, *self._texts])
+        own = "\n".join([entry, *self._texts, *launchers])
         runtime = _definitions(triton_standalone)
         runtime += [inspect.getsource(f) for f in _COPIED if f"{f.__name__}(" in own]
         runtime += _definitions(overlap) * ("overlapping(" in entry)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -64,7 +64,7 @@ class Plan:
     _export: Callable[[str | os.PathLike[str]], None] | None = None  # `fuse` knows the function around the graph
     _aten: torch.fx.GraphModule | None = None  # what a fused function's graph was imported from
 
-    def __init__(self, graph: Graph, settings: Settings) -> None:
+    def __init__(self, graph: Graph, settings: Settings, donated: Container[int] = ()) -> None:
         self._graph, self._settings = simplify(invariant(graph) if settings.batch_invariant else graph), settings
         devices = [node.device for node in self._graph.nodes] or [torch.device("cpu")]
         self.device: torch.device = next((device for device in devices if device.type == "cuda"), devices[0])
@@ -74,7 +74,8 @@ class Plan:
         classes = {s: classify(graph.hints.get(s, DEFAULT_HINT - 1)) for s, classify in self._classify.items()}
         self._price = Pricer(torch_cuda.describe(self.device), classes)
         self._steering = Steering(settings, value_names(self._graph))
-        self._steps = with_spent_buffers(self._graph, self._steering.steps(self._graph, self._price, self._reschedule))
+        steps = self._steering.steps(self._graph, self._price, self._reschedule)
+        self._steps = with_spent_buffers(self._graph, steps, donated)
         self._cut = [_unscheduled(step) for step in self._steps]
         self._output_shapes = [node.shape for node in self._graph.outputs if isinstance(node, Node)]
 

@@ -12,9 +12,10 @@ import torch
 
 from tfuse.runtime.launchable import launchable
 from tfuse.runtime.ledger import poisoned
+from tfuse.runtime.torch_autograd import unless_retained
 from tfuse.runtime.torch_cuda import current_device, empty_on_current_device
 
-__all__ = ["conform", "empty", "execute", "launchable", "peeled_product", "strided"]
+__all__ = ["conform", "empty", "execute", "launchable", "peeled_product", "strided", "unless_retained"]
 
 
 class _Listing:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from tfuse.graph.node import Call, Graph, Node
@@ -13,20 +14,35 @@ from tfuse.sched.values import in_order
 from tfuse.segment.steps import Step
 
 
-def with_spent_buffers(graph: Graph, steps: Sequence[Step]) -> list[Step]:
-    """Each fused step learns which of its operands the plan owns and never reads again."""
+def with_spent_buffers(graph: Graph, steps: Sequence[Step], donated: Container[int]) -> list[Step]:
+    """Each fused step learns which of its operands the plan owns and never reads again.
+
+    It also owns the inputs whose positions are `donated`.
+    """
     last = {node.storage: step for step in steps for node in step.needs}
-    # Any other call may return memory that it keeps, or still use its operands after it has returned.
-    strangers = (step for step in steps if step.call and not _keeps_nothing(step.call.attr))
-    held = {node.storage for step in strangers for node in (*step.needs, *step.roots)}
-    held |= {node.storage for node in graph.outputs if isinstance(node, Node)}
+    held = _held(graph) | {node.storage for node in graph.outputs if isinstance(node, Node)}
+    held |= {node for node in graph.nodes if node.op == "input" and node.attr not in donated}
 
     def spent(step: Step) -> frozenset[Node]:
         owners = [node.storage for node in step.needs] if step.parts else []
-        own = (node for node in step.needs if node.op != "input" and owners.count(node) == 1)
+        own = (node for node in step.needs if owners.count(node) == 1)
         return frozenset(node for node in own if last[node] is step and node not in held)
 
     return [replace(step, spent=spent(step)) for step in steps]
+
+
+def donated_outputs(graph: Graph) -> list[int]:
+    """The positions of the tensors that are saved for backward, and whose memory nothing else can see."""
+    owners = {n: node.storage for n, node in enumerate(graph.outputs) if isinstance(node, Node)}
+    counts, held = Counter(owners.values()), _held(graph)
+    own = (n for n, node in owners.items() if counts[node] == 1 and node.op != "input" and node not in held)
+    return [n for n in own if n >= graph.first_saved]
+
+
+def _held(graph: Graph) -> set[Node]:
+    """Other calls than PyTorch's libraries may return memory that they keep, or still use their operands later."""
+    strangers = (node for node in graph.nodes if node.op == "call" and not _keeps_nothing(node.attr))
+    return {node.storage for call in strangers for node in (*call.args, *graph.dag.successors(call))}
 
 
 def _keeps_nothing(call: Call) -> bool:

@@ -24,7 +24,7 @@ def is_reserved(name: str) -> bool:
     """Whether host programs use the name themselves, so that a symbol cannot have it."""
     words = "args|result|call|constants|variants|tensors|math|torch|triton|tl|max|min|int|conform|empty|strided"
     numbered = r"(arg|buffer|in|out|partial|size|stride|item)_\d.*|.*_by_\d+|u\d+|__.*"
-    return re.fullmatch(rf"{words}|{numbered}|(inner|outer)_class|(run|tfuse)_.*", name) is not None
+    return re.fullmatch(rf"{words}|{numbered}|(inner|outer)_class|(run|tfuse|unless|peeled)_.*", name) is not None
 
 
 def source_lines(step: Step) -> list[str]:

@@ -30,7 +30,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from tfuse.graph.variants import inner_class, outer_class
-from tfuse.runtime.support import conform, empty, launchable, strided
+from tfuse.runtime.support import conform, empty, launchable, strided, unless_retained
 """
 
 
@@ -66,7 +66,7 @@ def structure(step: Step) -> Hashable:
     order = {node: n for n, node in enumerate((*parameters(step), *step.roots))}
     parts = tuple((part.fragment.key, tuple(order[node] for node in part.fragment.buffers)) for part in step.parts)
     schedules = tuple(chain[0].nest.schedule._steps for part in step.parts for chain in part.chains)
-    return parts, schedules, step.roots[0].device, frozenset(order.get(node) for node in step.spent)
+    return parts, schedules, step.roots[0].device, frozenset((order.get(n), n.op == "input") for n in step.spent)
 
 
 def label(step: Step) -> str:
@@ -90,12 +90,16 @@ def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, co
     lines += sorted(f"{q.name} = {s.name} // {divisor}" for q, (s, divisor) in variant.quotients.items() if divisor > 1)
     gpu, kernels = (whole.roots[0].device.index or 0) if whole.roots[0].device.type == "cuda" else None, []
 
-    reused = {new: names[old] for step in steps for new, old in overwritten(step).items()}
+    reused = {new: old for step in steps for new, old in overwritten(step).items()}
 
     def allocate(key: Any, stem: str, shape: Iterable[Extent], strides: Iterable[Extent], dtype: object) -> None:
         names[key] = f"{stem}_{len(names)}"
         sizes = f"{as_tuple(map(python, shape))}, {as_tuple(map(python, strides))}"
-        made = f"{reused[key]}.as_strided_({sizes})" if key in reused else f"empty({sizes}, {dtype}, {gpu})"
+        made = f"empty({sizes}, {dtype}, {gpu})"
+        if old := reused.get(key):
+            made = (
+                f"unless_retained({names[old]}, {sizes})" if old.op == "input" else f"{names[old]}.as_strided_({sizes})"
+            )
         lines.append(f"{names[key]} = {made}")
 
     for number, step in enumerate(steps):

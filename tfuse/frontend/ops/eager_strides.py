@@ -42,6 +42,17 @@ def _contiguous(op: Any, *args: Any, **kwargs: Any) -> Any:
     return first.contiguous(), *rest
 
 
+def _as_a_cat(op: Any, x: Tensor, shifts: Any, dims: Any = ()) -> Any:
+    """Eager rolls by joining two pieces, which may make the result channels-last."""
+    if x.dim() not in (4, 5) or not dims or not x.numel() or x.is_contiguous():
+        return NotImplemented
+    like = x
+    for shift, dim in zip(shifts, dims, strict=True):
+        start = -shift % x.shape[dim]
+        like = torch.cat([like.narrow(dim, start, x.shape[dim] - start), like.narrow(dim, 0, start)], dim)
+    return laid_out_like(like, op(x, shifts, dims))
+
+
 def _on_the_cpu(wrapper: Callable[..., Any]) -> Callable[..., Any]:
     return lambda op, x, *args: wrapper(op, x, *args) if x.is_cpu else NotImplemented
 
@@ -59,6 +70,7 @@ WRAPPERS = {
     aten.ldexp.Tensor: lambda op, x, exponent: _elementwise(op, x, exponent.contiguous()),
     **_each(_in_its_memory_format, aten.max_unpool2d, aten.channel_shuffle),
     **_each(_on_the_cpu(_in_its_memory_format), *_PADS),
+    **_each(_on_the_cpu(_as_a_cat), aten.roll),
     **_each(_contiguous, aten.nll_loss2d_forward),
     **_each(_on_the_cpu(_contiguous), aten.log_sigmoid_forward),
 }
