@@ -150,6 +150,14 @@ def _keeps_strides(program):
     return not re.search(r"_\(|double_and_add", " ".join(program.lines))
 
 
+def _traced_strides(program, sizes):
+    """Where a dimension of size 1 breaks a tie between operands, PyTorch's tracing may order a result otherwise."""
+    shapes = Shapes()
+    args = [shapes.mode.from_tensor(arg, static_shapes=True) for arg in program.arguments(sizes)[0]]
+    with shapes.rehearsing():
+        return {f"output {n}": significant_strides(x) for n, x in enumerate(program.function()(*args))}
+
+
 def check(case, also_compile=False):
     """Returns the plans that ran."""
     compiled, eager = _compiled(case), case.program.function()
@@ -164,7 +172,8 @@ def check(case, also_compile=False):
                 actual = _observe(compiled, case.program, sizes)
             torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
             for name in (name for name in expected if name.startswith("output") and _keeps_strides(case.program)):
-                assert significant_strides(actual[name]) == significant_strides(expected[name]), f"strides of {name}"
+                ours, theirs = (significant_strides(found[name]) for found in (actual, expected))
+                assert ours == theirs or ours == _traced_strides(case.program, sizes)[name], f"strides of {name}"
     if also_compile:
         compile_for_the_gpu(plans)
     return plans
