@@ -138,7 +138,8 @@ def _cache_key(module: Any, options: Options) -> str | None:
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     gpus = (torch.device("cuda", index) for index in range(count))
     devices = [torch_cuda.describe(device) for device in (torch.device("cpu"), *gpus)]
-    return disk.key(options, devices, [line_of(node) for node in module.graph.nodes])
+    architectures = list(map(torch_cuda.architecture, range(count)))
+    return disk.key(options, devices, architectures, [line_of(node) for node in module.graph.nodes])
 
 
 @cache

@@ -14,10 +14,10 @@ import torch
 import torch._functorch.config
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import partitioners
-from torch._functorch._aot_autograd import graph_compile
+from torch._functorch._aot_autograd import autograd_cache, graph_compile
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler  # type: ignore[attr-defined]
-from torch._inductor.codecache import sha256_hash
+from torch._inductor import codecache
 from torch._inductor.output_code import OutputCode
 from torch.fx.experimental.symbolic_shapes import find_symbol_binding_fx_nodes
 
@@ -158,12 +158,21 @@ def can_cache(module: torch.nn.Module) -> bool:
 @contextmanager
 def _caching(key: str) -> Iterator[None]:
     """AOTAutograd's own key leaves out the backend, and its entries go in tfuse's folder."""
-    save = AOTAutogradCache.save
+    save, name_for = AOTAutogradCache.save, autograd_cache.autograd_cache_key
+
+    def name_without_inductor(*args: Any, **kwargs: Any) -> Any:
+        """Torch would import Inductor's backends and hash Triton's files, which takes up to two seconds."""
+        unused: dict[str, Any] = {"custom_backend_passes": {}, "custom_backend_codegen_configs": {}}
+        with (
+            mock.patch.multiple(codecache, init_backend_registration=dict, **unused),
+            mock.patch.object(codecache.CacheBase, "get_system", dict),
+        ):
+            return name_for(*args, **kwargs)
 
     def whole_entries(name: str) -> str:
         folder = cache.folder("graphs") / name
         for entry in folder.glob("[!.]*"):
-            if entry.name != sha256_hash(entry.read_bytes()):
+            if entry.name != codecache.sha256_hash(entry.read_bytes()):
                 entry.unlink(missing_ok=True)
         return str(folder)
 
@@ -174,6 +183,7 @@ def _caching(key: str) -> Iterator[None]:
     with (
         torch._functorch.config.patch(bundled_autograd_cache=True),
         torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag} {key}"),  # type: ignore[attr-defined]
+        mock.patch.object(autograd_cache, "autograd_cache_key", name_without_inductor),
         mock.patch.multiple(AOTAutogradCache, _get_tmp_dir_for_key=whole_entries, save=save_if_possible),
     ):
         yield
