@@ -134,3 +134,13 @@ def test_equal_layers_share_their_kernels():
 def test_independent_tensors_share_a_launch():
     (plan,) = plans(lambda xs: [x * 2 for x in xs], [meta(64 * n, 96) for n in range(1, 20)])
     assert plan.launches == 1
+
+
+@pytest.mark.parametrize("activation", [F.silu, F.hardswish, F.leaky_relu])
+def test_a_gated_layer_does_not_save_its_activation(activation):
+    def layer(x, gate, up, down):
+        return (activation(x @ gate) * (x @ up)) @ down
+
+    shapes = (8192, 1024), (1024, 3072), (1024, 3072), (3072, 1024)
+    forward, _ = tfuse.explain(layer, *(meta(*shape, grad=True) for shape in shapes)).plans
+    assert [segment.bytes for segment in kernels(forward)] == [3 * 8192 * 3072 * 2]

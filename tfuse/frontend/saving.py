@@ -55,14 +55,17 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[
         readers = seen_by[node]
         is_alias = ops.is_view(node.target) or node.target is operator.getitem
         base[node] = base[node.all_input_nodes[0]] if is_alias else node
-        in_memory = is_input or _is_call(node) or any(
-            user.op == "output" or (user in forward and (_is_call(user) or era[user] != era[node])) for user in readers
-        )  # fmt: skip
+        storing = [user for user in readers if user.op == "output" or (user in forward and _is_call(user))]
+        # Where all its readers come between the same two calls, it is computed there, however early it was written.
+        eras = {era[user] for user in readers if user in forward and user not in storing}
+        outlives = len(eras | {era[node]} if storing else eras) > 1
+        in_memory = is_input or _is_call(node) or bool(storing) or outlives
         policy = node.meta.get("recompute")
         checkpointed = policy in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
         if is_seed(node.target, node.args):
             node.meta["recompute"], checkpointed = CheckpointPolicy.MUST_SAVE, False
-        if is_input or (node in forward and not checkpointed and not _may_recompute(node, readers, forward, era)):
+        recomputable = node in forward and _may_recompute(node, readers, storing, forward, outlives)
+        if is_input or (node in forward and not checkpointed and not recomputable):
             network.add_edge("source", (node, "in"))
         # A view is in memory if what it views is.
         stored[node] = in_memory or (ops.is_view(node.target) and stored.get(node.all_input_nodes[0], True))
@@ -94,7 +97,7 @@ def _rounded_sums(graph: Graph) -> set[Node]:
     return found
 
 
-def _may_recompute(node: Node, readers: list[Node], forward: set[Node], era: dict[Node, int]) -> bool:
+def _may_recompute(node: Node, readers: list[Node], storing: list[Node], forward: set[Node], outlives: bool) -> bool:
     if node.meta.get("recompute") in (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE):
         return False
     if node.op == "get_attr" or node.target is operator.getitem or isinstance(node.meta.get("val"), SYMBOLIC):
@@ -105,18 +108,14 @@ def _may_recompute(node: Node, readers: list[Node], forward: set[Node], era: dic
         return not _is_call(node)
     if not ops.is_elementwise(node.target) or not isinstance(node.meta.get("val"), torch.Tensor):
         return False
-    stored = [user for user in readers if user.op == "output" or (user in forward and _is_call(user))]
-    if stored and node.meta["val"].dtype in NARROW_FLOATS and any(u in forward and u not in stored for u in readers):
+    dtype = node.meta["val"].dtype
+    if outlives:  # Recomputing it would span whole layers.
+        return False
+    if storing and dtype in NARROW_FLOATS and any(user in forward and user not in storing for user in readers):
         return False  # Forward went on from its rounded value.
-    for user in readers:
-        if user in forward:
-            if era[user] != era[node] and user not in stored:  # Recomputing it would span whole layers.
-                return False
-        elif _is_call(user):  # It would have to be written again.
-            return False
-        elif user.target in (aten.eq.Tensor, aten.ne.Tensor) and node.meta["val"].is_floating_point():
-            return False  # The backward of a maximum looks for its very bits.
-    return True
+    # For a call it would have to be written again, and the backward of a maximum looks for its very bits.
+    comparisons = (aten.eq.Tensor, aten.ne.Tensor) if dtype.is_floating_point else ()
+    return not any(_is_call(user) or user.target in comparisons for user in readers if user not in forward)
 
 
 def _is_call(node: Node) -> bool:

@@ -29,6 +29,7 @@ _LIBRARY = frozenset(
     """mm addmm bmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _grouped_mm _scaled_grouped_mm
     peeled_product convolution convolution_backward _convolution""".split()  # noqa: SIM905
 )
+_UNTAGGED = "hardswish", "leaky_relu", "_prelu_kernel"  # activations that torch does not mark as pointwise
 
 
 def is_library(op: Any) -> bool:
@@ -98,4 +99,4 @@ def is_known(op: Any) -> bool:
 
 
 def is_elementwise(op: Any) -> bool:
-    return op in ELEMENTWISE or (op in decompositions() and torch.Tag.pointwise in op.tags)
+    return op in ELEMENTWISE or (op in decompositions() and (torch.Tag.pointwise in op.tags or name(op) in _UNTAGGED))
