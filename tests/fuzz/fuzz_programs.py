@@ -195,12 +195,13 @@ def _random_tensor(rng, like, grad):
 def _may_update(line, program, values):
     """Functionalization mishandles an update of memory that is also seen expanded, unfolded or detached.
 
-    It also misplaces a slice that a custom op updates, if the input does not start its storage.
+    It also misplaces a view that a custom op updates, if the input does not start its storage or was updated before.
     """
-    if "double_and_add" in line and any(spec.offset for spec in program.inputs):
-        return False
     memory = values[line.split(" = ")[0]].untyped_storage()
     shared = [other for other in program.lines if values[other.split(" = ")[0]].untyped_storage() is memory]
+    moved = any(spec.offset for spec in program.inputs) or any("_(" in other for other in shared)
+    if "double_and_add" in line and moved:
+        return False
     return not any(word in other for other in shared for word in ("expand", "unfold", "detach()"))
 
 
