@@ -272,9 +272,13 @@ def _is_scalar_arithmetic(op: Any, tensors: list[torch.Tensor]) -> bool:
 
 
 def _may_overlap(tensor: torch.Tensor) -> bool:
+    if tensor.layout != torch.strided:
+        return False
     sizes, reach = [likely(n) for n in tensor.shape], 0
-    strides = [hint_of(stride) for stride in tensor.stride()] if tensor.layout == torch.strided else [None]
-    for stride, size in () if None in strides or 0 in sizes else sorted(zip(strides, sizes, strict=True)):
+    strides = [stride for stride in map(hint_of, tensor.stride()) if stride is not None]
+    if len(strides) < len(sizes) or 0 in sizes:
+        return False
+    for stride, size in sorted(zip(strides, sizes, strict=True)):
         if size > 1 and stride <= reach:
             return True
         reach += stride * (size - 1)
