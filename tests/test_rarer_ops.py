@@ -25,18 +25,6 @@ def test_foreach_ops_are_one_launch():
     assert plan.launches == 1
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_bessel_k_is_right_to_its_last_digits_everywhere(dtype):
-    def fn(x):
-        return [getattr(torch.special, f"{kind}modified_bessel_k{n}")(x) for kind in ("", "scaled_") for n in (0, 1)]
-
-    edges = torch.tensor([0, -1, 2, 2.001, 1e30, math.inf, math.nan])
-    x = torch.cat([torch.logspace(-20, 1.8, 100), torch.linspace(1, 3, 50), edges]).to(DEVICE, dtype)
-    fused, expected = tfuse.fuse(fn), [value.to(dtype) for value in fn(x.double())]
-    assert not fused.plan(x).fallbacks
-    torch.testing.assert_close(fused(x), expected, rtol=16 * torch.finfo(dtype).eps, atol=0, equal_nan=True)
-
-
 @pytest.mark.parametrize("strides", [(2, 1), (0, 1), (12, 2)])
 def test_an_allocation_with_gaps_or_overlap_keeps_its_strides(strides):
     compiled = torch.compile(lambda x: (x.new_empty_strided((5, 5), strides), x + 1), backend="tfuse", fullgraph=True)

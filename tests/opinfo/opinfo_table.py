@@ -27,8 +27,6 @@ REASONS = {
     r"_?histogram.*": "A histogram, which PyTorch counts in shared memory and tfuse cannot",
     r"_?(embedding_bag|segment_reduce|ctc_loss).*": "It loops over segments whose lengths are data",
     r"_[cp]dist_.*": "It reuses tiles of both operands, as a matrix product does",
-    r"special_.*_polynomial_.*|special_zeta|igammac?|gcd|lcm": "Each element loops as often as its data asks",
-    r"special_airy_ai": "libdevice has no such function",
     r"hash_tensor": "No fold joins by exclusive or",
     r"normal": "Eager checks on the host that no deviation is negative",
     r"_local_scalar_dense|equal|allclose|_assert.*|is_nonzero": "It gives a Python value, or raises on the host",

@@ -53,6 +53,7 @@ def _extreme(name: str, bools: str) -> Op:
 
 _WHERE = "tl.where({0}, {1}, {2})"
 _LOG2_E = 1.4426950408889634
+_FIRST_CHEBYSHEV = {"t": "{}", "u": "2 * {}", "v": "2 * {} - 1", "w": "2 * {} + 1"}  # each kind, at degree 1
 
 OPS = {
     "add": Op("{0} + {1}", 1, "{0} + {1}", "{0} | {1}"),
@@ -127,6 +128,21 @@ OPS = {
     "hypot": _libdevice("hypot", 24, "{0}, {1}"),
     "nextafter": _libdevice("nextafter", 12, "{0}, {1}"),
     "copysign": _libdevice("copysign", 1, "{0}, {1}"),
+    "gcd": Op("", 600, "euclid({0}, {1})"),
+    "special_zeta": Op("hurwitz_zeta({0}, {1})", 800, jumps=True),
+    "igamma": Op("incomplete_gamma({0}, {1}, False)", 1500),
+    "igammac": Op("incomplete_gamma({0}, {1}, True)", 1500),
+    "special_hermite_polynomial_h": Op("hermite({0}, {1}, True)", 60, jumps=True),
+    "special_hermite_polynomial_he": Op("hermite({0}, {1}, False)", 60, jumps=True),
+    "special_laguerre_polynomial_l": Op("laguerre({0}, {1})", 150, jumps=True),
+    "special_legendre_polynomial_p": Op("legendre({0}, {1})", 150, jumps=True),
+    **{
+        f"special_{shifted}chebyshev_polynomial_{kind}": Op(
+            f"chebyshev({x}, {{1}}, {first.format(x)})", 180, jumps=True
+        )
+        for shifted, x in (("", "{0}"), ("shifted_", "(2 * {0} - 1)"))
+        for kind, first in _FIRST_CHEBYSHEV.items()
+    },
     # Rows from here on have no ATen name. The fast forms are good to about 2**-19, and flush subnormal results.
     "fast_exp": Op(f"fast_exp2({{0}} * {_LOG2_E})", 5, doubles="libdevice.exp({0})"),
     "fast_sigmoid": Op(

@@ -5,6 +5,7 @@ import re
 import torch
 
 from tfuse.graph.pointwise import OPS
+from tfuse.triton_gen import iterative
 
 _HELPERS = """
 def signed_like(remainder, divisor):
@@ -78,7 +79,7 @@ def to_float8_e5m2(x):
 """
 
 _KINDS = {"floats": torch.float32, "integers": torch.int64, "bools": torch.bool}
-FUNCTIONS = {text[4 : text.index("(")]: text for text in _HELPERS.strip().split("\n\n")}
+FUNCTIONS = {text[4 : text.index("(")]: text for text in (_HELPERS + iterative.SOURCE).strip().split("\n\n")}
 if torch.tensor(1e9, device="cpu").to(torch.float8_e4m3fn).float() == 448:  # Newer releases of torch saturate too.
     FUNCTIONS["to_float8_e4m3fn"] = "def to_float8_e4m3fn(x):\n    return x.to(tl.float8e4nv)"
 FUNCTIONS |= {

@@ -46,7 +46,7 @@ def _plain(op: str) -> Callable[..., Node]:
 
 
 for _name in OPS:
-    if _name not in ("add", "sub", "div", "pow", "where", "round", "nextafter", "random"):
+    if _name not in ("add", "sub", "div", "pow", "where", "round", "nextafter", "igamma", "igammac", "random"):
         lowers(*(getattr(space, _name) for space in (aten, prims) if hasattr(space, _name)))(_plain(_name))
 lowers(aten.__lshift__)(_plain("bitwise_left_shift"))
 lowers(aten.__rshift__)(_plain("bitwise_right_shift"))
@@ -147,6 +147,23 @@ def _nextafter(c: Context, a: Node, b: Node) -> Node:
     if c.dtype in NARROW_FLOATS:
         raise Unsupported("narrow floats are computed in float32, whose steps are others")
     return apply(c, "nextafter", a, b)
+
+
+def _incomplete_gamma(op: str, c: Context, a: Node, x: Node) -> Node:
+    if c.dtype == torch.float64:
+        raise Unsupported("it is computed in a wider float than its result, and float64 has none")
+    return apply(c, op, a, x)
+
+
+for _name in ("igamma", "igammac"):
+    lowers(getattr(aten, _name), getattr(prims, _name))(partial(_incomplete_gamma, _name))
+
+
+@lowers(aten.lcm)
+def _lcm(c: Context, a: Node, b: Node) -> Node:
+    divisor = apply(c, "gcd", a, b)
+    divisor = c.map("where", c.map("eq", divisor, 0), 1, divisor)
+    return c.map("abs", apply(c, "mul", apply(c, "trunc_divide", a, divisor), b))
 
 
 @lowers(aten.frexp.Tensor)

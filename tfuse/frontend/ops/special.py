@@ -97,6 +97,27 @@ for _order in (0, 1):
     decomposes(getattr(aten, f"special_scaled_modified_bessel_k{_order}").default)(partial(_bessel_k, _order, True))
 
 
+@decomposes(aten.special_airy_ai.default)
+def _airy(x: Tensor) -> Tensor:
+    """By its power series where that keeps enough of float64's digits, and beyond by the asymptotic ones."""
+    if _floating(x).dtype == torch.float64:
+        raise Unsupported("it is computed in a wider float than its result, and float64 has none")
+    x = x.double()
+    even, odd, far = [3 ** (-2 / 3) / math.gamma(2 / 3)], [3 ** (-1 / 3) / math.gamma(1 / 3)], [1.0]
+    for k in range(1, 23):
+        even.append(even[-1] / (3 * k * (3 * k - 1)))
+        odd.append(odd[-1] / (3 * k * (3 * k + 1)))
+        far.append(far[-1] * (6 * k - 5) * (6 * k - 1) / (72 * k))
+    near = _polynomial(x**3, even) - x * _polynomial(x**3, odd)
+    phase = x.abs() * x.abs().sqrt() * (2 / 3)
+    square = x.sign() / phase**2
+    first, second = _polynomial(square, far[0:12:2]), _polynomial(square, far[1:12:2]) / phase
+    falling = (-phase).exp() * (first - second) / 2
+    waving = (phase - math.pi / 4).cos() * first + (phase - math.pi / 4).sin() * second
+    beyond = torch.where(x > 0, falling, waving) * (math.pi * x.abs().sqrt()).rsqrt()
+    return torch.where(x.isinf(), math.nan, torch.where(x.abs() < 5.75, near, beyond))
+
+
 @decomposes(aten.special_spherical_bessel_j0.default)
 def _spherical_bessel(x: Tensor) -> Tensor:
     x = _floating(x)
