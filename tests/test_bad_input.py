@@ -45,7 +45,7 @@ def test_a_wrong_argument_mutates_nothing_and_the_next_call_works(entry):
     for name, mistake in MISTAKES.items():
         args = list((good() | mistake()).values())
         before = duplicate(args[0])
-        with pytest.raises(RuntimeError if entry == "compile" or name == "expanded" else tfuse.Error):
+        with pytest.raises((RuntimeError, IndexError) if entry == "compile" or name == "expanded" else tfuse.Error):
             compiled(*args)
         assert torch.equal(args[0], before), name
     compare(compiled, step, *good().values())

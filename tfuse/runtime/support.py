@@ -14,6 +14,7 @@ from tfuse.runtime.launchable import launchable
 from tfuse.runtime.ledger import poisoned
 from tfuse.runtime.torch_autograd import unless_retained
 from tfuse.runtime.torch_cuda import current_device, empty_on_current_device
+from tfuse.runtime.triton_compiler import unregister
 
 __all__ = ["conform", "empty", "execute", "launchable", "peeled_product", "strided", "unless_retained"]
 
@@ -35,6 +36,7 @@ def execute(source: str, **names: Any) -> dict[str, Any]:
     listing = _listings.get(filename) or _listings.setdefault(filename, _Listing(filename, source))
     namespace = {"__name__": "tfuse_generated", "__listing__": listing, **names}
     exec(compile(source, filename, "exec"), namespace)
+    unregister(namespace)
     return namespace
 
 

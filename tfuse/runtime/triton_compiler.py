@@ -40,6 +40,13 @@ class KernelReport:
     store_widths: tuple[int, ...]
 
 
+def unregister(module: Mapping[str, Any]) -> None:
+    """Newer releases of Triton keep every jitted function for good, and with it the module that defines it."""
+    registry = getattr(triton.runtime.jit, "_triton_jit_function_registry", {})
+    for name in module:
+        registry.pop(f"{module['__name__']}:{name}", None)
+
+
 def capability(target: str) -> int:
     if not isinstance(target, str) or not (match := re.fullmatch(r"sm_(\d{2,3})", target)):
         raise OptionError(f"{target!r} is not a target; name one such as 'sm_90'")
