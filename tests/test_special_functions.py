@@ -107,7 +107,7 @@ def test_gcd_and_lcm(dtype):
     most = torch.iinfo(dtype).max
     fibonacci = [7540113804746346429 % most, 4660046610375530309 % most]  # the pair that takes the most steps
     x = numbers([0, 1, 12, 18, 35, most, *fibonacci], [-12, -1, -most] if dtype.is_signed else [], dtype=dtype)
-    check(lambda a, b: (torch.gcd(a, b), torch.lcm(a % 11, b % 10)), x[:, None], x)
+    check(lambda a, b: (torch.gcd(a, b), torch.lcm(a, b)), x[:, None], x)
 
 
 def test_loops_of_elements_fuse_with_folds_and_with_scalars(any_device):

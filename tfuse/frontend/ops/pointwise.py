@@ -163,7 +163,9 @@ for _name in ("igamma", "igammac"):
 def _lcm(c: Context, a: Node, b: Node) -> Node:
     divisor = apply(c, "gcd", a, b)
     divisor = c.map("where", c.map("eq", divisor, 0), 1, divisor)
-    return c.map("abs", apply(c, "mul", apply(c, "trunc_divide", a, divisor), b))
+    dtype = torch.promote_types(c.dtype, torch.int32)  # Eager takes the magnitude before it narrows the product.
+    a, b, divisor = (c.cast(c.cast(x, c.dtype), dtype) for x in (a, b, divisor))
+    return c.map("abs", c.map("mul", c.map("trunc_divide", a, divisor), b))
 
 
 @lowers(aten.frexp.Tensor)
