@@ -149,7 +149,17 @@ def logits_runs(exported):
         close(torch.autograd.grad(total, args, retain_graph=retain), expected)
 
 
+def integers(a, b):
+    return torch.gcd(a, b) << a % 3
+
+
+def integers_runs(exported):
+    args = torch.arange(9, device=DEVICE), torch.arange(9, device=DEVICE) + 6
+    close(exported(*args), integers(*args))
+
+
 RUNS = {
+    "integers": integers_runs,
     "logits": logits_runs,
     "narrow": narrow_runs,
     "norm": norm_runs,

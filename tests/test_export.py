@@ -8,7 +8,7 @@ import sys
 import exported_cases as cases
 import pytest
 import torch
-from harness import DEVICE, assert_matches, meta, param, rand
+from harness import DEVICE, assert_matches, ids, meta, param, rand
 from triton.backends.compiler import GPUTarget
 
 import tfuse
@@ -27,6 +27,7 @@ def folder(tmp_path_factory):
     norm = tfuse.fuse(cases.norm)
     norm.plan(param(5, 24), param(24), 1.5)
     plans = {
+        "integers": tfuse.fuse(cases.integers).plan(ids(5, 9), ids(5, 9)),
         "logits": tfuse.fuse(cases.logits).plan(param(4, 8), param(8, 256)),
         "norm": norm.plan(param(3, 16), param(16), 0.5),
         "nested": tfuse.fuse(cases.nested).plan([rand(3, 4), rand(2, 4)], {"total": rand(4)}, mode="a"),

@@ -137,7 +137,7 @@ def _interpret(function: Any, types: Sequence[str], programs: int, args: Sequenc
         return [self.to_tensor(data if self.keep_dims else data.squeeze(self.axis), dtype)]
 
     assembly = {"ex2": elementwise(torch.exp2), "cvt": elementwise(lambda x: x.bfloat16().float())}
-    scope = interpreter._patch_lang(function.fn)
+    scope = interpreter._patch_lang(type("Visible", (), {"__globals__": {"tl": tl, "core": tl.core}}))
     try:
         scope.set_attr(interpreter.InterpretedFunction, "__call__", lambda self, *args, **more: self.fn(*args, **more))
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
