@@ -158,8 +158,17 @@ def _traced_strides(program, sizes):
         return {f"output {n}": significant_strides(x) for n, x in enumerate(program.function()(*args))}
 
 
+def _refuses_a_view(program, sizes):
+    """Whether PyTorch's own tracing does, having given a result other strides than eager's."""
+    try:
+        _traced_strides(program, sizes)
+    except (ValueError, RuntimeError) as error:
+        return "Cannot view a tensor" in str(error)
+    return False
+
+
 def check(case, also_compile=False):
-    """Returns the plans that ran."""
+    """Returns the plans that ran, or None for a program that PyTorch cannot trace with any backend."""
     compiled, eager = _compiled(case), case.program.function()
     cuts = nullcontext() if case.cuts is None else _any_legal_cuts(random.Random(case.cuts))
     with mock.patch.object(torch_cuda, "describe", return_value=DEVICES[case.device]), cuts, tfuse.record() as plans:
@@ -168,8 +177,13 @@ def check(case, also_compile=False):
                 expected = _observe(eager, case.program, sizes)
             except NotImplementedError:  # CUDA lacks some ops for some dtypes, and every value is exact on either.
                 expected = _observe(eager, case.program, sizes, "cpu")
-            with ledger.complete_writes():
-                actual = _observe(compiled, case.program, sizes)
+            try:
+                with ledger.complete_writes():
+                    actual = _observe(compiled, case.program, sizes)
+            except Exception as error:
+                if "Cannot view a tensor" in str(error) and _refuses_a_view(case.program, sizes):
+                    return None
+                raise
             torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
             for name in (name for name in expected if name.startswith("output") and _keeps_strides(case.program)):
                 ours, theirs = (significant_strides(found[name]) for found in (actual, expected))

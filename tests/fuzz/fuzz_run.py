@@ -15,13 +15,15 @@ from pathlib import Path
 import torch
 from fuzz_check import check, random_case, shrunk
 
+FINE = ("passed", "untraceable")
 
-def failure(case, also_compile):
+
+def outcome(case, also_compile):
+    """Its status, and its error."""
     try:
-        check(case, also_compile)
+        return "untraceable" if check(case, also_compile) is None else "passed", None
     except Exception as error:
-        return error
-    return None
+        return "failed", error
 
 
 def brief(value):
@@ -45,7 +47,8 @@ def summary(records):
     counts, entries = (Counter(record[field] for record in records) for field in ("status", "entry"))
     mean = sum(record["seconds"] for record in records) / max(len(records), 1)
     return (
-        f"{len(records)} programs: {counts['passed']} passed, {counts['failed']} failed, {counts['crashed']} crashed; "
+        f"{len(records)} programs: {counts['passed']} passed, {counts['failed']} failed, {counts['crashed']} crashed, "
+        f"{counts['untraceable']} that PyTorch cannot trace; "
         f"{dict(entries)}; {sum(record['grad'] for record in records)} with gradients; {mean:.3f} CPU-seconds each"
     )
 
@@ -72,7 +75,7 @@ def main():
     known = read_results(options.results)
     seeds = range(options.first, options.first + options.programs)[shard - 1 :: shards]
     # Failures come last, so that a program which kills the process cannot keep the others from running.
-    pending = sorted((s for s in seeds if s not in known or known[s]["status"] != "passed"), key=known.__contains__)
+    pending = sorted((s for s in seeds if s not in known or known[s]["status"] not in FINE), key=known.__contains__)
     with (options.results / f"{shard}-of-{shards}.jsonl").open("a", buffering=1) as log:
         for seed in pending:
             start, case, also_compile = (
@@ -82,19 +85,15 @@ def main():
             )
             record = {"seed": seed, "entry": case.entry, "grad": any(spec.grad for spec in case.program.inputs)}
             log.write("\n" + json.dumps(record | {"status": "crashed", "at": time.time(), "seconds": 0}) + "\n")
-            error = failure(case, also_compile)
-            record |= {
-                "status": "failed" if error else "passed",
-                "at": time.time(),
-                "seconds": time.process_time() - start,
-            }
+            status, error = outcome(case, also_compile)
+            record |= {"status": status, "at": time.time(), "seconds": time.process_time() - start}
             log.write(json.dumps(record) + "\n")
             if error:
-                small = shrunk(case, lambda smaller: type(failure(smaller, also_compile)) is type(error))  # noqa: B023
-                print(f"seed {seed}: {failure(small, also_compile)!r:.400}\n    {brief(small)},", flush=True)
+                small = shrunk(case, lambda smaller: type(outcome(smaller, also_compile)[1]) is type(error))  # noqa: B023
+                print(f"seed {seed}: {outcome(small, also_compile)[1]!r:.400}\n    {brief(small)},", flush=True)
     records = list(read_results(options.results).values())
     print(summary(records))
-    return any(record["status"] != "passed" for record in records if not seeds or record["seed"] in seeds)
+    return any(record["status"] not in FINE for record in records if not seeds or record["seed"] in seeds)
 
 
 if __name__ == "__main__":
