@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 import triton
-from harness import compare, param, rand
+from harness import DEVICE, compare, param, rand
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tfuse
 from tfuse.frontend import backend
@@ -69,6 +70,62 @@ def test_the_key_covers_options_source_and_device(compiled_afresh, monkeypatch, 
     assert compiled_afresh(norm, args) == 1
     monkeypatch.setattr(cache, "_build", lambda: "another build")
     assert compiled_afresh(norm, args) == 1
+
+
+def test_the_key_covers_the_dtype_of_autocast():
+    x = rand(4, 4)
+    for dtype in (torch.bfloat16, torch.float16):
+        torch._dynamo.reset()
+        with torch.autocast(DEVICE, dtype):
+            assert torch.compile(lambda x: x @ x, backend="tfuse")(x).dtype == dtype
+
+
+def test_the_key_covers_the_default_dtype(request):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    for dtype in (torch.float32, torch.float64):
+        torch.set_default_dtype(dtype)
+        assert torch.compile(lambda i: i / 3, backend="tfuse")(torch.arange(4, device=DEVICE)).dtype == dtype
+
+
+def test_the_key_covers_the_choice_of_attention(compiled_afresh):
+    def attend(x):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+    args = (rand(1, 2, 4, 8),)
+    assert compiled_afresh(attend, args) == 1
+    with sdpa_kernel(SDPBackend.MATH):
+        assert compiled_afresh(attend, args) == 1
+    assert compiled_afresh(attend, args) == 0
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_key_covers_how_inputs_share_memory(dynamic):
+    def update(a, b):
+        return a.mul_(2) + b
+
+    def arguments(start):
+        whole = torch.arange(12.0, device=DEVICE)
+        return whole[2:6], whole[start : start + 4] if start else torch.arange(4.0, device=DEVICE)
+
+    for start in (0, 3, 4, 7, 0, 3):
+        torch._dynamo.reset()
+        compiled = torch.compile(update, backend="tfuse", dynamic=dynamic)
+        assert torch.equal(compiled(*arguments(start)), update(*arguments(start))), start
+
+
+def test_a_custom_op_is_cached_unless_its_backward_is_traced(compiled_afresh):
+    @torch.library.custom_op("tfuse_tests::edited", mutates_args=())
+    def edited(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    def fn(x):
+        return edited(x).sin()
+
+    edited.register_fake(torch.empty_like)
+    assert [compiled_afresh(fn, (rand(3),)) for _ in range(2)] == [1, 0]
+    for slope in (3, 2):
+        edited.register_autograd(lambda _, gradient, slope=slope: gradient * slope)
+        assert compiled_afresh(fn, (param(3),)) == 2
 
 
 def test_a_copy_of_the_cache_serves_elsewhere(compiled_afresh, monkeypatch, tmp_path):

@@ -41,6 +41,13 @@ def test_a_fused_function_is_explained_at_the_sizes_that_are_given():
 
 
 @needs_dot
+def test_explaining_leaves_a_batch_norms_statistics_as_they_are():
+    norm = torch.nn.BatchNorm1d(4, device=DEVICE)
+    before = {name: tensor.clone() for name, tensor in norm.state_dict().items()}
+    tfuse.explain(norm, torch.randn(5, 4, device=DEVICE) + 10)
+    torch.testing.assert_close(norm.state_dict(), before)
+
+
 def test_the_picture_has_a_box_of_its_own_colour_for_each_segment(explanation, tmp_path):
     explanation.save(tmp_path / "plan.svg")
     groups = ElementTree.parse(tmp_path / "plan.svg").findall(".//{*}g")

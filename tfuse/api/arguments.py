@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tfuse.api.effects import check_containers
 from tfuse.errors import ArgumentError
 from tfuse.frontend import torch_private
 from tfuse.frontend.torch_private import pytree
@@ -76,7 +77,9 @@ class Call:
         with torch_private.reparametrized(
             [(m, dict(zip(names, rest, strict=False))) for m, names in zip(self.modules, self.state, strict=True)]
         ):
-            return self.fn(*args, **kwargs)
+            result = self.fn(*args, **kwargs)
+        check_containers(leaves, (args, kwargs), result)
+        return result
 
     @cached_property
     def named(self) -> dict[str, Any]:

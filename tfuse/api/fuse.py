@@ -19,12 +19,12 @@ from tfuse.api.declared import Declaration, Input
 from tfuse.api.export import exporter
 from tfuse.api.numbers import Tape
 from tfuse.api.shortcuts import MISS, Shortcut, exact_key, shortcut
-from tfuse.api.signature import TensorKey, global_state, symbolic_fakes, tensor_key
+from tfuse.api.signature import TensorKey, symbolic_fakes, tensor_key
 from tfuse.api.tracer import Trace, rehearsal, trace
 from tfuse.errors import ArgumentError, InternalError, ScheduleError
 from tfuse.frontend import torch_cudagraphs, torch_private
 from tfuse.frontend.options import Options
-from tfuse.frontend.torch_private import mode_count
+from tfuse.frontend.torch_private import global_state, mode_count, unobserved
 from tfuse.frontend.torch_shapes import Shapes
 from tfuse.runtime.plan import Plan
 
@@ -159,7 +159,7 @@ class Fused:
     def _planned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
         if self._declared is not None and not args and not kwargs:
             call = Call(self._fn, tuple(self._declared.examples()), {})
-            with _tracing:
+            with _tracing, unobserved():
                 found = self._declared.trace(call, self._options)[0]
             exporter(found, call)
             return found
@@ -180,7 +180,7 @@ class Fused:
                     relation.check(sizes)
                 self._traces[found] = self._traces.pop(found, key)
                 return found, operands
-        with _tracing:
+        with _tracing, unobserved():
             relations = self._declared.trace(call, self._options)[1] if self._declared else []
             for relation in relations:
                 relation.check(sizes)

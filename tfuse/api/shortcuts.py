@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from tfuse.api.arguments import Call, check_no_overlap, is_number
-from tfuse.api.signature import global_state
 from tfuse.api.tracer import Trace
 from tfuse.frontend import torch_private
+from tfuse.frontend.torch_private import global_state
 
 MISS = object()
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
-from tfuse.frontend.torch_private import is_autocasting, is_deterministic
 from tfuse.frontend.torch_shapes import Shapes
 
 # How a stride is known: as a constant, as the product of a dimension's stride and size, or not at all.
@@ -35,14 +34,6 @@ def tensor_key(tensor: torch.Tensor, static: bool = False) -> TensorKey:
     shape, strides = tuple(tensor.shape), tensor.stride()
     layout = (shape, strides) if static else pattern(shape, strides)
     return TensorKey(tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_leaf, *layout)
-
-
-def global_state() -> Hashable:
-    """What a trace assumes besides its arguments."""
-    state = torch.is_grad_enabled(), torch.get_default_dtype(), is_deterministic()
-    if not is_autocasting():
-        return state
-    return *state, *[torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
 
 
 @lru_cache(maxsize=4096)

@@ -17,6 +17,7 @@ from torch.fx import traceback as fx_traceback
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from tfuse.api import effects
 from tfuse.api.arguments import Call, Snapshot
 from tfuse.api.numbers import Number, Tape
 from tfuse.api.signature import TensorKey, blank, fake_tensor, planned_device, tensor_key
@@ -160,7 +161,7 @@ def trace(call: Call, fakes: Sequence[torch.Tensor], tape: Tape, options: Option
         module, static = _Flat(function, watcher, len(fakes), computed), range(call.argument_count, len(tensors))
         with fx_traceback.preserve_node_meta():
             run, plans = compile_module(module, [*tensors, *tape.close()], options, shapes.names, static=static)
-        wiring = torch_wiring.wiring()
+        wiring, updated = torch_wiring.wiring(), torch_wiring.updated_inputs()
         del module.parts  # AOTAutograd keeps the module, and these lead to the caller's tensors.
     tape.pin_guarded(shapes.guards)
     results = (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
@@ -186,7 +187,7 @@ def trace(call: Call, fakes: Sequence[torch.Tensor], tape: Tape, options: Option
         captured,
         [tensor_key(real, static=True) for real in captured],
         Snapshot(module for module in dict.fromkeys(called) if module not in own),
-        [n for n, probe in enumerate(probes) if torch_private.version(probe)],
+        [n for n, probe in enumerate(probes) if n in updated or torch_private.version(probe)],
     )
 
 
@@ -254,7 +255,7 @@ class _Watcher(TorchFunctionMode):
     def call(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
         self.frame, self.ops = inspect.currentframe(), []
         try:
-            with self, torch_private.uncompiled():
+            with self, torch_private.uncompiled(), effects.guarded_modules(self.stands_for):
                 result = function(*tensors)
             result = pytree.tree_map_only(torch.Size, tuple, result)  # Its sizes are results too.
             self.note("return", result)
@@ -284,10 +285,14 @@ class _Watcher(TorchFunctionMode):
             self.stand_ins[id(value)] = value, _static_fake(value)
         return self.stand_ins[id(value)][1]
 
+    def stands_for(self, value: Any, original: Any) -> bool:
+        return value is self.stand_ins.get(id(original), (None, original))[1]
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         written, name = (args, kwargs or {}), getattr(func, "__name__", "")
         args, kwargs = pytree.tree_map(self.swap, self.tape.resolved(func, *written) if self.tape.given else written)
         stack = lines.user_frame(inspect.currentframe(), self.frame)
+        effects.check_op(func, stack)
         if stack:
             fx_traceback.set_stack_trace([stack])
         try:

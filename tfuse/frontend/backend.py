@@ -14,7 +14,7 @@ import sympy
 import torch
 
 from tfuse.errors import Error
-from tfuse.frontend import torch_aot, torch_cudagraphs, torch_private, torch_wiring
+from tfuse.frontend import torch_aot, torch_aot_cache, torch_cudagraphs, torch_private, torch_wiring
 from tfuse.frontend.attention import simplify_masks
 from tfuse.frontend.decompositions import above_autograd, early_decompositions
 from tfuse.frontend.importer import import_graph
@@ -102,7 +102,7 @@ def compile_module(
         return _Pass(plan, capture, options.cpu is None and plan.device.type == "cpu" and plan.launches > 0)
 
     rewrite = partial(rewrite_around_calls, options=options)
-    key = _cache_key(module, options)
+    key = _cache_key(module, inputs, options)
     with above_autograd(options), _with_rare_collections():
         compiled, passes = torch_aot.compile_with_autograd(
             module, inputs, compiler, _decompositions(options), rewrite, choose_saved, key, options.cudagraphs
@@ -131,15 +131,16 @@ def _decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
     return {op: decomposition for op, decomposition in table.items() if op not in drawing}
 
 
-def _cache_key(module: Any, options: Options) -> str | None:
+def _cache_key(module: Any, inputs: Sequence[Any], options: Options) -> str | None:
     """What a plan depends on besides the graph. A user's function may do anything, and so is never cached."""
-    if options.schedule is not None or options.recipes or not torch_aot.can_cache(module):
+    assumed = torch_aot_cache.assumptions(module, inputs)
+    if options.schedule is not None or options.recipes or assumed is None:
         return None
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     gpus = (torch.device("cuda", index) for index in range(count))
     devices = [torch_cuda.describe(device) for device in (torch.device("cpu"), *gpus)]
     architectures = list(map(torch_cuda.architecture, range(count)))
-    return disk.key(options, devices, architectures, [line_of(node) for node in module.graph.nodes])
+    return disk.key(options, assumed, devices, architectures, [line_of(node) for node in module.graph.nodes])
 
 
 @cache

@@ -18,10 +18,15 @@ def line_of(node: torch.fx.Node) -> str:
 
 @lru_cache(maxsize=4096)
 def describe(stack_trace: str) -> str:
-    """`model.py:12   y = x + 1`, for the innermost frame that is not torch's."""
+    """`model.py:12   y = x + 1`, for the innermost frame that is not torch's, or else that of a layer."""
     frames = _FRAME.findall(stack_trace)
-    own = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)] or frames
+    own = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)]
+    own = own or [frame for frame in frames if "/nn/modules/" in frame[0]] or frames
     return f"{Path(own[-1][0]).name}:{own[-1][1]}   {own[-1][2].strip()}".strip() if own else ""
+
+
+def is_the_users(frame: FrameType) -> bool:
+    return not frame.f_code.co_filename.startswith(_NOT_THE_USERS)
 
 
 def user_frame(start: FrameType | None, stop: FrameType) -> str:
@@ -29,7 +34,7 @@ def user_frame(start: FrameType | None, stop: FrameType) -> str:
     for frame, _ in traceback.walk_stack(start):
         if frame is stop:
             break
-        if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        if is_the_users(frame):
             return "".join(traceback.format_stack(frame, limit=1))
     return ""
 

@@ -1,11 +1,11 @@
-"""Adapts AOTAutograd, which traces forward and backward, and its cache, which spares a later process that work."""
+"""Adapts AOTAutograd, which traces forward and backward."""
 
 from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any, Protocol
 from unittest import mock
@@ -14,16 +14,14 @@ import torch
 import torch._functorch.config
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import partitioners
-from torch._functorch._aot_autograd import autograd_cache, graph_compile
-from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+from torch._functorch._aot_autograd import graph_compile
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler  # type: ignore[attr-defined]
-from torch._inductor import codecache
 from torch._inductor.output_code import OutputCode
 from torch.fx.experimental.symbolic_shapes import find_symbol_binding_fx_nodes
 
+from tfuse.frontend.torch_aot_cache import caching
 from tfuse.frontend.torch_tangents import laid_out_as_outputs
 from tfuse.frontend.torch_wiring import needs_no_wrapper
-from tfuse.runtime import cache
 
 
 class Pass(Protocol):
@@ -124,7 +122,7 @@ def compile_with_autograd(
         # Torch would refuse `retain_graph` for these. A plan asks, as it runs, whether it may overwrite what is saved.
         stack.enter_context(mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", return_value=[]))
         if cache_key is not None:
-            stack.enter_context(_caching(cache_key))
+            stack.enter_context(caching(cache_key))
         compiled: Callable[..., Any] = backend(module, inputs)  # type: ignore[arg-type]
     passes = [code.run for code in codes]
     if codes and codes[0].bare_inputs == len(inputs):
@@ -145,49 +143,3 @@ def _bindings(graph: torch.fx.Graph) -> dict[Any, torch.fx.Node]:
                             found[size.node.expr] = graph.call_function(op, (node, dim))
                         found[size.node.expr].meta["val"] = size
     return found
-
-
-def can_cache(module: torch.nn.Module) -> bool:
-    """The cache keeps the guards on sizes, but not those on a traced float."""
-    if not isinstance(module, torch.fx.GraphModule) or torch.compiler.config.force_disable_caches:
-        return False
-    nodes = (node for own in module.modules() if isinstance(own, torch.fx.GraphModule) for node in own.graph.nodes)
-    return not any(isinstance(node.meta.get("example_value"), torch.SymFloat) for node in nodes)
-
-
-@contextmanager
-def _caching(key: str) -> Iterator[None]:
-    """AOTAutograd's own key leaves out the backend, and its entries go in tfuse's folder."""
-    save, name_for = AOTAutogradCache.save, autograd_cache.autograd_cache_key
-
-    def name_without_inductor(*args: Any, **kwargs: Any) -> Any:
-        """Torch would import Inductor's backends and hash Triton's files, which takes up to two seconds."""
-        unused: dict[str, Any] = {"custom_backend_passes": {}, "custom_backend_codegen_configs": {}}
-        with (
-            mock.patch.multiple(codecache, init_backend_registration=dict, **unused),
-            mock.patch.object(codecache.CacheBase, "get_system", dict),
-        ):
-            return name_for(*args, **kwargs)
-
-    def whole_entries(name: str) -> str:
-        folder = cache.folder("graphs") / name
-        for entry in folder.glob("[!.]*"):
-            if entry.name != codecache.sha256_hash(entry.read_bytes()):
-                entry.unlink(missing_ok=True)
-        return str(folder)
-
-    def save_if_possible(*args: Any, **kwargs: Any) -> None:
-        with mock.patch.object(AOTAutogradCache, "_handle_save_error", _not_saved):
-            save(*args, **kwargs)
-
-    with (
-        torch._functorch.config.patch(bundled_autograd_cache=True),
-        torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag} {key}"),  # type: ignore[attr-defined]
-        mock.patch.object(autograd_cache, "autograd_cache_key", name_without_inductor),
-        mock.patch.multiple(AOTAutogradCache, _get_tmp_dir_for_key=whole_entries, save=save_if_possible),
-    ):
-        yield
-
-
-def _not_saved(error: Exception, *_: Any, **__: Any) -> None:
-    cache.log.info("a graph is not cached: %s", error)

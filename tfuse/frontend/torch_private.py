@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
@@ -29,7 +29,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = [
     "RestartAnalysis",
@@ -47,7 +47,7 @@ DATA_DEPENDENT = (GuardOnDataDependentSymNode, DataDependentOutputException, Dyn
 _mode_of, _FAKE = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE
 mode_count = torch._C._len_torch_dispatch_stack
 is_autocasting = torch._C._is_any_autocast_enabled
-is_deterministic = torch._C._get_deterministic_algorithms
+_is_deterministic = torch._C._get_deterministic_algorithms
 _transforming = torch._C._are_functorch_transforms_active
 
 
@@ -84,8 +84,16 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def global_state() -> Hashable:
+    """What a trace assumes besides its arguments."""
+    state = torch.is_grad_enabled(), torch.get_default_dtype(), _is_deterministic()
+    if not is_autocasting():
+        return state
+    return *state, *[torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+
+
 def state_guard() -> Callable[[], bool]:
-    """Tells whether grad mode, autocast, determinism and the default dtype are as they are now."""
+    """Tells quickly whether the global state is as it is now."""
     return GlobalStateGuard().check
 
 
@@ -108,6 +116,18 @@ def reparametrized(modules: Sequence[tuple[torch.nn.Module, dict[str, torch.Tens
     with ExitStack() as stack:
         for module, state in modules:
             stack.enter_context(_reparametrize_module(module, state, tie_weights=True))
+        yield
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Lifts the caller's dispatch modes and hooks on saved tensors, which must not see a trace's fake tensors."""
+    autograd = torch._C._autograd
+    with ExitStack() as stack:
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        stack.enter_context(_disable_current_modes())
         yield
 
 

@@ -45,6 +45,12 @@ def outputs_that_alias_inputs() -> set[int]:
     return {position for position, info in infos if info.output_type.name in ("is_input", "alias_of_input")}
 
 
+def updated_inputs() -> set[int]:
+    """Of the graph that was just compiled. Batch norm updates its statistics and leaves their versions as they are."""
+    about: Any = TracingContext.get().fw_metadata
+    return {position for position, info in enumerate(about.input_info) if info.mutates_data}
+
+
 def first_saved() -> int:
     """While a forward graph is being compiled: the position of the first output that is only for backward."""
     about: Any = TracingContext.get().fw_metadata

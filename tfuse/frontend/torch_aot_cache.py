@@ -1,0 +1,103 @@
+"""Adapts AOTAutograd's cache, which spares a later process the tracing and the planning of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._functorch.config
+from torch._functorch._aot_autograd import autograd_cache
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+from torch._inductor import codecache
+
+from tfuse.frontend.torch_private import OpOverload, global_state, pytree
+from tfuse.frontend.torch_shapes import hint_of
+from tfuse.runtime import cache
+
+_ATTENTION = "flash", "mem_efficient", "cudnn", "math"
+_OF_TORCH = ("aten", "prims", "_c10d_functional", "_c10d_functional_autograd")
+
+
+def assumptions(module: torch.nn.Module, inputs: Sequence[Any]) -> Hashable | None:
+    """What tracing reads and torch's key leaves out, or None if no key could cover it."""
+    if not isinstance(module, torch.fx.GraphModule) or torch.compiler.config.force_disable_caches:
+        return None
+    nodes = [node for own in module.modules() if isinstance(own, torch.fx.GraphModule) for node in own.graph.nodes]
+    values = [node.meta.get("example_value") for node in nodes]
+    sharing, custom = _sharing(inputs), [_custom_call(node) for node in nodes]
+    # The cache keeps the guards on sizes, but not those on a traced float or on whether two inputs overlap.
+    if any(isinstance(value, torch.SymFloat) for value in values) or None in custom:
+        return None
+    if sharing and any(getattr(value, "_has_symbolic_sizes_strides", False) for value in values):
+        return None
+    return global_state(), _library_switches(), sharing, "".join(filter(None, custom))
+
+
+def _sharing(inputs: Sequence[Any]) -> tuple[Hashable, ...]:
+    """For each storage that several inputs lie in: which those are, and where each starts."""
+    users: dict[int, list[Hashable]] = {}
+    for position, value in enumerate(inputs):
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            users.setdefault(value.untyped_storage()._cdata, []).append((position, hint_of(value.storage_offset())))
+    return tuple(tuple(own) for own in users.values() if len(own) > 1)
+
+
+def _custom_call(node: torch.fx.Node) -> str | None:
+    """What tracing learns of a custom op. None if it also runs the op's body or its backward, which may be edited."""
+    packet = node.target.overloadpacket if isinstance(node.target, OpOverload) else node.target
+    if not isinstance(packet, torch._ops.OpOverloadPacket) or packet._qualified_op_name.split("::")[0] in _OF_TORCH:
+        return ""
+    overloads = [getattr(packet, name) for name in packet.overloads()]
+    results = [leaf for leaf in pytree.tree_leaves(node.meta.get("example_value")) if isinstance(leaf, torch.Tensor)]
+    if any(op._can_decompose() for op in overloads) or any(result.requires_grad for result in results):
+        return None
+    layouts = [(t.dtype, t.device, t.shape, t.layout == torch.strided and t.stride()) for t in results]
+    return repr(([str(op._schema) for op in overloads], layouts))
+
+
+def _library_switches() -> str:
+    """They decide which kernels attention, convolutions and norms are traced to."""
+    attention = [getattr(torch._C, f"_get_{kind}_sdp_enabled")() for kind in _ATTENTION]
+    manner = torch._C._get_sdp_priority_order(), torch._C._get_math_sdp_allow_fp16_bf16_reduction()
+    return repr((attention, manner, torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled))
+
+
+@contextmanager
+def caching(key: str) -> Iterator[None]:
+    """AOTAutograd's own key leaves out the backend, and its entries go in tfuse's folder."""
+    save, name_for = AOTAutogradCache.save, autograd_cache.autograd_cache_key
+
+    def name_without_inductor(*args: Any, **kwargs: Any) -> Any:
+        """Torch would import Inductor's backends and hash Triton's files, which takes up to two seconds."""
+        unused: dict[str, Any] = {"custom_backend_passes": {}, "custom_backend_codegen_configs": {}}
+        with (
+            mock.patch.multiple(codecache, init_backend_registration=dict, **unused),
+            mock.patch.object(codecache.CacheBase, "get_system", dict),
+        ):
+            return name_for(*args, **kwargs)
+
+    def whole_entries(name: str) -> str:
+        folder = cache.folder("graphs") / name
+        for entry in folder.glob("[!.]*"):
+            if entry.name != codecache.sha256_hash(entry.read_bytes()):
+                entry.unlink(missing_ok=True)
+        return str(folder)
+
+    def save_if_possible(*args: Any, **kwargs: Any) -> None:
+        with mock.patch.object(AOTAutogradCache, "_handle_save_error", _not_saved):
+            save(*args, **kwargs)
+
+    with (
+        torch._functorch.config.patch(bundled_autograd_cache=True),
+        torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag} {key}"),  # type: ignore[attr-defined]
+        mock.patch.object(autograd_cache, "autograd_cache_key", name_without_inductor),
+        mock.patch.multiple(AOTAutogradCache, _get_tmp_dir_for_key=whole_entries, save=save_if_possible),
+    ):
+        yield
+
+
+def _not_saved(error: Exception, *_: Any, **__: Any) -> None:
+    cache.log.info("a graph is not cached: %s", error)
