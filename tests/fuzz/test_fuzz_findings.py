@@ -3,12 +3,14 @@
 import re
 
 import pytest
+import sympy
 import torch
 from harness import DEVICE, check, check_fused, ids, param, rand
 
 import tfuse
 from tfuse.runtime.launchable import Launchable
 from tfuse.runtime.support import execute
+from tfuse.triton_gen.torch_sympy import python
 
 
 @pytest.mark.parametrize("view", [lambda x: x[:, None].expand(-1, 3, -1), lambda x: x.unfold(1, 3, 1)])
@@ -114,3 +116,32 @@ def test_subnormal_numbers_are_not_taken_for_zero():
     kernels = [value for value in execute(plan.segments[0].source).values() if isinstance(value, Launchable)]
     # The interpreter never flushes, so without a GPU only the instructions can tell.
     assert [re.findall(r"\b(?:cvt|fma|r?sqrt)[\w.]*\.ftz", kernel.compile(90).ptx) for kernel in kernels] == [[]]
+
+
+def test_a_detached_view_of_a_result_does_not_require_grad():
+    def fn(x):
+        y = x.cumsum(0)
+        return y[1:], y.detach()[:, -1]
+
+    assert [result.requires_grad for result in tfuse.fuse(fn)(param(4, 4))] == [True, False]
+
+
+def test_an_extent_whose_floor_is_known_to_be_exact_stays_an_int():
+    n = sympy.Symbol("n", integer=True, nonnegative=True)
+    extent = 3 * sympy.Max(1, sympy.floor(sympy.Max(0, sympy.Min(30, 4 * n - 16 * (n // 4))) / 2))
+    values = [eval(python(extent), {"n": value}) for value in range(9)]
+    assert values == [extent.subs(n, value) for value in range(9)]
+    assert set(map(type, values)) == {int}
+
+
+@pytest.mark.parametrize("compiler", [tfuse.fuse, torch.compile(backend="tfuse")])
+def test_an_update_at_a_storage_offset_counts_from_the_storage(compiler):
+    def fn(x):
+        x.as_strided((2,), (1,), 4).mul_(2)
+
+    compiled = compiler(fn)
+    for start in (0, 2):
+        ours, theirs = torch.arange(10.0, device=DEVICE), torch.arange(10.0, device=DEVICE)
+        compiled(ours[start : start + 8])
+        fn(theirs[start : start + 8])
+        assert torch.equal(ours, theirs)

@@ -73,7 +73,8 @@ class _Importer(Calls):
             elif node.op == "output":
                 returned, sources = pytree.tree_leaves(args[0]), pytree.tree_leaves(node.args[0])
                 views = (self.of_its_input(sources[n], values) if n in aliases else x for n, x in enumerate(returned))
-                outputs = list(map(self.output, views))
+                detached = [n < (first_saved or 0) and _is_detached(source) for n, source in enumerate(sources)]
+                outputs = list(map(self.output, views, detached))
             elif node.target is operator.getitem:
                 values[node] = args[0][args[1]]
             elif higher_order.handles(node.target):
@@ -132,13 +133,15 @@ class _Importer(Calls):
                 fake = view.target(fake, *args, **kwargs)  # type: ignore[operator]
         return Traced(values[output].node, fake, written)
 
-    def output(self, value: Any) -> Any:
+    def output(self, value: Any, is_detached: bool) -> Any:
+        """A view that autograd knows of would require grad once its base does."""
         if not isinstance(value, Traced):
             return self.number(value)
         if value.base is None:
             return value.node
         self.origin = value.node.origin if value.node is not value.base.node else Origin("alias")
-        return self.call(identity, (value,), {}, value.fake, "no_op", RETURNED_VIEW, aliases=True).node
+        op = aten.detach.default if is_detached else identity
+        return self.call(op, (value,), {}, value.fake, "no_op", RETURNED_VIEW, aliases=True).node
 
     # Ops
 
@@ -154,6 +157,8 @@ class _Importer(Calls):
                 raise Unsupported("the size of its result depends on data")
             if op is not aten.copy_.default and not ops.is_view(op) and any(map(_may_overlap, results)):
                 raise Unsupported("elements of its result share memory")
+            if op is aten.as_strided_scatter.default and _counts_from_the_storage(*args):
+                raise Unsupported("where an input starts in its storage is not known")
             if op is aten.copy_.default:
                 return self.write(*args[:2])
             made = self.fused(op, args, kwargs, fake)
@@ -264,6 +269,18 @@ class _Importer(Calls):
             target = replace(node.args[0], strides=own.strides)
             own = replace(node, args=(target, *node.args[1:]), strides=own.strides)
         return Traced(own, fake)
+
+
+def _is_detached(node: Any) -> bool:
+    while isinstance(node, fx.Node) and (ops.is_view(node.target) or node.target is operator.getitem):
+        if node.target is aten.detach.default:
+            return True
+        node = node.all_input_nodes[0]
+    return False
+
+
+def _counts_from_the_storage(x: Traced, source: Traced, shape: Any, strides: Any, offset: Any = None) -> bool:
+    return offset is not None and (x.base or x).node.op in ("input", "result")
 
 
 def _is_scalar_arithmetic(op: Any, tensors: list[torch.Tensor]) -> bool:

@@ -11,6 +11,13 @@ class _Printer(PythonPrinter):
         dividend, divisor = as_fraction(expr)
         return f"(({python(dividend)}) // ({python(divisor)}))"
 
+    def _print_Mul(self, expr: sympy.Expr) -> str:
+        """Sympy drops a floor that it knows to be exact, and a fraction would make a float of the whole."""
+        factor, rest = expr.as_coeff_Mul()
+        if expr.is_integer and factor.is_Rational and not factor.is_Integer:
+            return f"(({python(rest * factor.p)}) // {factor.q})"
+        return str(super()._print_Mul(expr))
+
     def _print_Max(self, expr: sympy.Expr) -> str:
         return f"max({', '.join(map(python, expr.args))})"
 
