@@ -82,6 +82,7 @@ def nested_runs(exported):
     for args, mode, message in [
         ((pair, {"total": total}), "b", "mode = 'a'"),
         (([*pair, total], {"total": total}), "a", "2 items in pair"),
+        ((pair, {"sum": total}), "a", r"the keys of table = \['total'\]"),
         ((pair, {"total": pair[1][0]}), "a", r"pair\[1\] and table\['total'\] overlap"),
         ((pair, {"total": rand(4, grad=True)}), "a", r"no gradient for table\['total'\]"),
     ]:
@@ -99,8 +100,13 @@ def layers_runs(exported):
     expected = module[:2](x) * (result != 0) * 2
     assert 8 < result.count_nonzero() < 40
     close(*([y, *torch.autograd.grad(y.sum(), list(module.parameters()))] for y in (result, expected)))
-    with pytest.raises(ValueError, match=r"module\.training = True"):
-        exported(module.eval(), x)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(exported(module, x).sum(), module[0].bias, create_graph=True)
+    module[2].eval()
+    with pytest.raises(ValueError, match="module that has layers in training mode: itself, 0, 1, 2"):
+        exported(module, x)
+    with pytest.raises(ValueError, match=r"module that has tensors: 0\.weight, 0\.bias"):
+        exported(layers().append(torch.nn.PReLU()), x)
     module[0].bias = torch.nn.Parameter(rand(3))
     with pytest.raises(ValueError, match=r"0.bias must have shape \(8,\), but has \(3,\)"):
         exported(module.train(), x)

@@ -341,7 +341,7 @@ ERRORS = [
     (
         lambda: tfuse.fuse(abs)(rand(2).cfloat().conj().imag),
         tfuse.ArgumentError,
-        "x is sparse, nested or lazily negated",
+        "x is sparse, nested, or lazily negated",
     ),
     (lambda: tfuse.cut(3), tfuse.ArgumentError, "takes a tensor, not int"),
     (lambda: tfuse.fuse(abs, fast=True), tfuse.OptionError, "unknown option 'fast'; the options are .*cpu"),

@@ -5,6 +5,7 @@ import io
 import os
 import shutil
 import stat
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,18 @@ def test_the_key_covers_the_dtype_of_autocast():
             assert torch.compile(lambda x: x @ x, backend="tfuse")(x).dtype == dtype
 
 
+def test_the_key_covers_the_dtype_that_an_autocast_inside_takes(request):
+    def product(x):
+        with torch.autocast(DEVICE):
+            return x @ x
+
+    request.addfinalizer(partial(torch.set_autocast_dtype, DEVICE, torch.get_autocast_dtype(DEVICE)))
+    for dtype in (torch.bfloat16, torch.float16):
+        torch._dynamo.reset()
+        torch.set_autocast_dtype(DEVICE, dtype)
+        assert torch.compile(product, backend="tfuse")(rand(4, 4)).dtype == dtype
+
+
 def test_the_key_covers_the_default_dtype(request):
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
     for dtype in (torch.float32, torch.float64):
@@ -111,6 +124,26 @@ def test_the_key_covers_how_inputs_share_memory(dynamic):
         torch._dynamo.reset()
         compiled = torch.compile(update, backend="tfuse", dynamic=dynamic)
         assert torch.equal(compiled(*arguments(start)), update(*arguments(start))), start
+
+
+def test_a_graph_that_updates_the_base_of_its_inputs_is_not_kept():
+    def update(a, b):
+        return a.mul_(2) + b
+
+    def run(fn, size):
+        base = torch.ones(size, device=DEVICE, requires_grad=True) * 1
+        return fn(base[:4], base[2:6]), base
+
+    for size in (10, 6):
+        torch._dynamo.reset()
+        torch.testing.assert_close(run(torch.compile(update, backend="tfuse"), size), run(update, size))
+
+
+def test_the_key_covers_the_range_of_a_size():
+    for most in (8, 5000):
+        torch._dynamo.reset()
+        torch._dynamo.mark_dynamic(x := rand(4), 0, min=2, max=most)
+        torch.testing.assert_close(torch.compile(lambda x: x.repeat(2), backend="tfuse")(x), x.repeat(2))
 
 
 def test_a_custom_op_is_cached_unless_its_backward_is_traced(compiled_afresh):

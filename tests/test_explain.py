@@ -5,6 +5,8 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from harness import DEVICE, meta, needs_dot
+from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
 
 import tfuse
 
@@ -41,11 +43,13 @@ def test_a_fused_function_is_explained_at_the_sizes_that_are_given():
 
 
 @needs_dot
-def test_explaining_leaves_a_batch_norms_statistics_as_they_are():
-    norm = torch.nn.BatchNorm1d(4, device=DEVICE)
-    before = {name: tensor.clone() for name, tensor in norm.state_dict().items()}
-    tfuse.explain(norm, torch.randn(5, 4, device=DEVICE) + 10)
-    torch.testing.assert_close(norm.state_dict(), before)
+@pytest.mark.parametrize("make", [lambda: nn.BatchNorm1d(4), lambda: spectral_norm(nn.Linear(4, 4))])
+def test_explaining_leaves_a_modules_buffers_as_they_are(make):
+    x, module = torch.randn(5, 4, device=DEVICE) + 10, make().to(DEVICE)
+    tfuse.explain(nn.GRU(4, 4, device=DEVICE), x)  # Dynamo gives up on this one.
+    before = {name: tensor.clone() for name, tensor in module.state_dict().items()}
+    assert len(tfuse.explain(module, x).plans) == 2
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
 
 
 def test_the_picture_has_a_box_of_its_own_colour_for_each_segment(explanation, tmp_path):

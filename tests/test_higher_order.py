@@ -122,10 +122,12 @@ def test_side_effects_keep_their_order():
         return x * 2
 
     x = torch.tensor([1.0, 5.0], device=DEVICE, requires_grad=True)
-    notes.clear()
-    torch.compile(fn, backend="tfuse", fullgraph=True)(x).sum().backward()
-    assert notes == [6, 2]
-    assert x.grad.tolist() == [2, 2]
+    for _ in ("cold", "warm"):
+        notes.clear()
+        torch._dynamo.reset()
+        torch.compile(fn, backend="tfuse", fullgraph=True)(x).sum().backward()
+        assert notes == [6, 2]
+    assert x.grad.tolist() == [4, 4]
 
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])

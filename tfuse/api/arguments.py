@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
+from numbers import Number
 from typing import Any
 
 import torch
@@ -44,21 +46,23 @@ class Call:
         self.argument_count = len(self.tensors)
         owners = (fn, getattr(fn, "__self__", None), *self.leaves)
         self.modules = list(dict.fromkeys(owner for owner in owners if isinstance(owner, nn.Module)))
-        self.state = [dict([*module.named_parameters(), *module.named_buffers()]) for module in self.modules]
-        self.tensors += [tensor for state in self.state for tensor in state.values()]
-        self.snapshot = Snapshot(inner for module in self.modules for inner in module.modules())
-        constants = tuple(map(_constant, self.leaves))
-        self.structure = self.tree, constants, self.snapshot.modules, self.snapshot.training, *map(tuple, self.state)
+        self.snapshot = Snapshot(dict.fromkeys(inner for module in self.modules for inner in module.modules()))
+        self.state: list[dict[str, torch.Tensor]] = [{} for _ in self.modules]  # each tensor once, by its first path
+        positions: dict[int, int] = {}
+        for module, state in zip(self.modules, self.state, strict=True):
+            for path, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
+                if positions.setdefault(id(tensor), len(self.tensors)) == len(self.tensors):
+                    self.tensors.append(tensor)
+                    state[path] = tensor
+        tables = (table for module in self.snapshot.modules for table in torch_private.tables_of(module))
+        self._slots = [(table, name, positions.get(id(x), x)) for table in tables for name, x in table.items()]
+        constants, held = tuple(map(_constant, self.leaves)), tuple(slot[1:] for slot in self._slots)
+        self.structure = self.tree, constants, self.snapshot.modules, self.snapshot.training, held
 
     def validate(self) -> None:
+        for position, tensor in enumerate(self.tensors):
+            check_plain(tensor, lambda: self.labels[position])  # noqa: B023
         for label, leaf in enumerate(self.leaves):
-            if isinstance(leaf, torch.Tensor):
-                if leaf.layout != torch.strided or leaf.is_nested or leaf.is_neg():
-                    raise ArgumentError(
-                        f"{self.leaf_labels[label]} is sparse, nested or lazily negated, but tfuse.fuse takes plain "
-                        "dense tensors only; torch.compile leaves the others to PyTorch"
-                    )
-                continue
             try:
                 hash(_constant(leaf))
             except TypeError:
@@ -68,18 +72,28 @@ class Call:
                 ) from None
 
     def on(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> Any:
-        """Call the function with others in the place of ours. Modules keep their own tensors if none are given."""
-        given, rest, values = iter(tensors), iter(tensors[self.argument_count :]), iter(numbers)
+        """Call the function with others in the place of ours."""
+        given, values = iter(tensors), iter(numbers)
         leaves = [
             next(given) if isinstance(x, torch.Tensor) else next(values) if is_number(x) else x for x in self.leaves
         ]
-        args, kwargs = self.tree.unflatten(leaves)
-        with torch_private.reparametrized(
-            [(m, dict(zip(names, rest, strict=False))) for m, names in zip(self.modules, self.state, strict=True)]
-        ):
+        (args, kwargs), (before, named) = (self.tree.unflatten(leaves) for _ in range(2))
+        with self.holding(tensors):
             result = self.fn(*args, **kwargs)
-        check_containers(leaves, (args, kwargs), result)
+        check_containers([*before, *named.values()], [*args, *kwargs.values()], result)
         return result
+
+    @contextmanager
+    def holding(self, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+        """The modules have these in the place of their tensors, if so many are given, and then their own again."""
+        slots = [(table, name, n) for table, name, n in self._slots if type(n) is int and n < len(tensors)]
+        try:
+            for table, name, n in slots:
+                table[name] = tensors[n]
+            yield
+        finally:
+            for table, name, n in slots:
+                table[name] = self.tensors[n]
 
     @cached_property
     def named(self) -> dict[str, Any]:
@@ -99,15 +113,25 @@ class Call:
         return [*(label for label, leaf in pairs if isinstance(leaf, torch.Tensor)), *itertools.chain(*self.state)]
 
 
+def is_odd(tensor: torch.Tensor) -> bool:
+    return tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg() or tensor.is_conj()
+
+
+def check_plain(tensor: torch.Tensor, label: Callable[[], str]) -> None:
+    if is_odd(tensor) or torch_private.is_subclass(tensor):
+        odd = "sparse, nested, or lazily negated or conjugated" if is_odd(tensor) else f"a {type(tensor).__name__}"
+        raise ArgumentError(f"{label()} is {odd}, but tfuse.fuse takes plain dense tensors only; use torch.compile")
+
+
 def is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
 def _constant(leaf: Any) -> Any:
-    """What a trace is looked up by. The repr tells True from 1, and numpy's 0.0 from its -0.0."""
+    """What a trace is looked up by. The type tells True from 1, and the repr numpy's 0.0 from its -0.0."""
     if isinstance(leaf, torch.Tensor):
         return torch.Tensor
-    return type(leaf) if is_number(leaf) else repr(leaf) if isinstance(leaf, int | float) else (leaf,)
+    return type(leaf) if is_number(leaf) else (type(leaf), repr(leaf) if isinstance(leaf, Number) else leaf)
 
 
 def positional_names(fn: Callable[..., Any]) -> list[str]:

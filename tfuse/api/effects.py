@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import operator
+import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partialmethod
+from functools import partial, partialmethod
 from typing import Any
 from unittest import mock
 
@@ -25,23 +27,42 @@ _UNTRACEABLE = {
     _GRAD.__set__: "assigns to a tensor's .grad; return the gradient",
     Tensor.retain_grad: "calls retain_grad(); call it on a result",
     **dict.fromkeys([Tensor.backward, torch.autograd.backward], "calls backward(); call it on a result"),
+    Tensor.storage_offset: "reads a storage offset, which may differ in each call; take views by slicing",
     torch.lstm: "runs an LSTM, which PyTorch cannot trace; use LSTMCell",
 }
 
 
-def check_op(func: Any, stack: str) -> None:
-    if func in _UNTRACEABLE:
-        raise TraceError(f"the function {_UNTRACEABLE[func]}, or use torch.compile\n  {lines.describe(stack)}".rstrip())
+def check_op(func: Any, kwargs: Mapping[str, Any], stack: str) -> None:
+    drawing = "draws from a generator of its own; pass the numbers as an argument"
+    if fault := _UNTRACEABLE.get(func, kwargs.get("generator") and drawing):
+        raise TraceError(f"the function {fault}, or use torch.compile\n  {lines.describe(stack)}".rstrip())
 
 
-def check_containers(before: Sequence[Any], arguments: Any, result: Any) -> None:
-    """The function had copies of its caller's lists and dicts, with the leaves `before`."""
-    known = set(map(id, [*before, *pytree.tree_leaves(result)]))
-    if any(id(tensor) not in known for tensor in _traced_in(arguments)):
-        raise TraceError(
-            "the function puts a tensor in a list or a dict of its caller's, who would not see it; "
-            "return the tensor, or work on a copy of the container"
-        )
+def check_containers(before: Sequence[Any], after: Sequence[Any], result: Any) -> None:
+    """The function had copies of its caller's lists and dicts. It may take from them, or return one that it changes."""
+    for old, new in zip(before, after, strict=True):
+        known, found = (dict(pytree.tree_flatten_with_path(own)[0]) for own in (old, new))
+        is_new = partial(operator.is_, new)
+        is_changed = any(known.get(path, known) is not leaf for path, leaf in found.items())
+        if is_changed and not any(map(is_new, pytree.tree_leaves(result, is_new))):
+            raise TraceError(
+                "the function changes a list or a dict of its caller's, who would not see it; "
+                "update its tensors in place, return it, or work on a copy of it"
+            )
+
+
+@contextmanager
+def noting_modules(touched: dict[nn.Module, None]) -> Iterator[None]:
+    """Collects each module of which this thread reads anything."""
+    thread = threading.get_ident()
+
+    def read(module: nn.Module, name: str) -> Any:
+        if threading.get_ident() == thread:
+            touched[module] = None
+        return object.__getattribute__(module, name)
+
+    with mock.patch.object(nn.Module, "__getattribute__", read):
+        yield
 
 
 @contextmanager

@@ -123,8 +123,14 @@ def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanatio
         first_run = [True]
         return run
 
-    with torch_private.dynamo_sandbox() as remember_frame, same_random_state():
-        torch.compile(getattr(fn, "_orig_mod", fn), backend=backend, dynamic=False)(*args)
+    def root(*given: Any) -> Any:
+        """Dynamo's own wrapper for torch's layers is shared, and is skipped for good once one cannot be traced."""
+        return fn(*given)
+
+    fn = getattr(fn, "_orig_mod", fn)
+    whole = Call(fn, args, {})
+    with torch_private.dynamo_sandbox(root) as remember_frame, same_random_state(), whole.holding(whole.tensors):
+        torch.compile(root if isinstance(fn, torch.nn.Module) else fn, backend=backend, dynamic=False)(*args)
     return Explanation(tuple(graphs))
 
 

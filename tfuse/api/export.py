@@ -23,6 +23,7 @@ from tfuse.graph.extents import symbols_in
 from tfuse.graph.node import Node
 from tfuse.graph.variants import inner_class
 from tfuse.runtime.export import HEADER, Programs
+from tfuse.runtime.triton_standalone import outline
 from tfuse.triton_gen.launcher import as_tuple
 from tfuse.triton_gen.torch_sympy import python
 
@@ -44,8 +45,9 @@ class _Differentiable(torch.autograd.Function):
         return tuple(outputs[:{count}])
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context, *gradients):
+        if torch.is_grad_enabled():
+            raise RuntimeError("this file has no second derivative, so it refuses create_graph=True")
         inputs = [*context.numbers, *context.saved_tensors, *[gradients[n] for n in {learning}]]
         return tuple(_without_autocast(_backward, inputs))
 """
@@ -71,7 +73,7 @@ class Exporter:
         self._found, self._fn, self._positional = found, call.fn, len(call.args)
         self._named = pytree.tree_map_only(torch.Tensor, lambda _: torch.Tensor, call.named)
         self._state = {
-            module: (module.training, list(own)) for module, own in zip(call.modules, call.state, strict=True)
+            module: (outline(module), list(own)) for module, own in zip(call.modules, call.state, strict=True)
         }
         self._labels, self._learns = call.labels, torch.is_grad_enabled()
         self._calls: dict[Hashable, dict[str, int]] = {}
@@ -143,8 +145,12 @@ class Exporter:
             else:
                 wanted = f"range({len(value)})" if _is_nested(value) else _printed(value, label)
                 body.append(f"_expect_value({label}, {label!r}, {wanted})")
-        for module, (training, held) in self._state.items():
-            body.append(f"_expect_value({modules[module]}.training, {modules[module] + '.training'!r}, {training})")
+                if isinstance(value, dict):
+                    body.append(
+                        f"_expect_value(list({label}), {f'the keys of {label}'!r}, {_printed(list(value), label)})"
+                    )
+        for module, (expected, held) in self._state.items():
+            body.append(f"_expect_module({modules[module]}, {modules[module]!r}, {expected!r})")
             tensors += [f"operator.attrgetter({path!r})({modules[module]})" for path in held]
         results = self._found.rebuild([_Code(f"_results[{n}]") for n in self._found.wiring.results])
         body += [

@@ -24,7 +24,7 @@ from tfuse.api.tracer import Trace, rehearsal, trace
 from tfuse.errors import ArgumentError, InternalError, ScheduleError
 from tfuse.frontend import torch_cudagraphs, torch_private
 from tfuse.frontend.options import Options
-from tfuse.frontend.torch_private import global_state, mode_count, unobserved
+from tfuse.frontend.torch_private import global_state, in_forward_mode, mode_count, unobserved
 from tfuse.frontend.torch_shapes import Shapes
 from tfuse.runtime.plan import Plan
 
@@ -119,16 +119,18 @@ class Fused:
         run, same_arguments, same_state, count, keywords = self._last
         flat, given = ((*args, *kwargs.values()), tuple(kwargs)) if kwargs else (args, ())
         is_alike = len(args) == count and given == keywords and same_arguments(*flat) and same_state()
-        if is_alike and not mode_count() and (result := run(*flat)) is not MISS:
+        if is_alike and not mode_count() and not in_forward_mode() and (result := run(*flat)) is not MISS:
             return result
-        if torch_private.is_tracing():
+        if torch_private.is_tracing() or in_forward_mode():
             return self._fn(*args, **kwargs)
         exact = exact_key(flat, given)
         for known in self._shortcuts.get(exact, ()):
             if (result := known.run(*flat)) is not MISS:
                 self._last = known
                 return result
-        return self._run(Call(self._fn, args, kwargs), exact)
+        with _tracing:  # While another thread traces, modules hold its stand-ins.
+            call = Call(self._fn, args, kwargs)
+        return self._run(call, exact)
 
     def _run(self, call: Call, exact: Hashable) -> Any:
         if any(map(torch_private.is_traced, call.tensors)):

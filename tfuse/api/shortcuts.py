@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tfuse.api.arguments import Call, check_no_overlap, is_number
+from tfuse.api.arguments import Call, check_no_overlap, is_number, is_odd
 from tfuse.api.tracer import Trace
 from tfuse.frontend import torch_private
 from tfuse.frontend.torch_private import global_state
@@ -23,7 +23,7 @@ def exact_key(args: Sequence[Any], keywords: Sequence[str]) -> Hashable:
     key: list[Any] = [global_state(), *keywords]
     for arg in args:
         kind = type(arg)
-        if kind in _PLAIN_TENSORS and arg.layout is torch.strided and not (arg.is_nested or arg.is_neg()):
+        if kind in _PLAIN_TENSORS and not is_odd(arg):
             key += arg.shape, arg.stride(), arg.dtype, arg.device, arg.requires_grad, arg.is_leaf
         elif kind is int or kind is float:
             key.append(kind)

@@ -87,6 +87,10 @@ def fake_tensor(key: TensorKey, sizes: Sequence[Any], free_stride: Callable[[int
     return blank(sizes, layout, key)
 
 
+def static_fake(real: torch.Tensor) -> torch.Tensor:
+    return fake_tensor(tensor_key(real, static=True), real.shape, real.stride)
+
+
 def blank(sizes: Sequence[Any], strides: Sequence[Any], like: TensorKey | torch.Tensor) -> torch.Tensor:
     """Call under the fake mode."""
     with torch.inference_mode(False), torch.enable_grad():

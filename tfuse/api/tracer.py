@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
 import operator
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -14,19 +12,18 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch.fx import traceback as fx_traceback
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.overrides import TorchFunctionMode
 
 from tfuse.api import effects
 from tfuse.api.arguments import Call, Snapshot
-from tfuse.api.numbers import Number, Tape
-from tfuse.api.signature import TensorKey, blank, fake_tensor, planned_device, tensor_key
-from tfuse.errors import ArgumentError, Error, ShapeError, TraceError
-from tfuse.frontend import lines, torch_private, torch_wiring
+from tfuse.api.numbers import Tape
+from tfuse.api.signature import TensorKey, blank, fake_tensor, static_fake, tensor_key
+from tfuse.api.watcher import Watcher
+from tfuse.errors import TraceError
+from tfuse.frontend import torch_private, torch_wiring
 from tfuse.frontend.backend import compile_module
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_private import pytree
-from tfuse.frontend.torch_shapes import SYMBOLIC, Shapes, hint_of, to_extent
+from tfuse.frontend.torch_shapes import SYMBOLIC, Shapes, to_extent
 from tfuse.frontend.torch_wiring import Wiring
 from tfuse.graph.extents import Extent, Shape, bounds, maximum, symbols_in
 from tfuse.runtime.plan import Plan
@@ -118,7 +115,7 @@ def admit(tensors, numbers):
 def rehearsal(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> list[str]:
     """The ops that the function runs on tensors like these, each with its constants."""
     tape = Tape([])
-    watcher = _Watcher(tape)
+    watcher = Watcher(tape)
     with tape.shapes.tracing(), tape.shapes.rehearsing():
         with torch_private.real_tensors():
             keys = [tensor_key(tensor, static=True) for tensor in tensors]
@@ -131,7 +128,7 @@ def trace(call: Call, fakes: Sequence[torch.Tensor], tape: Tape, options: Option
 
     If `ops` is given and that run has others, the function has told the stand-ins from numbers, as `type` can.
     """
-    shapes, watcher, called = tape.shapes, _Watcher(tape), []
+    shapes, watcher, touched = tape.shapes, Watcher(tape), dict[torch.nn.Module, None]()
     extents = ([tuple(map(shapes.expression, own)) for own in (x.shape, x.stride())] for x in fakes)
     layouts = [
         Layout(x.dtype, x.device, x.requires_grad, x.is_leaf, *own) for x, own in zip(fakes, extents, strict=True)
@@ -144,7 +141,7 @@ def trace(call: Call, fakes: Sequence[torch.Tensor], tape: Tape, options: Option
         # Copies, so that what the function does to their metadata happens once.
         with shapes.mode:
             probes = [blank(fake.shape, fake.stride(), fake) for fake in fakes]
-        with shapes.rehearsing(), register_module_forward_pre_hook(lambda module, _: called.append(module)):
+        with shapes.rehearsing(), effects.noting_modules(touched):
             first = watcher.call(function, probes)
         tape.pin_guarded(shapes.guards)
         if ops is not None and ops != watcher.ops:
@@ -152,12 +149,12 @@ def trace(call: Call, fakes: Sequence[torch.Tensor], tape: Tape, options: Option
         if tape.stale:
             raise _Stale
         leaves, tree = pytree.tree_flatten(first)
-        _check_results(leaves, call)
+        _check_results(leaves, call, [*fakes, *(real for real, _ in watcher.stand_ins.values())])
         computed = [n for n, leaf in enumerate(leaves) if isinstance(leaf, (torch.Tensor, *SYMBOLIC))]
         captured = [real for real, _ in watcher.stand_ins.values()]
         probes += [fake for _, fake in watcher.stand_ins.values()]
         with shapes.mode:
-            tensors = [*fakes, *(_static_fake(real) for real in captured)]
+            tensors = [*fakes, *(static_fake(real) for real in captured)]
         module, static = _Flat(function, watcher, len(fakes), computed), range(call.argument_count, len(tensors))
         with fx_traceback.preserve_node_meta():
             run, plans = compile_module(module, [*tensors, *tape.close()], options, shapes.names, static=static)
@@ -186,7 +183,7 @@ def trace(call: Call, fakes: Sequence[torch.Tensor], tape: Tape, options: Option
         tape,
         captured,
         [tensor_key(real, static=True) for real in captured],
-        Snapshot(module for module in dict.fromkeys(called) if module not in own),
+        Snapshot(module for module in touched if module not in own),
         [n for n, probe in enumerate(probes) if n in updated or torch_private.version(probe)],
     )
 
@@ -201,13 +198,14 @@ def _extent(size: Any, shapes: Shapes) -> Extent:
     return extent if bounds(extent)[0] >= 0 else sympy.Max(maximum(extent, 0), 0)
 
 
-def _check_results(results: Sequence[Any], call: Call) -> None:
+def _check_results(results: Sequence[Any], call: Call, inputs: Sequence[torch.Tensor]) -> None:
     for result in results:
         if not isinstance(result, _RESULTS) and not any(result is given for given in call.leaves):
             raise TraceError(
                 f"the function returns a {type(result).__name__}, which tracing cannot look into; return tensors "
                 "and constants in lists, tuples and dicts, or use torch.export.register_dataclass"
             )
+    learning = [any(isinstance(x, torch.Tensor) and x.requires_grad for x in own) for own in (results, inputs)]
     # `autograd.Function.apply` shows its arguments to no mode, so a captured one would lose its gradient.
     pending = [result.grad_fn for result in results if isinstance(result, torch.Tensor)]
     seen = set()
@@ -218,16 +216,14 @@ def _check_results(results: Sequence[Any], call: Call) -> None:
             pending += [earlier for earlier, _ in step.next_functions]
             if hasattr(step, "variable") and not torch_private.is_traced(step.variable):
                 raise TraceError("an autograd.Function takes a captured tensor; pass it as an argument instead")
-
-
-def _static_fake(real: torch.Tensor) -> torch.Tensor:
-    return fake_tensor(tensor_key(real, static=True), real.shape, real.stride)
+    if learning == [True, False]:
+        raise TraceError("a result requires grad, but no argument does; call requires_grad_() outside the function")
 
 
 class _Flat(torch.nn.Module):
     """The function as AOTAutograd wants it: from all its tensors to a flat list."""
 
-    def __init__(self, function: Callable[..., Any], watcher: _Watcher, count: int, computed: list[int]) -> None:
+    def __init__(self, function: Callable[..., Any], watcher: Watcher, count: int, computed: list[int]) -> None:
         super().__init__()
         self.parts = function, watcher, count, computed
 
@@ -239,81 +235,3 @@ class _Flat(torch.nn.Module):
         watcher.stand_ins = {key: (real, traced) for (key, (real, _)), traced in known}
         leaves = pytree.tree_leaves(watcher.call(function, tensors[:count]))
         return [leaves[n] for n in computed]
-
-
-class _Watcher(TorchFunctionMode):
-    """Swaps captured tensors for fake ones, notes each op's source line, and words its errors."""
-
-    def __init__(self, tape: Tape) -> None:
-        super().__init__()
-        self.tape = tape
-        self.ops: list[str] = []
-        self.stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self.frame: Any = None
-        self.refusal: Error | None = None
-
-    def call(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
-        self.frame, self.ops = inspect.currentframe(), []
-        try:
-            with self, torch_private.uncompiled(), effects.guarded_modules(self.stands_for):
-                result = function(*tensors)
-            result = pytree.tree_map_only(torch.Size, tuple, result)  # Its sizes are results too.
-            self.note("return", result)
-            return pytree.tree_map(lambda x: self.tape.operand(x) if isinstance(x, Number) else self.swap(x), result)
-        except torch_private.DATA_DEPENDENT as error:
-            raise _data_dependent(lines.innermost_line(error)) from error
-        except TypeError as error:
-            # An operator of torch's turns any TypeError into NotImplemented, and Python then raises its own.
-            if self.refusal is None or not re.match("unsupported operand|'.*' not supported between", str(error)):
-                raise
-            raise self.refusal from None
-        finally:
-            self.frame = self.refusal = None  # They lead to the caller's tensors.
-
-    def note(self, name: str, arguments: Any) -> None:
-        leaves = pytree.tree_leaves(arguments)
-        parts = (part for x in leaves for part in ((x.start, x.stop, x.step) if isinstance(x, slice) else [x]))
-        values = (x.value if isinstance(x, Number) else hint_of(x) for x in parts)
-        self.ops.append(f"{name} {[value for value in values if isinstance(value, int | float | str)]}")
-
-    def swap(self, value: Any) -> Any:
-        if isinstance(value, torch.device):
-            return planned_device(value) if value.type == "meta" else value
-        if not isinstance(value, torch.Tensor) or torch_private.is_traced(value):
-            return value
-        if id(value) not in self.stand_ins:
-            self.stand_ins[id(value)] = value, _static_fake(value)
-        return self.stand_ins[id(value)][1]
-
-    def stands_for(self, value: Any, original: Any) -> bool:
-        return value is self.stand_ins.get(id(original), (None, original))[1]
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        written, name = (args, kwargs or {}), getattr(func, "__name__", "")
-        args, kwargs = pytree.tree_map(self.swap, self.tape.resolved(func, *written) if self.tape.given else written)
-        stack = lines.user_frame(inspect.currentframe(), self.frame)
-        effects.check_op(func, stack)
-        if stack:
-            fx_traceback.set_stack_trace([stack])
-        try:
-            result = func(*args, **kwargs)
-        except (Error, *torch_private.DATA_DEPENDENT):
-            raise
-        except (RuntimeError, IndexError, ValueError) as error:
-            about_shapes = re.search(r"size|shape|dim|broadcast|bounds|range|length", str(error), re.IGNORECASE)
-            kind = ShapeError if about_shapes else ArgumentError
-            tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)]
-            given = ", ".join(f"{t.dtype} {tuple(map(hint_of, t.shape))}" for t in tensors)
-            said = self.tape.shapes.with_values(str(error).splitlines()[0])
-            self.refusal = kind(f"{name} cannot take {given}: {said}\n  {lines.describe(stack)}")
-            raise self.refusal from error
-        if isinstance(result, torch.Tensor | list | tuple | None):
-            self.note(name, written)
-        return result
-
-
-def _data_dependent(line: str) -> TraceError:
-    return TraceError(
-        "the function branches on, or converts to Python, a value that only a tensor's data gives. "
-        f"Use torch.where, or torch.compile, which can break the graph there.\n  {line}"
-    )

@@ -12,8 +12,9 @@ from typing import Any
 
 import sympy
 import torch
+from torch.autograd import forward_ad
 
-from tfuse.errors import Error
+from tfuse.errors import ArgumentError, Error
 from tfuse.frontend import torch_aot, torch_aot_cache, torch_cudagraphs, torch_private, torch_wiring
 from tfuse.frontend.attention import simplify_masks
 from tfuse.frontend.decompositions import above_autograd, early_decompositions
@@ -52,6 +53,8 @@ class _Pass:
     _run: Callable[[list[Any]], Any] | None = field(default=None, init=False)
 
     def __call__(self, args: list[Any]) -> Any:
+        if torch_private.in_forward_mode() and any(map(_has_a_tangent, args)):
+            raise ArgumentError("kernels would drop forward-mode AD's tangents; compile a call of torch.func.jvp")
         note_use(self.plan)
         if self._run is None:
             if self.warns:
@@ -59,6 +62,10 @@ class _Pass:
             call = self.plan._call
             self._run = torch_cudagraphs.replayed(call, self.capture, args) if self.capture else call
         return self._run(args)
+
+
+def _has_a_tangent(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None
 
 
 def compile_module(

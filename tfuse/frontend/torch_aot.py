@@ -122,7 +122,7 @@ def compile_with_autograd(
         # Torch would refuse `retain_graph` for these. A plan asks, as it runs, whether it may overwrite what is saved.
         stack.enter_context(mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", return_value=[]))
         if cache_key is not None:
-            stack.enter_context(caching(cache_key))
+            stack.enter_context(caching(cache_key, inputs))
         compiled: Callable[..., Any] = backend(module, inputs)  # type: ignore[arg-type]
     passes = [code.run for code in codes]
     if codes and codes[0].bare_inputs == len(inputs):

@@ -11,10 +11,12 @@ import torch
 import torch._functorch.config
 from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+from torch._guards import TracingContext
 from torch._inductor import codecache
 
 from tfuse.frontend.torch_private import OpOverload, global_state, pytree
 from tfuse.frontend.torch_shapes import hint_of
+from tfuse.frontend.torch_wiring import orders_effects, updated_inputs
 from tfuse.runtime import cache
 
 _ATTENTION = "flash", "mem_efficient", "cudnn", "math"
@@ -26,14 +28,12 @@ def assumptions(module: torch.nn.Module, inputs: Sequence[Any]) -> Hashable | No
     if not isinstance(module, torch.fx.GraphModule) or torch.compiler.config.force_disable_caches:
         return None
     nodes = [node for own in module.modules() if isinstance(own, torch.fx.GraphModule) for node in own.graph.nodes]
-    values = [node.meta.get("example_value") for node in nodes]
-    sharing, custom = _sharing(inputs), [_custom_call(node) for node in nodes]
-    # The cache keeps the guards on sizes, but not those on a traced float or on whether two inputs overlap.
-    if any(isinstance(value, torch.SymFloat) for value in values) or None in custom:
+    custom = [_custom_call(node) for node in nodes]
+    # The cache keeps the guards on sizes, but not those on a traced float.
+    if None in custom or any(isinstance(node.meta.get("example_value"), torch.SymFloat) for node in nodes):
         return None
-    if sharing and any(getattr(value, "_has_symbolic_sizes_strides", False) for value in values):
-        return None
-    return global_state(), _library_switches(), sharing, "".join(filter(None, custom))
+    ranges = TracingContext.get().fake_mode.shape_env.var_to_range if TracingContext.try_get() else {}  # type: ignore[union-attr]
+    return global_state(), _switches(), _sharing(inputs), "".join(filter(None, custom)), repr(ranges)
 
 
 def _sharing(inputs: Sequence[Any]) -> tuple[Hashable, ...]:
@@ -58,15 +58,16 @@ def _custom_call(node: torch.fx.Node) -> str | None:
     return repr(([str(op._schema) for op in overloads], layouts))
 
 
-def _library_switches() -> str:
-    """They decide which kernels attention, convolutions and norms are traced to."""
+def _switches() -> str:
+    """They decide which kernels attention, convolutions and norms are traced to, and an inner autocast's dtype."""
+    dtypes = [torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
     attention = [getattr(torch._C, f"_get_{kind}_sdp_enabled")() for kind in _ATTENTION]
     manner = torch._C._get_sdp_priority_order(), torch._C._get_math_sdp_allow_fp16_bf16_reduction()
-    return repr((attention, manner, torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled))
+    return repr((dtypes, attention, manner, torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled))
 
 
 @contextmanager
-def caching(key: str) -> Iterator[None]:
+def caching(key: str, inputs: Sequence[Any]) -> Iterator[None]:
     """AOTAutograd's own key leaves out the backend, and its entries go in tfuse's folder."""
     save, name_for = AOTAutogradCache.save, autograd_cache.autograd_cache_key
 
@@ -87,6 +88,9 @@ def caching(key: str) -> Iterator[None]:
         return str(folder)
 
     def save_if_possible(*args: Any, **kwargs: Any) -> None:
+        # No entry keeps the wrapper that passes tokens, nor what an update assumes of the base that inputs share.
+        if orders_effects() or (_sharing(inputs) and updated_inputs()):
+            return
         with mock.patch.object(AOTAutogradCache, "_handle_save_error", _not_saved):
             save(*args, **kwargs)
 

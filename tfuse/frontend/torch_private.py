@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
+from types import FrameType
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._decomp
@@ -26,8 +27,8 @@ from torch._subclasses.fake_tensor import (
 )
 from torch._subclasses.fake_tensor import unset_fake_temporarily as real_tensors
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -71,7 +72,21 @@ def is_mutable(op: Any) -> bool:
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, FakeTensor | FunctionalTensor) or torch._is_functional_tensor(tensor)
+    if isinstance(tensor, FakeTensor | FunctionalTensor) or torch._is_functional_tensor(tensor):
+        return True
+    return is_tracing() and torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def is_subclass(tensor: torch.Tensor) -> bool:
+    """Whether its class changes what ops do."""
+    kind: Any = type(tensor)
+    overrides = kind is not torch.Tensor and kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+    return (overrides or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__) and not is_traced(tensor)
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents."""
+    return forward_ad._current_level >= 0
 
 
 def is_tracing() -> bool:
@@ -97,7 +112,7 @@ def state_guard() -> Callable[[], bool]:
     return GlobalStateGuard().check
 
 
-def tables_of(module: torch.nn.Module) -> tuple[Mapping[str, Any], ...]:
+def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     return module._parameters, module._buffers, module._modules
 
 
@@ -107,15 +122,6 @@ def faking(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     mode = tensors[0].fake_mode if tensors and isinstance(tensors[0], FakeTensor) else TracingContext.get().fake_mode
     assert mode is not None
     with mode, python_dispatcher(), torch.no_grad():
-        yield
-
-
-@contextmanager
-def reparametrized(modules: Sequence[tuple[torch.nn.Module, dict[str, torch.Tensor]]]) -> Iterator[None]:
-    """Put other tensors in the place of the modules' parameters and buffers, tied ones too."""
-    with ExitStack() as stack:
-        for module, state in modules:
-            stack.enter_context(_reparametrize_module(module, state, tie_weights=True))
         yield
 
 
@@ -139,15 +145,24 @@ def version(tensor: torch.Tensor) -> int:
 def uncompiled() -> Iterator[None]:
     """Whatever is under `torch.compile` runs as it was written."""
     nesting = torch._dynamo.config.patch(error_on_nested_fx_trace=False)
-    with torch.compiler.set_stance("force_eager"), nesting, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*when there are global hooks")
+    with torch.compiler.set_stance("force_eager"), nesting:
         yield
 
 
+def as_compiling() -> AbstractContextManager[Any]:
+    """Libraries ask `torch.compiler.is_compiling` before they look at a tensor's data."""
+    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+
+
+def is_faking(frame: FrameType | None) -> bool:
+    """Whether the frame is that of torch's own code for fake tensors."""
+    return frame is not None and frame.f_globals.get("__name__", "").startswith("torch._subclasses.")
+
+
 @contextmanager
-def dynamo_sandbox() -> Iterator[Callable[[], None]]:
-    """Leaves nothing in Dynamo's caches for the frames in which the yielded function was called."""
-    codes: list[Any] = []
+def dynamo_sandbox(root: Callable[..., Any]) -> Iterator[Callable[[], None]]:
+    """Leaves nothing in Dynamo's caches for `root`, and for the frames in which the yielded function was called."""
+    codes: list[Any] = [root.__code__]
     limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
     try:
         with torch._dynamo.config.patch(limits):

@@ -51,6 +51,12 @@ def updated_inputs() -> set[int]:
     return {position for position, info in enumerate(about.input_info) if info.mutates_data}
 
 
+def orders_effects() -> bool:
+    """Whether the graph that was just compiled takes and returns tokens."""
+    about: Any = TracingContext.get().fw_metadata
+    return bool(about.tokens)
+
+
 def first_saved() -> int:
     """While a forward graph is being compiled: the position of the first output that is only for backward."""
     about: Any = TracingContext.get().fw_metadata

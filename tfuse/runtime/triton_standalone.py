@@ -91,6 +91,22 @@ def _expect_value(value: Any, name: str, wanted: Any) -> None:
         raise _unserved(f"{name} = {wanted!r}")
 
 
+def outline(module: torch.nn.Module) -> dict[str, list[str]]:
+    """What a trace assumes of a module. The names of one tensor are joined by `=`."""
+    names: dict[int, list[str]] = {}
+    for named in (module.named_parameters, module.named_buffers):
+        for name, tensor in named(remove_duplicate=False):
+            names.setdefault(id(tensor), []).append(name)
+    training = [name or "itself" for name, inner in module.named_modules() if inner.training]
+    return {"tensors": ["=".join(own) for own in names.values()], "layers in training mode": training}
+
+
+def _expect_module(module: torch.nn.Module, name: str, wanted: dict[str, list[str]]) -> None:
+    for what, found in outline(module).items():
+        if found != wanted[what]:
+            raise _unserved(f"a {name} that has {what}: {', '.join(wanted[what]) or 'none'}")
+
+
 def _unserved(condition: str) -> ValueError:
     return ValueError(f"this file was exported for calls with {condition}; export a plan for this call too")
 
