@@ -44,7 +44,9 @@ def test_views_by_strides_fuse_with_their_producer():
 
 @pytest.mark.parametrize("view", [((2, 3), (1, 6), 7), ((2, 2), (7, 2), 1)], ids=["nested", "irregular"])
 def test_as_strided_scatter(view):
-    check(lambda x, y: x.as_strided_scatter(y, *view), transposed(rand(6, 4)), rand(*view[0]))
+    args = transposed(rand(6, 4)), rand(*view[0])
+    check(lambda x, y: (x * 2).as_strided_scatter(y, *view), *args)
+    check(lambda x, y: x.as_strided_scatter(y, *view[:2]), *args)
 
 
 def test_a_widened_scatter_keeps_its_targets_layout():

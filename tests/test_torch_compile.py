@@ -122,8 +122,10 @@ def test_aliased_inputs_see_each_others_updates():
     for views in (lambda x: (x, x), lambda x: (x[1:], x[:-1])):
         x = rand(9, 4)
         expected = x.clone()
-        assert torch.equal(run(*views(x)), fn(*views(expected)))
+        with tfuse.record() as plans:
+            assert torch.equal(run(*views(x)), fn(*views(expected)))
         assert torch.equal(x, expected)
+        assert not plans[0].fallbacks
 
 
 def test_outputs_alias_what_they_alias_in_eager():

@@ -157,7 +157,7 @@ class _Importer(Calls):
                 raise Unsupported("the size of its result depends on data")
             if op is not aten.copy_.default and not ops.is_view(op) and any(map(_may_overlap, results)):
                 raise Unsupported("elements of its result share memory")
-            if op is aten.as_strided_scatter.default and _counts_from_the_storage(*args):
+            if op is aten.as_strided_scatter.default and self.may_start_anywhere(*args):
                 raise Unsupported("where an input starts in its storage is not known")
             if op is aten.copy_.default:
                 return self.write(*args[:2])
@@ -176,6 +176,13 @@ class _Importer(Calls):
             if reads or (self.uses_a_gpu and _is_scalar_arithmetic(op, [*tensors, *results])):
                 return self.call(op, args, kwargs, fake, "no_op", "it only concerns numbers on the host")
             return self.call(op, args, kwargs, fake, "fallback", str(refusal))
+
+    def may_start_anywhere(self, x: Traced, source: Traced, shape: Any, strides: Any, offset: Any = None) -> bool:
+        """Whether an offset counts from the start of a storage in which no guard holds the tensor's place."""
+        node = (x.base or x).node
+        if offset is None or node.op != "input":
+            return offset is not None and node.op == "result"
+        return not torch_wiring.is_shared_base(self.module.graph.find_nodes(op="placeholder")[node.attr])
 
     def rounded(self, result: Traced) -> Traced:
         if result.base or result.node.op != "map" or result.node.dtype not in NARROW_FLOATS:
@@ -277,10 +284,6 @@ def _is_detached(node: Any) -> bool:
             return True
         node = node.all_input_nodes[0]
     return False
-
-
-def _counts_from_the_storage(x: Traced, source: Traced, shape: Any, strides: Any, offset: Any = None) -> bool:
-    return offset is not None and (x.base or x).node.op in ("input", "result")
 
 
 def _is_scalar_arithmetic(op: Any, tensors: list[torch.Tensor]) -> bool:

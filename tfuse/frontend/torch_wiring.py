@@ -71,6 +71,11 @@ def overwritten_inputs(joint: torch.fx.Graph) -> set[torch.fx.Node]:
     return {node for node in inputs if _whole(node.meta["desc"]) in later} | {node.args[0] for node in copies}
 
 
+def is_shared_base(placeholder: torch.fx.Node) -> bool:
+    """Whether it is the memory of inputs that overlap, which AOTAutograd passes in their place."""
+    return type(placeholder.meta.get("desc")).__name__ in ("SyntheticBaseAOTInput", "ViewBaseAOTInput")
+
+
 def _whole(role: Any) -> Any:
     """For a tensor inside a subclass, the role of the subclass."""
     return _whole(role.base) if type(role).__name__.startswith("SubclassGetAttr") else role
