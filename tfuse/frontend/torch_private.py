@@ -151,7 +151,8 @@ def uncompiled() -> Iterator[None]:
 
 def as_compiling() -> AbstractContextManager[Any]:
     """Libraries ask `torch.compiler.is_compiling` before they look at a tensor's data."""
-    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+    session = getattr(torch.compiler, "_compile_session_context", None)  # of newer releases
+    return session() if session else mock.patch.object(torch.compiler, "_is_compiling_flag", True)
 
 
 def is_faking(frame: FrameType | None) -> bool:
