@@ -210,8 +210,14 @@ def test_forward_mode_keeps_its_tangents_or_is_refused():
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(x, torch.ones_like(x))
         torch.testing.assert_close(*(forward_ad.unpack_dual(fn(dual)) for fn in (fused, wave)))
-        with pytest.raises(tfuse.ArgumentError, match="tangents"):
-            torch.compile(wave, backend="tfuse")(dual)
+        try:
+            result = torch.compile(wave, backend="tfuse")(dual)  # Newer releases of Dynamo run it plainly.
+        except tfuse.ArgumentError as error:
+            result = error
+        if isinstance(result, torch.Tensor):
+            torch.testing.assert_close(forward_ad.unpack_dual(result), forward_ad.unpack_dual(wave(dual)))
+        else:
+            assert "tangents" in str(result)
 
 
 INSIDE = {
