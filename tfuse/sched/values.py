@@ -27,6 +27,7 @@ Applying a schedule replaces each `fold` with these:
 
 from __future__ import annotations
 
+import atexit
 import math
 import operator
 from collections.abc import Callable, Container, Iterable, Mapping
@@ -100,6 +101,10 @@ class Value:
     def buffer(self) -> Buffer:
         buffer: Buffer = self.arg[0] if self.op == "store" else self.arg
         return buffer
+
+
+# Dropping an entry hashes its key, which sympy cannot do for a float once Python is shutting down.
+atexit.register(Value._interned.clear)
 
 
 def const(value: Any, dtype: torch.dtype) -> Value:
