@@ -205,7 +205,6 @@ def _check_results(results: Sequence[Any], call: Call, inputs: Sequence[torch.Te
                 f"the function returns a {type(result).__name__}, which tracing cannot look into; return tensors "
                 "and constants in lists, tuples and dicts, or use torch.export.register_dataclass"
             )
-    learning = [any(isinstance(x, torch.Tensor) and x.requires_grad for x in own) for own in (results, inputs)]
     # `autograd.Function.apply` shows its arguments to no mode, so a captured one would lose its gradient.
     pending = [result.grad_fn for result in results if isinstance(result, torch.Tensor)]
     seen = set()
@@ -216,7 +215,8 @@ def _check_results(results: Sequence[Any], call: Call, inputs: Sequence[torch.Te
             pending += [earlier for earlier, _ in step.next_functions]
             if hasattr(step, "variable") and not torch_private.is_traced(step.variable):
                 raise TraceError("an autograd.Function takes a captured tensor; pass it as an argument instead")
-    if learning == [True, False]:
+    learns = any(isinstance(result, torch.Tensor) and result.requires_grad for result in results)
+    if learns and not any(tensor.requires_grad for tensor in inputs):
         raise TraceError("a result requires grad, but no argument does; call requires_grad_() outside the function")
 
 

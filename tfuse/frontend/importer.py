@@ -121,7 +121,7 @@ class _Importer(Calls):
         """A view of an input's new value, taken of the input instead. That needs no buffer, and has eager's strides."""
         node, views = output, []
         while not (isinstance(values[node], Traced) and values[node] in self.writes):
-            if not (ops.is_view(node.target) or node.target is operator.getitem):
+            if not ops.is_alias(node.target):
                 return values[output]
             views.append(node)
             node = node.all_input_nodes[0]
@@ -180,9 +180,11 @@ class _Importer(Calls):
     def may_start_anywhere(self, x: Traced, source: Traced, shape: Any, strides: Any, offset: Any = None) -> bool:
         """Whether an offset counts from the start of a storage in which no guard holds the tensor's place."""
         node = (x.base or x).node
-        if offset is None or node.op != "input":
-            return offset is not None and node.op == "result"
-        return not torch_wiring.is_shared_base(self.module.graph.find_nodes(op="placeholder")[node.attr])
+        if offset is None:
+            return False
+        if node.op == "input":
+            return not torch_wiring.is_shared_base(self.module.graph.find_nodes(op="placeholder")[node.attr])
+        return node.op == "result"
 
     def rounded(self, result: Traced) -> Traced:
         if result.base or result.node.op != "map" or result.node.dtype not in NARROW_FLOATS:
@@ -279,7 +281,7 @@ class _Importer(Calls):
 
 
 def _is_detached(node: Any) -> bool:
-    while isinstance(node, fx.Node) and (ops.is_view(node.target) or node.target is operator.getitem):
+    while isinstance(node, fx.Node) and ops.is_alias(node.target):
         if node.target is aten.detach.default:
             return True
         node = node.all_input_nodes[0]

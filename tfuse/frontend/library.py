@@ -152,7 +152,7 @@ class _Rewriter:
     def clone(self, node: fx.Node) -> Any:
         """A copy of a call's result in the same layout, as a dropout of 0 leaves, matters only if it is returned."""
         source = base = node.args[0]
-        while ops.is_view(base.target) or base.target is operator.getitem:  # type: ignore[union-attr]
+        while ops.is_alias(base.target):  # type: ignore[union-attr]
             base = base.args[0]  # type: ignore[union-attr]
         old, new = (_fake(x) for x in (source, node))
         same = [*map(str, old.stride()), str(old.storage_offset())] == [*map(str, new.stride()), "0"]

@@ -53,7 +53,7 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[
         if node in backward:  # Backward returns it as it is, as it does a DTensor's mesh.
             network.add_edge((node, "out"), "sink")
         readers = seen_by[node]
-        is_alias = ops.is_view(node.target) or node.target is operator.getitem
+        is_alias = ops.is_alias(node.target)
         base[node] = base[node.all_input_nodes[0]] if is_alias else node
         storing = [user for user in readers if user.op == "output" or (user in forward and _is_call(user))]
         # Where all its readers come between the same two calls, it is computed there, however early it was written.

@@ -1,5 +1,6 @@
 """How each ATen op reaches primitives: by a lowering, through torch's decomposition, or not at all."""
 
+import operator
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -87,6 +88,11 @@ def _is_random(op: Any) -> bool:
 
 def is_view(op: Any) -> bool:
     return isinstance(op, OpOverload) and (op.is_view or op is aten._unsafe_view.default)
+
+
+def is_alias(op: Any) -> bool:
+    """Whether its result lies in its first operand's memory: a view, or one of several results."""
+    return is_view(op) or op is operator.getitem
 
 
 def is_fusible(op: Any) -> bool:
