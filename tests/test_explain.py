@@ -42,7 +42,6 @@ def test_a_fused_function_is_explained_at_the_sizes_that_are_given():
     assert sizes == pytest.approx([4 << 20, 4 << 26], rel=0.01)
 
 
-@needs_dot
 @pytest.mark.parametrize("make", [lambda: nn.BatchNorm1d(4), lambda: spectral_norm(nn.Linear(4, 4))])
 def test_explaining_leaves_a_modules_buffers_as_they_are(make):
     x, module = torch.randn(5, 4, device=DEVICE) + 10, make().to(DEVICE)
@@ -52,6 +51,7 @@ def test_explaining_leaves_a_modules_buffers_as_they_are(make):
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
 
 
+@needs_dot
 def test_the_picture_has_a_box_of_its_own_colour_for_each_segment(explanation, tmp_path):
     explanation.save(tmp_path / "plan.svg")
     groups = ElementTree.parse(tmp_path / "plan.svg").findall(".//{*}g")

@@ -6,6 +6,7 @@ import logging
 import re
 import subprocess
 import tempfile
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import triton
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.runtime.cache import triton_key
 
 from tfuse.errors import OptionError
 from tfuse.runtime.cuda_driver import Binary
@@ -21,6 +23,7 @@ from tfuse.runtime.triton_standalone import OPTIONS
 from tfuse.sched.device import WARP
 
 log = logging.getLogger(__name__)
+_hashing = threading.Lock()
 
 
 class Assembled(NamedTuple):
@@ -59,6 +62,8 @@ def compile_kernel(
     attrs = {(n,): [["tt.divisibility", 16]] for n, is_aligned in enumerate(aligned) if is_aligned}
     source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), {}, attrs)
     target, options = GPUTarget("cuda", arch, WARP), {**OPTIONS, **options}
+    with _hashing:  # Or each thread's first kernel would hash the whole of Triton, for over a second.
+        triton_key()
     try:
         compiled = triton.compile(source, target=target, options=options)
         if compiled.asm["ptx"] and compiled.asm["cubin"]:
