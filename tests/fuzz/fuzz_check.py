@@ -167,6 +167,10 @@ def _refuses_a_view(program, sizes):
     return False
 
 
+def _assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
+
+
 def check(case, also_compile=False):
     """Returns the plans that ran, or None for a program that PyTorch cannot trace with any backend."""
     compiled, eager = _compiled(case), case.program.function()
@@ -184,7 +188,13 @@ def check(case, also_compile=False):
                 if "Cannot view a tensor" in str(error) and _refuses_a_view(case.program, sizes):
                     return None
                 raise
-            torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
+            try:
+                _assert_equal(actual, expected)
+            except AssertionError:
+                if ".sort(" not in " ".join(case.program.lines):
+                    raise
+                # CUDA's sort puts a NaN first if its sign is set. The CPU's puts every NaN last, as tfuse does.
+                _assert_equal(actual, _observe(eager, case.program, sizes, "cpu"))
             for name in (name for name in expected if name.startswith("output") and _keeps_strides(case.program)):
                 ours, theirs = (significant_strides(found[name]) for found in (actual, expected))
                 assert ours == theirs or ours == _traced_strides(case.program, sizes)[name], f"strides of {name}"

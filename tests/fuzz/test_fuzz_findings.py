@@ -13,6 +13,11 @@ from tfuse.runtime.support import execute
 from tfuse.triton_gen.torch_sympy import python
 
 
+def instructions(plan):
+    (kernel,) = (value for value in execute(plan.segments[0].source).values() if isinstance(value, Launchable))
+    return kernel.compile(90).ptx
+
+
 @pytest.mark.parametrize("view", [lambda x: x[:, None].expand(-1, 3, -1), lambda x: x.unfold(1, 3, 1)])
 def test_the_gradient_of_an_output_that_overlaps_itself(view):
     check(lambda x: view(x * 2), param(4, 5))
@@ -113,9 +118,38 @@ def test_subnormal_numbers_are_not_taken_for_zero():
         return x.abs().log(), x.floor(), x.abs().sqrt() * 1e20, x.abs().rsqrt() / 1e20
 
     (plan,) = check(fn, rand(64) * 1e-40)
-    kernels = [value for value in execute(plan.segments[0].source).values() if isinstance(value, Launchable)]
     # The interpreter never flushes, so without a GPU only the instructions can tell.
-    assert [re.findall(r"\b(?:cvt|fma|r?sqrt)[\w.]*\.ftz", kernel.compile(90).ptx) for kernel in kernels] == [[]]
+    assert not re.findall(r"\b(?:cvt|fma|r?sqrt)[\w.]*\.ftz", instructions(plan))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("elements", [1, 2, 4, 8])
+def test_a_cast_to_float8_with_few_elements_a_thread(dtype, elements):
+    def schedule(segment):
+        return segment.schedule.reset().parallelize("i", "lane").warps(4)
+
+    x, cast = (
+        rand(128 * elements) * 30,
+        torch.compile(lambda x: x.to(dtype), backend="tfuse", options={"schedule": schedule}),
+    )
+    with tfuse.record() as plans:
+        assert torch.equal(cast(x).view(torch.uint8), x.to(dtype).view(torch.uint8))
+    # ptxas 12 folds such a move into the conversion, even if the other half is computed from the conversion's result.
+    ptx = instructions(*plans)
+    pairs = set(re.findall(r"cvt\.rn\.satfinite\S+\s+(%rs\d+)", ptx))
+    upper_bytes = {upper for upper, pair in re.findall(r"shr\.u16\s+(%rs\d+), (%rs\d+)", ptx) if pair in pairs}
+    assert pairs
+    assert not upper_bytes & set(re.findall(r"mov\.b32\s+%r\d+, \{%rs\d+, (%rs\d+)", ptx))
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_a_nan_of_either_sign_sorts_as_the_largest(descending):
+    def fn(x):
+        return x.sort(descending=descending, stable=True).indices
+
+    x = torch.tensor([[1, -torch.nan, -torch.inf, torch.nan, torch.inf]], dtype=torch.float64)
+    assert x.signbit()[0, 1]
+    assert torch.equal(torch.compile(fn, backend="tfuse")(x.to(DEVICE)).cpu(), fn(x))
 
 
 def test_a_detached_view_of_a_result_does_not_require_grad():

@@ -73,9 +73,10 @@ def to_float8_e4m3fn(x):
     return (x - overflowing * 0.0).to(tl.float8e4nv)
 
 def to_float8_e5m2(x):
-    # The instruction saturates, where eager gives an infinity: the next code after the largest number.
-    bits = x.to(tl.float8e5).to(tl.uint8, bitcast=True)
-    return tl.where(tl.abs(x) >= 61440.0, bits & 0x80 | 0x7C, bits).to(tl.float8e5, bitcast=True)
+    # The instruction saturates, where eager gives an infinity. ptxas 12 miscompiles integer ops on the bytes that it
+    # gives, so this goes through float16, whose upper byte is the result.
+    half = tl.where(tl.abs(x) >= 61440.0, x * 2.0, x.to(tl.float8e5).to(tl.float32)).to(tl.float16)
+    return (half.to(tl.uint16, bitcast=True) >> 8).to(tl.uint8).to(tl.float8e5, bitcast=True)
 """
 
 _KINDS = {"floats": torch.float32, "integers": torch.int64, "bools": torch.bool}
