@@ -1,11 +1,17 @@
 """The structure of full-size plans: launches, bytes moved, vector widths. Nothing here runs or is timed."""
 
+import math
+from collections import OrderedDict
+
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import kernels, meta
 
 import tfuse
+from tfuse.sched.search import best_stages
+from tfuse.segment.merging import Search
+from tfuse.segment.pricing import Pricer
 
 M, N = 8192, 2048
 BYTES = M * N * 2
@@ -144,3 +150,20 @@ def test_a_gated_layer_does_not_save_its_activation(activation):
     shapes = (8192, 1024), (1024, 3072), (1024, 3072), (3072, 1024)
     forward, _ = tfuse.explain(layer, *(meta(*shape, grad=True) for shape in shapes)).plans
     assert [segment.bytes for segment in kernels(forward)] == [3 * 8192 * 3072 * 2]
+
+
+def test_recomputations_that_spare_nothing_are_not_priced_and_not_missed(monkeypatch):
+    def block(x, skip, weight, bias):
+        return (F.batch_norm(x, None, None, weight, bias, training=True) + skip).relu()
+
+    def planned():
+        monkeypatch.setattr(Pricer, "_memo", OrderedDict())
+        images = (meta(128 * 28 * 28, 512, grad=True) for _ in range(2))
+        sources = [plan.source for plan in plans(block, *images, meta(512, grad=True), meta(512, grad=True))]
+        return sources, sum(key[0] is best_stages for key in Pricer._memo)
+
+    sources, priced = planned()
+    monkeypatch.setattr(Search, "_spared_seconds", lambda *_: math.inf)
+    thorough_sources, thoroughly_priced = planned()
+    assert sources == thorough_sources
+    assert priced < thoroughly_priced

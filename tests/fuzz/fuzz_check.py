@@ -1,6 +1,7 @@
 """A case: a random program, and one of the many ways to compile it. All must give eager's numbers."""
 
 import dataclasses
+import math
 import random
 import re
 from collections import OrderedDict
@@ -104,7 +105,7 @@ def _any_legal_cuts(rng):
     with (
         mock.patch.object(pricing, "best_stages", free),
         mock.patch.object(pricing.Pricer, "_memo", OrderedDict()),
-        mock.patch.object(merging, "LEAST_SAVING", 0),
+        mock.patch.object(merging, "LEAST_SAVING", -math.inf),
         mock.patch.object(Search, "_propose", lambda self, move: rng.random() < tried and propose(self, move)),
         mock.patch.object(Search, "_regions", Search._regions if rng.random() < 0.6 else lambda self: []),
     ):

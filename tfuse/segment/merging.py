@@ -203,6 +203,8 @@ class Search:
         unpriced = [Group(f.roots, needs_of(self.graph, Part(f, ())), Part(f, ())) for f in fragments]
         self._exchange(move.old, unpriced)
         self.partition.exchange(unpriced, move.old)
+        if len(fragments) == len(move.old) and self._spared_seconds(move, fragments) < LEAST_SAVING * before:
+            raise ScheduleError("recomputing it would spare no launch, and too few bytes")
         move.new = tuple(self._group(self.price(fragment)) for fragment in fragments)
         for bulk, group in zip(bulks, move.new, strict=True):
             self._bulk_seconds[bulk] = min(self._bulk_seconds.get(bulk, math.inf), group.seconds)
@@ -212,6 +214,10 @@ class Search:
         if len(move.new) == len(move.old) and saving < LEAST_SAVING * before:
             raise ScheduleError("recomputing it would gain too little to keep its operands alive for")
         return saving
+
+    def _spared_seconds(self, move: Move, fragments: list[Fragment]) -> float:
+        old = least_bytes(group.part for group in move.old if group.part)
+        return (old - sum(map(self.price.least_bytes, fragments))) * self._growth / self.price.device.bandwidth
 
     def _bulk(self, fragment: Fragment) -> Hashable:
         """What decides a fragment's time: its large tensors, the folds of them, and whether it overwrites any input."""

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import sympy
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.variants import Variant
 from tfuse.sched.device import Device
-from tfuse.sched.domain import domains
+from tfuse.sched.domain import Domain, domains
 from tfuse.sched.fragment import Fragment
 from tfuse.sched.profile import footprints
 from tfuse.sched.search import Stage, best_stages
 
 Classes = Mapping[sympy.Symbol, tuple[int, int, int]]
 Chains = tuple[tuple[Stage, ...], ...]
+Found = TypeVar("Found")
 
 # Triton's compile time grows faster than a kernel's length.
 MAX_NODES = 600
@@ -66,7 +67,11 @@ def bytes_moved(parts: Iterable[Part]) -> float:
 
 def least_bytes(parts: Iterable[Part]) -> float:
     """What they must move whatever their schedules."""
-    return sum(sum(footprints(chain[0].nest.schedule._domain).values()) for part in parts for chain in part.chains)
+    return sum(_least_bytes(chain[0].nest.schedule._domain) for part in parts for chain in part.chains)
+
+
+def _least_bytes(domain: Domain, _: Device | None = None) -> float:
+    return sum(footprints(domain).values())
 
 
 @lru_cache(maxsize=256)
@@ -77,7 +82,7 @@ def _variant(classes: frozenset[tuple[sympy.Symbol, tuple[int, int, int]]]) -> V
 class Pricer:
     """Schedules fragments for one device and one class of sizes. Equal fragments are scheduled once."""
 
-    _memo: ClassVar[OrderedDict[tuple[Any, ...], Chains | str]] = OrderedDict()
+    _memo: ClassVar[OrderedDict[tuple[Any, ...], tuple[Any, ...] | str]] = OrderedDict()
 
     def __init__(self, device: Device, classes: Classes) -> None:
         self.device, self.classes = device, classes
@@ -89,14 +94,21 @@ class Pricer:
 
     def __call__(self, fragment: Fragment) -> Part:
         """Raises `ScheduleError` if no kernel can compute the fragment."""
+        return Part(fragment, self._for_each_domain(best_stages, fragment))
+
+    def least_bytes(self, fragment: Fragment) -> float:
+        """Found without scheduling, in a tenth of the time."""
+        return sum(self._for_each_domain(_least_bytes, fragment))
+
+    def _for_each_domain(self, find: Callable[[Domain, Device], Found], fragment: Fragment) -> tuple[Found, ...]:
         if len(fragment.body) > MAX_NODES and sum(node.op == "map" for node in fragment.body) > MAX_NODES:
             raise ScheduleError(f"a kernel holds at most {MAX_NODES} operations")
         classes = frozenset((s, self.classes[s]) for s in fragment.size_symbols if s in self.classes)
-        key = fragment.key, classes, self.device
+        key = find, fragment.key, classes, self.device
         found = self._memo.get(key)
         if found is None:
             try:
-                found = tuple(best_stages(domain, self.device) for domain in domains(fragment, _variant(classes)))
+                found = tuple(find(domain, self.device) for domain in domains(fragment, _variant(classes)))
             except ScheduleError as refusal:
                 found = str(refusal)
             self._memo[key] = found
@@ -104,4 +116,4 @@ class Pricer:
                 self._memo.popitem(last=False)
         if isinstance(found, str):
             raise ScheduleError(found)
-        return Part(fragment, found)
+        return found
