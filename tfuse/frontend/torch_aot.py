@@ -20,6 +20,7 @@ from torch._inductor.output_code import OutputCode
 from torch.fx.experimental.symbolic_shapes import find_symbol_binding_fx_nodes
 
 from tfuse.frontend.torch_aot_cache import caching
+from tfuse.frontend.torch_imports import merged_without_patterns, without_debugging
 from tfuse.frontend.torch_tangents import laid_out_as_outputs
 from tfuse.frontend.torch_wiring import needs_no_wrapper
 
@@ -91,7 +92,12 @@ def compile_with_autograd(
 
     def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         rewrite(joint)
-        with mock.patch.multiple(partitioners, choose_saved_values_set=choose, find_symbol_binding_fx_nodes=_bindings):
+        with mock.patch.multiple(
+            partitioners,
+            choose_saved_values_set=choose,
+            find_symbol_binding_fx_nodes=_bindings,
+            fx_graph_cse=merged_without_patterns,
+        ):
             return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
 
     def compile_pass(graph: torch.fx.GraphModule, examples: Sequence[Any], inference: bool = False) -> _Code:
@@ -116,6 +122,7 @@ def compile_with_autograd(
         stack.callback(_codes.reset, _codes.set(codes))
         # Importing a graph can add shape guards, and they only count while forward is still being compiled.
         stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True))
+        stack.enter_context(without_debugging())
         stack.enter_context(laid_out_as_outputs(is_replayed))
         # Traced floats become kernel arguments as they are, so torch need not turn their arithmetic into CPU tensors.
         stack.enter_context(mock.patch.object(graph_compile, "tensorify_python_scalars", return_value=None))

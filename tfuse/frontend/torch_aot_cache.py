@@ -14,6 +14,7 @@ from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._guards import TracingContext
 from torch._inductor import codecache
 
+from tfuse.frontend.torch_imports import without_code_generation
 from tfuse.frontend.torch_private import OpOverload, global_state, pytree
 from tfuse.frontend.torch_shapes import hint_of
 from tfuse.frontend.torch_wiring import orders_effects, updated_inputs
@@ -72,10 +73,15 @@ def caching(key: str, inputs: Sequence[Any]) -> Iterator[None]:
     save, name_for = AOTAutogradCache.save, autograd_cache.autograd_cache_key
 
     def name_without_inductor(*args: Any, **kwargs: Any) -> Any:
-        """Torch would import Inductor's backends and hash Triton's files, which takes up to two seconds."""
+        """Torch would import Inductor's backends, hash its own files and Triton's, and describe the key for a log.
+
+        That takes up to three seconds, and `key` has both versions.
+        """
         unused: dict[str, Any] = {"custom_backend_passes": {}, "custom_backend_codegen_configs": {}}
         with (
-            mock.patch.multiple(codecache, init_backend_registration=dict, **unused),
+            mock.patch.multiple(codecache, init_backend_registration=dict, torch_key=bytes, **unused),
+            mock.patch.object(codecache.FxGraphCachePickler, "debug_lines", return_value=[]),
+            without_code_generation(),
             mock.patch.object(codecache.CacheBase, "get_system", dict),
         ):
             return name_for(*args, **kwargs)
