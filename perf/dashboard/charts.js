@@ -15,8 +15,8 @@ const axis = (title, more = {}) => ({
 });
 
 const RATIO_TICKS = [0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 10, 20, 50, 100];
-const ratioAxis = (title, more = {}) =>
-  axis(title, { type: "log", tickvals: RATIO_TICKS, ticktext: RATIO_TICKS.map((tick) => `${tick}×`), ...more });
+const ratioAxis = (ticks = RATIO_TICKS) =>
+  axis("", { type: "log", tickvals: ticks, ticktext: ticks.map((tick) => `${tick}×`) });
 
 /** An axis of names, which may repeat or look like numbers. Traces give positions on it. */
 const namesAxis = (names, more = {}) =>

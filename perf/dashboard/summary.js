@@ -69,7 +69,8 @@ function familyChart(run) {
     const bars = { type: "bar", base: 1, y: means.map((mean) => mean - 1), marker: { color: BACKENDS[backend].color } };
     return means.some(Number.isFinite) && backendTrace(backend, { ...bars, zorder: 0, hovertext });
   });
-  const layout = { xaxis: namesAxis(families, { showgrid: false }), yaxis: ratioAxis(""), shapes: [levelLine(1)] };
+  const yaxis = ratioAxis(RATIO_TICKS.filter((tick) => tick !== 1.25)); // Beside eager's bars it has no room.
+  const layout = { xaxis: namesAxis(families, { showgrid: false }), yaxis, shapes: [levelLine(1)] };
   return chart(traces.filter(Boolean), { ...layout, showlegend: true }, 280);
 }
 
@@ -132,7 +133,7 @@ function dotChart(run, names) {
     return x.some(Number.isFinite) && backendTrace(backend, points);
   });
   const yaxis = namesAxis(names, { range: [names.length - 0.4, -0.6] });
-  const layout = { xaxis: ratioAxis(""), yaxis, shapes: [uprightLine(1)], showlegend: true };
+  const layout = { xaxis: ratioAxis(), yaxis, shapes: [uprightLine(1)], showlegend: true };
   return chart(traces.filter(Boolean), layout, 70 + 17 * names.length);
 }
 
@@ -186,7 +187,7 @@ function sweepChart(run, points, varied) {
   const xaxis = axis(plain(varied), { type: "log", tickvals: x, ticktext: x.map(String), tickangle: -45 });
   return chart(
     traces.filter(Boolean),
-    { xaxis, yaxis: ratioAxis(""), shapes: [levelLine(1)], showlegend: true },
+    { xaxis, yaxis: ratioAxis(), shapes: [levelLine(1)], showlegend: true },
     300,
     run,
   );
