@@ -111,20 +111,22 @@ def test_an_empty_grid_is_not_launched(monkeypatch):
 # 3. Unswitch with double buffering read past the end
 
 
-def double_buffered(stages):
+def double_buffered(stages, switched):
     def schedule(segment):
         pieces = segment.schedule.reset().split("i", 8).split("i.outer", 1, inner=False)
         buffered = pieces.parallelize("i.inner", "lane").pipeline("i.outer.inner", stages, explicit=True)
-        return buffered.unswitch("i.outer.outer")
+        return buffered.unswitch(switched)
 
     return schedule
 
 
 @pytest.mark.parametrize("stages", [2, 3, 5])
-def test_no_prefetch_leaves_the_tensor(stages):
-    (plan,) = check(lambda x: x + 1, rand(16), schedule=double_buffered(stages))
+@pytest.mark.parametrize("switched", ["i.outer.outer", "i.outer.inner"])
+def test_no_prefetch_leaves_the_tensor(stages, switched):
+    schedule = double_buffered(stages, switched)
+    (plan,) = check(lambda x: x + 1, rand(16), schedule=schedule)
     assert "ahead" in plan.source
-    check_fused(lambda x: x + 1, *[(rand(n),) for n in (1, 7, 8, 16, 17, 41, 48)], schedule=double_buffered(stages))
+    check_fused(lambda x: x + 1, *[(rand(n),) for n in (1, 7, 8, 16, 17, 41, 48)], schedule=schedule)
 
 
 @pytest.mark.parametrize("stages", [2, 4])
@@ -157,7 +159,7 @@ def test_the_interior_runs_without_tail_masks_and_stops_short_of_the_run_ahead()
 def test_the_address_check_sees_a_prefetch_past_the_end(monkeypatch):
     monkeypatch.setattr(nest, "guard", lambda index, relation, bound: frozenset([Guard(index, relation, bound + 1)]))
     with pytest.raises(tfuse.InternalError, match=r"loads in_0\[16\], which has 16 elements"):
-        check(lambda x: x + 1, rand(16), schedule=double_buffered(2))
+        check(lambda x: x + 1, rand(16), schedule=double_buffered(2, "i.outer.outer"))
 
 
 # 4. A no-op that computes

@@ -4,6 +4,7 @@ import math
 from contextlib import suppress
 from functools import cache, reduce
 
+import pytest
 import torch
 from fuzz_settings import for_all
 from harness import DEVICE
@@ -88,6 +89,18 @@ def assert_same(actual, expected, tolerance=0.0):
     torch.testing.assert_close(
         *torch.broadcast_tensors(actual, expected), rtol=tolerance, atol=tolerance, equal_nan=True
     )
+
+
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("op", ["add", "sub", "mul", "div", "sqrt", "maximum", "minimum", "abs", "neg"])
+def test_a_rounding_is_skipped_only_where_it_changes_nothing(op, narrow):
+    i, _ = axes = Axis("i", 4), Axis("j", 4)
+    evaluate = evaluator(axes, [torch.tensor([3.3, -0.7, 0.001, 100.5]).to(narrow)])
+    a, b = (loaded(0, Index.of(axis), narrow) for axis in axes)
+    results = [apply(op, a, b) if "{1}" in OPS[op].floats else apply(op, a)]
+    results += [part(folded(op, i, a), 0)] if op in ("add", "mul", "maximum", "minimum") else []
+    for result in results:
+        assert_same(evaluate(values.rounded(result, narrow)), evaluate(result).to(narrow).float())
 
 
 @for_all(st.data(), quick=100, long=5000)

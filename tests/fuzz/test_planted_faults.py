@@ -97,7 +97,7 @@ PLANTS = {
         "sched/values.py",
         '("abs", "neg", "maximum"',
         '("add", "abs", "neg", "maximum"',
-        REWRITES + "test_folding_constants_and_skipping_roundings_change_no_value",
+        REWRITES + "test_a_rounding_is_skipped_only_where_it_changes_nothing",
     ),
     "the two zeros are one constant": Plant(
         "graph/node.py",
