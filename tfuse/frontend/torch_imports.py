@@ -13,7 +13,7 @@ from typing import Any
 from torch import fx
 from torch._functorch.compile_utils import fx_graph_cse
 
-from tfuse.frontend.torch_private import OpOverload
+from tfuse.frontend.torch_private import is_mutable
 
 
 @contextmanager
@@ -31,8 +31,10 @@ def _standing_in(name: str, *deferred: str, **replaced: Callable[..., Any]) -> I
         withdraw()
         return getattr(import_module(name), attribute)
 
-    calls = {own: partial(lambda own, *args: real(own)(*args), own) for own in deferred}
-    vars(stand_in).update(calls | replaced, __getattr__=real)
+    def call(function: str, *args: Any) -> Any:
+        return real(function)(*args)
+
+    vars(stand_in).update({own: partial(call, own) for own in deferred}, **replaced, __getattr__=real)
     sys.modules.setdefault(name, stand_in)
     try:
         yield
@@ -59,7 +61,7 @@ def merged_without_patterns(graph: fx.Graph, **options: Any) -> fx.Graph:
     """Torch's merging of equal nodes, which asks the pattern matcher only whether an update lies between two."""
     updates = 0
     for node in graph.nodes:
-        updates += isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+        updates += is_mutable(node.target)
         node.meta["tfuse_updates"] = updates
     with _standing_in(
         "torch._inductor.pattern_matcher",
