@@ -88,6 +88,10 @@ def footprints(domain: Domain) -> dict[tuple[Buffer, bool], float]:
     return {key: min(n, max(hint(key[0].span), 0)) * key[0].dtype.itemsize for key, n in touched.items()}
 
 
+def floor_bytes(domain: Domain) -> float:
+    return sum(footprints(domain).values())
+
+
 def profile(nest: Nest) -> Profile:
     steps = list(nest.body.walk())
     sweep_of = [

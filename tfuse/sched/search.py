@@ -21,7 +21,7 @@ from tfuse.sched.device import WARP, Device
 from tfuse.sched.domain import Domain
 from tfuse.sched.monoids import is_pairwise
 from tfuse.sched.nest import Nest, lower
-from tfuse.sched.profile import footprints
+from tfuse.sched.profile import floor_bytes
 from tfuse.sched.schedule import Schedule
 from tfuse.sched.structure import Mode, Structure, Tiling, unrolling
 
@@ -57,7 +57,7 @@ def best_stages(domain: Domain, device: Device) -> tuple[Stage, ...]:
     """Raises `ScheduleError` if no structure computes the domain."""
     if len({fold.over for fold in domain.folds}) > MAX_FOLD_KINDS:
         raise ScheduleError(f"one kernel folds along at most {MAX_FOLD_KINDS} different sets of axes")
-    floor = sum(footprints(domain).values()) / device.bandwidth + device.launch_seconds
+    floor = floor_bytes(domain) / device.bandwidth + device.launch_seconds
     tuned: list[tuple[float, Structure, Tiling]] = []
     seeded: list[tuple[float, Structure, Tiling]] = []
     refusal = ScheduleError("no tile of it fits in registers")

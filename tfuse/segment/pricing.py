@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -12,9 +12,9 @@ import sympy
 from tfuse.errors import ScheduleError
 from tfuse.graph.variants import Variant
 from tfuse.sched.device import Device
-from tfuse.sched.domain import Domain, domains
+from tfuse.sched.domain import domains
 from tfuse.sched.fragment import Fragment
-from tfuse.sched.profile import footprints
+from tfuse.sched.profile import floor_bytes
 from tfuse.sched.search import Stage, best_stages
 
 Classes = Mapping[sympy.Symbol, tuple[int, int, int]]
@@ -67,11 +67,7 @@ def bytes_moved(parts: Iterable[Part]) -> float:
 
 def least_bytes(parts: Iterable[Part]) -> float:
     """What they must move whatever their schedules."""
-    return sum(_least_bytes(chain[0].nest.schedule._domain) for part in parts for chain in part.chains)
-
-
-def _least_bytes(domain: Domain, _: Device | None = None) -> float:
-    return sum(footprints(domain).values())
+    return sum(floor_bytes(chain[0].nest.schedule._domain) for part in parts for chain in part.chains)
 
 
 @lru_cache(maxsize=256)
@@ -94,21 +90,21 @@ class Pricer:
 
     def __call__(self, fragment: Fragment) -> Part:
         """Raises `ScheduleError` if no kernel can compute the fragment."""
-        return Part(fragment, self._for_each_domain(best_stages, fragment))
+        return Part(fragment, self._for_each_domain(fragment, best_stages, self.device))
 
     def least_bytes(self, fragment: Fragment) -> float:
         """Found without scheduling, in a tenth of the time."""
-        return sum(self._for_each_domain(_least_bytes, fragment))
+        return sum(self._for_each_domain(fragment, floor_bytes))
 
-    def _for_each_domain(self, find: Callable[[Domain, Device], Found], fragment: Fragment) -> tuple[Found, ...]:
+    def _for_each_domain(self, fragment: Fragment, find: Callable[..., Found], *args: Hashable) -> tuple[Found, ...]:
         if len(fragment.body) > MAX_NODES and sum(node.op == "map" for node in fragment.body) > MAX_NODES:
             raise ScheduleError(f"a kernel holds at most {MAX_NODES} operations")
         classes = frozenset((s, self.classes[s]) for s in fragment.size_symbols if s in self.classes)
-        key = find, fragment.key, classes, self.device
+        key = find, fragment.key, classes, *args
         found = self._memo.get(key)
         if found is None:
             try:
-                found = tuple(find(domain, self.device) for domain in domains(fragment, _variant(classes)))
+                found = tuple(find(domain, *args) for domain in domains(fragment, _variant(classes)))
             except ScheduleError as refusal:
                 found = str(refusal)
             self._memo[key] = found
