@@ -103,6 +103,21 @@ def test_only_a_gpu_measures(explanation):
         explanation.measured()
 
 
+@pytest.mark.parametrize("entry", [tfuse.fuse, lambda fn: fn], ids=["fused", "plain"])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.to(x.device, torch.float64) * x,
+        lambda x: x.to(device=x.device.type).float() * x,
+        lambda x: x.to("meta") * x,
+        lambda x: torch.arange(64, device=x.device.type) * x,
+    ],
+)
+def test_a_function_may_name_the_device_of_meta_tensors(fn, entry):
+    (plan,) = tfuse.explain(entry(fn), meta(8, 64)).plans
+    assert (plan.device.type, plan.launches, plan.fallbacks) == (DEVICE, 1, ())
+
+
 def test_the_kernels_that_are_timed_are_those_that_run():
     def fn(a, b):
         return a.sum(0), b.sum(0), a + 1

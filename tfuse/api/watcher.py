@@ -90,6 +90,8 @@ class Watcher(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         written, name = (args, kwargs or {}), getattr(func, "__name__", "")
         args, kwargs = pytree.tree_map(self.swap, self.tape.resolved(func, *written) if self.tape.given else written)
+        if name == "to" or "device" in kwargs:
+            args, kwargs = pytree.tree_map_only(str, _planned_name, (args, kwargs))
         stack = lines.user_frame(inspect.currentframe(), self.frame)
         effects.check_op(func, kwargs, stack)
         if stack:
@@ -110,6 +112,10 @@ class Watcher(TorchFunctionMode):
             self.note(name, written)
             _made_in.update((leaf, self.run) for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor))
         return result
+
+
+def _planned_name(text: str) -> str:
+    return str(planned_device(torch.device(text))) if text == "meta" else text
 
 
 def _data_dependent(line: str) -> TraceError:

@@ -156,8 +156,10 @@ def as_compiling() -> AbstractContextManager[Any]:
 
 
 def is_faking(frame: FrameType | None) -> bool:
-    """Whether the frame is that of torch's own code for fake tensors."""
-    return frame is not None and frame.f_globals.get("__name__", "").startswith("torch._subclasses.")
+    """Whether the frame is that of torch's own code for fake tensors, other than the `to` that a user calls."""
+    if frame is None or frame.f_code is FunctionalTensor.to.__code__:
+        return False
+    return str(frame.f_globals.get("__name__")).startswith("torch._subclasses.")
 
 
 @contextmanager
