@@ -147,8 +147,8 @@ def _observe(function, program, sizes, device=DEVICE):
 
 
 def _keeps_strides(program):
-    """Functionalization gives a tensor new strides where it is updated, and later results take after those."""
-    return not re.search(r"_\(|double_and_add", " ".join(program.lines))
+    """Functionalization drops the gaps of a tensor that is updated, which a later `select_scatter` would keep."""
+    return not re.search(r"(_\(|double_and_add).*_scatter\(", " ".join(program.lines))
 
 
 def _traced_strides(program, sizes):

@@ -22,6 +22,7 @@ from torch.fx.experimental.symbolic_shapes import find_symbol_binding_fx_nodes
 from tfuse.frontend.torch_aot_cache import caching
 from tfuse.frontend.torch_imports import merged_without_patterns, without_debugging
 from tfuse.frontend.torch_tangents import laid_out_as_outputs
+from tfuse.frontend.torch_updates import keeping_layouts
 from tfuse.frontend.torch_wiring import needs_no_wrapper
 
 
@@ -123,6 +124,7 @@ def compile_with_autograd(
         # Importing a graph can add shape guards, and they only count while forward is still being compiled.
         stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True))
         stack.enter_context(without_debugging())
+        stack.enter_context(keeping_layouts())
         stack.enter_context(laid_out_as_outputs(is_replayed))
         # Traced floats become kernel arguments as they are, so torch need not turn their arithmetic into CPU tensors.
         stack.enter_context(mock.patch.object(graph_compile, "tensorify_python_scalars", return_value=None))
