@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import check, check_fused, param, rand
+from harness import check, check_fused, compare, param, rand
 
 
 def zeros(x):
@@ -75,3 +75,70 @@ def test_a_permuted_cache_is_still_updated_where_it_lies():
     cache = rand(2, 256, 3, 4)
     (plan,) = check(fn, cache, rows(cache)[:1], rand(2, 3, 1, 4))
     assert sum(segment.bytes for segment in plan.segments) < cache.nbytes / 10
+
+
+PARTS = {
+    "gaps": lambda: rand(4, 12)[:, ::2],
+    "one_dimension": lambda: rand(48)[::2],
+    "offset": lambda: rand(8, 6)[1:],
+}
+each_part = pytest.mark.parametrize("part", PARTS.values(), ids=PARTS)
+CHANGES = {
+    "whole": lambda x: x.add_(1),
+    "twice": lambda x: x.add_(1).cumsum_(0),
+    "through_a_transpose": lambda x: x.t().mul_(2).t(),
+    "through_a_slice": lambda x: (x[1:].mul_(2), x)[1],
+    "in_a_copy": lambda x: x.select_scatter(x[0] * 2, 0, 1),
+    "in_two_copies": lambda x: x.slice_scatter(x[:1] * 2, 0, 1, 2).select_scatter(x[1], 0, 0),
+}
+each_change = pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+
+
+@each_part
+@each_change
+def test_as_strided_sees_the_whole_storage_after_a_change(change, part):
+    def fn(x):
+        y = change(x)
+        return y.as_strided((3, 4), (7, 2)) * 2, y.as_strided((40,), (1,), 3) + 1
+
+    compare(torch.compile(fn, backend="tfuse", fullgraph=True), fn, part())
+
+
+@each_part
+def test_a_strided_view_from_before_an_update(part):
+    def fn(x):
+        earlier = x.as_strided((40,), (1,), 3)
+        x.add_(1)
+        return earlier * 2
+
+    check(fn, part(), fallbacks=["aten.copy.default"])
+
+
+@each_change
+def test_gaps_are_kept_with_no_fallback(change):
+    def fn(x):
+        y = change(x)
+        return y.select_scatter(y[0] + 1, 0, -1)
+
+    check(fn, PARTS["gaps"]())
+    check_fused(fn, (PARTS["gaps"](),), (rand(5, 14)[:, ::2],))
+
+
+def test_a_copy_of_a_part_has_the_storage_of_the_whole():
+    def fn(x):
+        _, last = x[1:].select_scatter(x[0] * 2, 0, 1).chunk(2)
+        return last.as_strided((40,), (1,), 3) + 1
+
+    check(fn, rand(9, 6), fallbacks=["aten.select_scatter.default"])
+
+
+def test_a_copy_with_gaps_keeps_them_when_it_is_updated():
+    check(lambda x: x.select_scatter(x[0] * 2, 0, -1).index_copy_(0, rows(x), x + 1), PARTS["gaps"]())
+
+
+def test_a_buffer_with_gaps_that_the_function_makes():
+    def fn(x):
+        y = torch.empty_strided((4, 6), (8, 1), device=x.device).copy_(x).mul_(2)
+        return y, y.as_strided((3, 4), (8, 1), 1) + 1
+
+    check(fn, rand(4, 6), fallbacks=["aten.copy.default"])

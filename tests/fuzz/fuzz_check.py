@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import random
-import re
 from collections import OrderedDict
 from contextlib import contextmanager, nullcontext, suppress
 from functools import reduce
@@ -17,6 +16,7 @@ from harness import DEVICE, TINY, compile_for_the_gpu, significant_strides
 import tfuse
 from tfuse.frontend.backend import compile_module
 from tfuse.frontend.options import Options
+from tfuse.frontend.torch_private import is_dense
 from tfuse.frontend.torch_shapes import Shapes
 from tfuse.graph.extents import hint
 from tfuse.runtime import ledger, torch_cuda
@@ -146,9 +146,11 @@ def _observe(function, program, sizes, device=DEVICE):
     return {f"{role} {n}": x for role, tensors in groups.items() for n, x in enumerate(tensors)}
 
 
-def _keeps_strides(program):
-    """Functionalization drops the gaps of a tensor that is updated, which a later `select_scatter` would keep."""
-    return not re.search(r"(_\(|double_and_add).*_scatter\(", " ".join(program.lines))
+def _loses_its_gaps(program, sizes):
+    """AOTAutograd traces a dense copy of an argument whose update autograd records. `select_scatter` shows that."""
+    args = program.arguments(sizes, "cpu")[0]
+    program.function()(*args)
+    return "_scatter(" in " ".join(program.lines) and any(x.grad_fn and not is_dense(x) for x in args)
 
 
 def _traced_strides(program, sizes):
@@ -196,9 +198,10 @@ def check(case, also_compile=False):
                     raise
                 # CUDA's sort puts a NaN first if its sign is set. The CPU's puts every NaN last, as tfuse does.
                 _assert_equal(actual, _observe(eager, case.program, sizes, "cpu"))
-            for name in (name for name in expected if name.startswith("output") and _keeps_strides(case.program)):
+            for name in (name for name in expected if name.startswith("output")):
                 ours, theirs = (significant_strides(found[name]) for found in (actual, expected))
-                assert ours == theirs or ours == _traced_strides(case.program, sizes)[name], f"strides of {name}"
+                if ours != theirs and not _loses_its_gaps(case.program, sizes):
+                    assert ours == _traced_strides(case.program, sizes)[name], f"strides of {name}"
     if also_compile:
         compile_for_the_gpu(plans)
     return plans

@@ -60,6 +60,7 @@ class _Importer(Calls):
         """The outputs among `aliases` are views of inputs in eager."""
         values: dict[fx.Node, Any] = {}
         inputs: list[Any] = []
+        exposed = ops.with_exposed_storage(self.module.graph)
         for node in self.module.graph.nodes:
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             fake = node.meta.get("val")
@@ -81,6 +82,9 @@ class _Importer(Calls):
                 values[node] = higher_order.Use(self, self, node, values).imported()
             elif isinstance(fake, (*SYMBOLIC, int, float)) and not self.unknown(fake):
                 values[node] = fake  # Arithmetic on sizes is in their expressions.
+            elif node in exposed:
+                reason = "as_strided can see the storage that lies outside its result"
+                values[node] = self.call(node.target, args, kwargs, fake, "fallback", reason)
             else:
                 values[node] = self.operation(node.target, args, kwargs, fake)
             if isinstance(values.get(node), Traced):  # By this `tfuse.check` finds eager's value for a buffer.

@@ -87,6 +87,13 @@ def likely(value: Any) -> Any:
     return extents.DEFAULT_HINT if hint_of(value) is None else hint_of(value)
 
 
+def has_spare_storage(x: Any) -> bool:
+    """Whether it is a tensor whose storage holds more than its elements."""
+    if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
+        return False
+    return bool(likely(x.untyped_storage().nbytes()) > likely(x.numel()) * x.element_size())
+
+
 def hints_of(value: Any, names: Mapping[sympy.Symbol, str]) -> dict[sympy.Symbol, int]:
     """The values in the traced call of the symbols in a number."""
     if not isinstance(value, torch.SymInt):

@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import fx
 
 from tfuse.frontend import custom_ops, torch_private  # noqa: F401 - the tables name its ops
 from tfuse.frontend.ops import (  # noqa: F401 - they fill the tables
@@ -23,12 +24,18 @@ from tfuse.frontend.ops import (  # noqa: F401 - they fill the tables
 )
 from tfuse.frontend.ops.lowering import DECOMPOSITIONS, ELEMENTWISE, LOWERINGS, Unsupported
 from tfuse.frontend.torch_private import OpOverload
+from tfuse.frontend.torch_shapes import has_spare_storage
 
 aten = torch.ops.aten
 
 _LIBRARY = frozenset(
     """mm addmm bmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _grouped_mm _scaled_grouped_mm
     peeled_product convolution convolution_backward _convolution""".split()  # noqa: SIM905
+)
+# Their result is a changed copy of the whole storage of their first operand.
+_KEEP_STORAGE = frozenset(
+    op.default
+    for op in (aten.copy, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.as_strided_scatter)
 )
 _UNTAGGED = "hardswish", "leaky_relu", "_prelu_kernel"  # activations that torch does not mark as pointwise
 
@@ -93,6 +100,22 @@ def is_view(op: Any) -> bool:
 def is_alias(op: Any) -> bool:
     """Whether its result lies in its first operand's memory: a view, or one of several results."""
     return is_view(op) or op is operator.getitem
+
+
+def with_exposed_storage(graph: fx.Graph) -> set[fx.Node]:
+    """The ops whose result `as_strided` can see beyond. A kernel would give only its elements, from offset 0."""
+    readers = aten.as_strided.default, aten.as_strided_scatter.default
+    seen: dict[fx.Node, fx.Node | None] = {}  # each with the operand whose storage it shares or copies
+    for node in reversed(graph.nodes):
+        if node in seen and (is_alias(node.target) or node.target in _KEEP_STORAGE):
+            seen[node] = node.all_input_nodes[0]
+        if seen.get(node) or node.target in readers:
+            seen.setdefault(node.all_input_nodes[0])
+    spare = set()
+    for node in graph.nodes:
+        if node in seen and (seen[node] in spare or has_spare_storage(node.meta.get("val"))):
+            spare.add(node)
+    return {node for node in spare if node.target in _KEEP_STORAGE}
 
 
 def is_fusible(op: Any) -> bool:
