@@ -12,6 +12,8 @@ from unittest import mock
 import torch
 from fuzz_programs import Program, gradients, is_fit, random_program
 from harness import DEVICE, TINY, compile_for_the_gpu, significant_strides
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tfuse
 from tfuse.frontend.backend import compile_module
@@ -170,6 +172,14 @@ def _refuses_a_view(program, sizes):
     return False
 
 
+class _LayerNormByItsFormula(TorchDispatchMode):
+    """The CPU's backward regroups the terms, so an infinite gradient gives NaN where the formula has an infinity."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        is_backward = op is torch.ops.aten.native_layer_norm_backward.default
+        return (decomposition_table[op] if is_backward else op)(*args, **kwargs or {})
+
+
 def _assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
 
@@ -194,10 +204,15 @@ def check(case, also_compile=False):
             try:
                 _assert_equal(actual, expected)
             except AssertionError:
-                if ".sort(" not in " ".join(case.program.lines):
+                text = " ".join(case.program.lines)
+                if ".sort(" in text:
+                    # CUDA's sort puts a NaN first if its sign is set. The CPU's puts every NaN last, as tfuse does.
+                    _assert_equal(actual, _observe(eager, case.program, sizes, "cpu"))
+                elif "layer_norm(" in text and case.program.special:
+                    with _LayerNormByItsFormula():
+                        _assert_equal(actual, _observe(eager, case.program, sizes))
+                else:
                     raise
-                # CUDA's sort puts a NaN first if its sign is set. The CPU's puts every NaN last, as tfuse does.
-                _assert_equal(actual, _observe(eager, case.program, sizes, "cpu"))
             for name in (name for name in expected if name.startswith("output")):
                 ours, theirs = (significant_strides(found[name]) for found in (actual, expected))
                 if ours != theirs and not _loses_its_gaps(case.program, sizes):

@@ -34,6 +34,7 @@ FOLDS = """
 {a}.max({d}, {keep}).values | {a}.min({d}, {keep}).indices | {a}.argmax({d}, {keep}) | {a}.argmin()
 ({a}.detach().sign() * 2).prod({d}) | {a}.cumsum({d}) | {a}.flip({d}).cumsum({d}) | {a}.detach().sign().cumprod({d})
 {a}.cummax({d}).values | {a}.cummin({d}).indices | ({a} * {a}.sum({d}, keepdim=True)).sum({e})
+{a}.sum({d}, keepdim=True).cumsum({e}) + {a} | {a}[{at}:2].cumsum({e}).sum({d}, keepdim=True) + {a}
 """
 INDEXING = """
 {a}.gather({d}, {each}) | {a}.index_select({d}, {rows}.int()) | {a}[{at}{rows} - {a}.shape[{d}]] | {a}.take({rows})

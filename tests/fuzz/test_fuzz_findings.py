@@ -179,3 +179,26 @@ def test_an_update_at_a_storage_offset_counts_from_the_storage(compiler):
         compiled(ours[start : start + 8])
         fn(theirs[start : start + 8])
         assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape"),
+    [
+        (lambda x: x.sum(-1, True).cumsum(1) * x, (64, 16, 8)),
+        (lambda x: x[:, :, :1].cumsum(1) * x, (2, 9, 6)),
+        (lambda x: (v := x.cummax(1).values).select_scatter(v[:, :, 0] * 2, 2, -1), (2, 9, 6)),
+        (lambda x: x[:, :, :2].cumsum(1).sum(-1, True) * x, (8, 16, 256)),
+        (lambda x: x[:, :, :2].cumsum(2).amax(-1, True) * x, (8, 16, 256)),
+    ],
+)
+def test_a_scan_beside_a_wider_tile_compiles(fn, shape):
+    (plan,) = check(fn, rand(*shape))
+    assert plan.launches == 1
+
+
+def test_an_infinite_gradient_of_a_layer_norm_follows_the_formula():
+    x = torch.tensor([[3.0, -1.0, 0.0, 2.0]], device=DEVICE, requires_grad=True)
+    result = tfuse.fuse(lambda x: torch.layer_norm(x, (4,)))(x)
+    (gradient,) = torch.autograd.grad(result, x, torch.tensor([[torch.inf, 0, 0, 0]], device=DEVICE))
+    assert gradient.isnan().tolist() == [[True, True, True, False]]
+    assert gradient[0, 3] == -torch.inf

@@ -19,7 +19,7 @@ from tfuse.sched.monoids import MONOIDS, identity
 from tfuse.sched.nest import Block, Nest, accumulator
 from tfuse.sched.values import Buffer, Value
 from tfuse.triton_gen.prelude import combiner
-from tfuse.triton_gen.triton_layout import INNERMOST_FIRST
+from tfuse.triton_gen.triton_layout import INNERMOST_FIRST, tile_scan
 from tfuse.triton_gen.writer import Writer
 
 _RENAMED = {torch.bool: "int1", torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
@@ -339,7 +339,9 @@ class Printer:
         running = total = source
         if over := self.lanes(value.over):
             tile, dim = self.expanded(source, over), self.dims[next(iter(over))]
-            text = f"tl.associative_scan({tile.text}, {dim}, {combiner(value.arg, value.dtype)})"
+            shape = self.shape(tile.lanes)
+            is_narrow = any(shape[self.dims[axis]] < axis.extent for axis in self.nest.lanes)
+            text = tile_scan(tile.text, dim, combiner(value.arg, value.dtype), is_narrow)
             running, total = self.variable("scan", Term(text, tile.lanes)), self.reduce(value, source, over)
         if value.over == over:
             return running
