@@ -7,7 +7,7 @@ TORCH ?= torch==2.11.*
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-long fuzz sanitize ops-table lint gate dashboard
+.PHONY: demo test test-long fuzz fuzz-large sanitize ops-table lint gate dashboard
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -36,6 +36,9 @@ PROGRAMS ?= 20000
 
 fuzz: $(READY)
 	PYTHONPATH=tests $(BIN)/python tests/fuzz/fuzz_run.py build/fuzz/$(COMMIT) --programs $(PROGRAMS) --shard $(SHARD)
+
+fuzz-large: $(READY)
+	PYTHONPATH=tests $(BIN)/python tests/fuzz/fuzz_run.py build/fuzz-large/$(COMMIT) --large --programs $(PROGRAMS) --shard $(SHARD)
 
 sanitize: $(READY)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTHONPATH=.:tests compute-sanitizer --tool memcheck --error-exitcode 1 \

@@ -42,6 +42,7 @@ class Case(NamedTuple):
     schedules: int | None = None  # the seed of random ones
     cuts: int | None = None  # likewise
     options: tuple = ()
+    large: tuple = ()  # sizes for which `fuzz_large` compiles it
 
 
 def random_case(rng):

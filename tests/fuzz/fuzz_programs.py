@@ -33,6 +33,14 @@ class Tensor(NamedTuple):
     offset: int = 0
     grad: bool = False
 
+    def layout(self, sizes):
+        """Its shape, its strides, and the length of its storage."""
+        shape = [1 if letter == "1" else sizes["ijk".index(letter)] for letter in self.dims]
+        strides, span = [0] * len(shape), 1 + (self.gap < 0)
+        for dim in reversed(self.order or range(len(shape))):
+            strides[dim], span = span, span * max(shape[dim], 1) + max(self.gap, 0)
+        return shape, strides, span + self.offset
+
 
 class Program(NamedTuple):
     inputs: tuple  # called x0, x1, ...
@@ -52,12 +60,10 @@ class Program(NamedTuple):
         """The tensors, and the storage of each."""
         generator, tensors, storages = torch.Generator().manual_seed(self.seed), [], []
         for spec in self.inputs:
-            shape = [1 if letter == "1" else sizes["ijk".index(letter)] for letter in spec.dims]
-            strides, span = [0] * len(shape), 1 + (spec.gap < 0)
-            for dim in reversed(spec.order or range(len(shape))):
-                strides[dim], span = span, span * max(shape[dim], 1) + max(spec.gap, 0)
-            data = torch.randint(-3, 4, (span + spec.offset,), generator=generator).to(getattr(torch, spec.dtype))
-            if self.special and data.is_floating_point():
+            shape, strides, length = spec.layout(sizes)
+            with torch.device("meta" if device == "meta" else "cpu"):
+                data = torch.randint(-3, 4, (length,), generator=generator).to(getattr(torch, spec.dtype))
+            if self.special and not data.is_meta and data.is_floating_point():
                 where = torch.randint(len(data), (3,), generator=generator)
                 data[where] = data.new_tensor([math.nan, math.inf, -math.inf])[where % 3]
             storages.append(data.to(device))

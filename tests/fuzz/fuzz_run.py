@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 from fuzz_check import check, random_case, shrunk
+from fuzz_large import check_kernels, random_large_case
 
 FINE = ("passed", "untraceable")
 
@@ -21,7 +22,8 @@ FINE = ("passed", "untraceable")
 def outcome(case, also_compile):
     """Its status, and its error."""
     try:
-        return "untraceable" if check(case, also_compile) is None else "passed", None
+        plans = check_kernels(case) if case.large else check(case, also_compile)
+        return "untraceable" if plans is None else "passed", None
     except Exception as error:
         return "failed", error
 
@@ -60,6 +62,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the seed of the first program")
     parser.add_argument("--shard", default="1/1", help="2/8 is the second of eight")
     parser.add_argument("--compile", type=int, default=100, help="with no GPU, compile one in this many for sm_90 too")
+    parser.add_argument("--large", action="store_true", help="run nothing, and compile for the sizes of real models")
     options = parser.parse_args()
     shard, shards = map(int, options.shard.split("/"))
     if not 1 <= shard <= shards:
@@ -78,11 +81,8 @@ def main():
     pending = sorted((s for s in seeds if s not in known or known[s]["status"] not in FINE), key=known.__contains__)
     with (options.results / f"{shard}-of-{shards}.jsonl").open("a", buffering=1) as log:
         for seed in pending:
-            start, case, also_compile = (
-                time.process_time(),
-                random_case(random.Random(seed)),
-                seed % options.compile == 0,
-            )
+            start, also_compile = time.process_time(), seed % options.compile == 0
+            case = (random_large_case if options.large else random_case)(random.Random(seed))
             record = {"seed": seed, "entry": case.entry, "grad": any(spec.grad for spec in case.program.inputs)}
             log.write("\n" + json.dumps(record | {"status": "crashed", "at": time.time(), "seconds": 0}) + "\n")
             status, error = outcome(case, also_compile)

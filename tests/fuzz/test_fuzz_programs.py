@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from fuzz_check import DEVICES, Case, check, random_case, shrunk
+from fuzz_large import check_kernels, random_large_case
 from fuzz_programs import Program, Tensor, random_program
 from fuzz_settings import for_all
 from harness import environment
@@ -45,6 +46,19 @@ def test_the_cuts_and_schedules_of_one_program_all_agree(rng):
     for device in DEVICES:
         check_or_shrink(Case(program, device=device), also_compile=False)
         check_or_shrink(Case(program, "static", device, rng.randrange(1000), rng.randrange(1000)), also_compile=False)
+
+
+@for_all(random_seeds(), quick=20, long=300, shrink=False)
+def test_a_random_program_compiles_at_large_sizes(rng):
+    note(repr(case := random_large_case(rng)))
+    assert check_kernels(case) is not None
+
+
+def test_a_large_case_compiles_forward_and_backward_for_its_own_sizes():
+    program = Program((Tensor("ij", grad=True),), ("v0 = x0.softmax(1)",), ("v0",), ((2, 3, 1),))
+    forward, backward = check_kernels(Case(program, "compile", large=(2**20, 4096, 1)))
+    assert forward.segments[0].bytes >= 2 * 4 * 2**32
+    assert backward.launches == 1
 
 
 def test_the_programs_reach_every_primitive_and_every_role():
