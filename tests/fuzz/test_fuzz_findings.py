@@ -5,7 +5,7 @@ import re
 import pytest
 import sympy
 import torch
-from harness import DEVICE, check, check_fused, ids, param, rand
+from harness import DEVICE, check, check_fused, compile_for_the_gpu, ids, param, rand
 
 import tfuse
 from tfuse.runtime.launchable import Launchable
@@ -202,3 +202,14 @@ def test_an_infinite_gradient_of_a_layer_norm_follows_the_formula():
     (gradient,) = torch.autograd.grad(result, x, torch.tensor([[torch.inf, 0, 0, 0]], device=DEVICE))
     assert gradient.isnan().tolist() == [[True, True, True, False]]
     assert gradient[0, 3] == -torch.inf
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64])
+@pytest.mark.parametrize(
+    "divide", [torch.remainder, torch.fmod, torch.floor_divide, lambda a, b: a.div(b, rounding_mode="trunc")]
+)
+def test_an_integer_divided_by_a_constant_zero_compiles(divide, dtype):
+    fused = tfuse.fuse(lambda x: x + divide(torch.zeros_like(x), 0))
+    with tfuse.record() as plans:
+        assert fused(torch.ones(5, dtype=dtype, device=DEVICE)).dtype == dtype
+    compile_for_the_gpu(plans)

@@ -64,10 +64,13 @@ OPS = {
     # Triton's `-x` is `0 - x`, which loses the sign of zero.
     "neg": Op("{0} * -1.0", 0, "-{0}"),
     "abs": Op("tl.abs({0})", 0, "tl.abs({0})", "{0}"),
-    "floor_divide": Op("floor_divide_floats({0}, {1})", 60, "floor_divide_integers({0}, {1})", jumps=True),
-    "trunc_divide": Op("libdevice.trunc(libdevice.div_rn({0}, {1}))", 20, "{0} // {1}", jumps=True),
-    "fmod": Op("libdevice.fmod({0}, {1})", 30, "{0} % {1}", jumps=True),
-    "remainder": Op("signed_like(libdevice.fmod({0}, {1}), {1})", 34, "signed_like({0} % {1}, {1})", jumps=True),
+    # Triton fails to compile an integer division by a constant 0, and any other by 0 is undefined to LLVM.
+    "floor_divide": Op("floor_divide_floats({0}, {1})", 60, "floor_divide_integers({0}, nonzero({1}))", jumps=True),
+    "trunc_divide": Op("libdevice.trunc(libdevice.div_rn({0}, {1}))", 20, "{0} // nonzero({1})", jumps=True),
+    "fmod": Op("libdevice.fmod({0}, {1})", 30, "{0} % nonzero({1})", jumps=True),
+    "remainder": Op(
+        "signed_like(libdevice.fmod({0}, {1}), {1})", 34, "signed_like({0} % nonzero({1}), {1})", jumps=True
+    ),
     "pow": Op("libdevice.pow({0}, {1})", 60, "integer_power({0}, {1})"),
     "maximum": _extreme("maximum", "{0} | {1}"),
     "minimum": _extreme("minimum", "{0} & {1}"),

@@ -11,6 +11,9 @@ _HELPERS = """
 def signed_like(remainder, divisor):
     return tl.where((remainder != 0) & ((remainder < 0) != (divisor < 0)), remainder + divisor, remainder)
 
+def nonzero(divisor):
+    return divisor | (divisor == 0).to(divisor.dtype)
+
 def floor_divide_integers(a, b):
     return a // b - ((a % b != 0) & ((a < 0) != (b < 0))).to(a.dtype)
 
