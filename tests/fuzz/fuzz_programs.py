@@ -15,6 +15,7 @@ from fuzz_lines import DTYPES, GROUPS, UPDATING, random_line
 from harness import DEVICE
 
 import tfuse
+from tfuse.frontend.torch_shapes import may_overlap
 
 # A sum of this many such numbers still fits float32's 24 bits.
 GRID, LARGEST, MOST_ELEMENTS = 64, 128, 300
@@ -171,6 +172,12 @@ def gradients(outputs, inputs):
     return torch.autograd.grad(roots, leaves, seeds, materialize_grads=True) if roots else ()
 
 
+def _is_detached_and_learning(output, x):
+    """Such a result is refused."""
+    is_a_view = output is x or output._base is x
+    return output.requires_grad and output.untyped_storage() is x.untyped_storage() and not is_a_view
+
+
 def is_fit(program, sizes):
     try:
         values = _run(program, sizes)
@@ -179,7 +186,9 @@ def is_fit(program, sizes):
             if x.grad_fn or x.requires_grad:
                 x.register_hook(_exact_gradient)
         inputs = [values[f"x{n}"] for n in range(len(program.inputs))]
-        gradients([eval(output, values.copy()) for output in program.outputs], inputs)
+        outputs = [eval(output, values.copy()) for output in program.outputs]
+        _require(not any(_is_detached_and_learning(output, x) for output in outputs for x in inputs))
+        gradients(outputs, inputs)
     except (Unfit, RuntimeError, NameError):
         return False
     return True
@@ -198,17 +207,9 @@ def _random_tensor(rng, like, grad):
     return Tensor(dims, dtype, order, gap, offset, grad and "float" in dtype and rng.random() < 0.8)
 
 
-def _may_update(line, program, values):
-    """Functionalization mishandles an update of memory that is also seen expanded, unfolded or detached.
-
-    It also misplaces a view that a custom op updates, if the input does not start its storage or was updated before.
-    """
-    memory = values[line.split(" = ")[0]].untyped_storage()
-    shared = [other for other in program.lines if values[other.split(" = ")[0]].untyped_storage() is memory]
-    moved = any(spec.offset for spec in program.inputs) or any("_(" in other for other in shared)
-    if "double_and_add" in line and moved:
-        return False
-    return not any(word in other for other in shared for word in ("expand", "unfold", "detach()"))
+def _may_update(line, values):
+    """Eager does not define what elements that share memory become, unless they all become one number."""
+    return not may_overlap(values[line.split(" = ")[0]]) or ".fill_(" in line or ".zero_(" in line
 
 
 def random_program(rng, calls=1, grad=False):
@@ -227,7 +228,7 @@ def random_program(rng, calls=1, grad=False):
             longer = program._replace(lines=(*program.lines, line))
             with suppress(Unfit):
                 values = _run(longer, sizes, len(program.lines))
-                _require(templates is not UPDATING or _may_update(line, longer, values))
+                _require(templates is not UPDATING or _may_update(line, values))
                 program, ranks[name] = longer, values[name].dim()
         names, read = list(ranks)[len(inputs) :], " ".join(line.split(" = ")[1] for line in program.lines)
         program = program._replace(outputs=tuple(n for n in names if n not in read or rng.random() < 0.15))

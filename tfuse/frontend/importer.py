@@ -26,7 +26,7 @@ from tfuse.frontend.options import Options
 from tfuse.frontend.restricted import Restricted
 from tfuse.frontend.saving import RECOMPUTED
 from tfuse.frontend.torch_private import OpOverload, TorchDispatchMode, pytree
-from tfuse.frontend.torch_shapes import SYMBOLIC, hint_of, likely, rounded_floats
+from tfuse.frontend.torch_shapes import SYMBOLIC, may_overlap, rounded_floats
 from tfuse.graph.node import RETURNED_VIEW, Graph, Node, Origin
 from tfuse.graph.pointwise import DTYPES, NARROW_FLOATS, compute_dtype
 from tfuse.runtime import torch_cuda
@@ -73,6 +73,10 @@ class _Importer(Calls):
                 values[node] = self.attribute(operator.attrgetter(node.target)(self.module), fake)
             elif node.op == "output":
                 returned, sources = pytree.tree_leaves(args[0]), pytree.tree_leaves(node.args[0])
+                if aliases:
+                    placeholders = self.module.graph.find_nodes(op="placeholder")
+                    for n, position in torch_wiring.inputs_updated_afterwards(reshaped=False).items():
+                        self.note_write(returned[n], values[placeholders[position]])
                 views = (self.of_its_input(sources[n], values) if n in aliases else x for n, x in enumerate(returned))
                 detached = [n < (first_saved or 0) and _is_detached(source) for n, source in enumerate(sources)]
                 outputs = list(map(self.output, views, detached))
@@ -141,9 +145,9 @@ class _Importer(Calls):
         """A view that autograd knows of would require grad once its base does."""
         if not isinstance(value, Traced):
             return self.number(value)
-        if value.base is None:
+        if value.base is None and not is_detached:
             return value.node
-        self.origin = value.node.origin if value.node is not value.base.node else Origin("alias")
+        self.origin = Origin("alias") if value.node is (value.base or value).node else value.node.origin
         op = aten.detach.default if is_detached else identity
         return self.call(op, (value,), {}, value.fake, "no_op", RETURNED_VIEW, aliases=True).node
 
@@ -159,7 +163,7 @@ class _Importer(Calls):
         try:
             if any(self.unknown(size) for result in results for size in (*result.shape, result.storage_offset())):
                 raise Unsupported("the size of its result depends on data")
-            if op is not aten.copy_.default and not ops.is_view(op) and any(map(_may_overlap, results)):
+            if op is not aten.copy_.default and not ops.is_view(op) and any(map(may_overlap, results)):
                 raise Unsupported("elements of its result share memory")
             if op is aten.as_strided_scatter.default and self.may_start_anywhere(*args):
                 raise Unsupported("where an input starts in its storage is not known")
@@ -206,9 +210,12 @@ class _Importer(Calls):
             raise Unsupported("it overwrites something other than an input")
         new = self.fused(aten.copy.default, (target, value), {}, target.fake)
         self.effects.append(self.described("write", (target.node, new.node), None, target.fake))
-        if (value.base or value).node.op != "input":
-            self.writes[value] = Traced(self.effects[-1], target.fake)
+        self.note_write(value, Traced(self.effects[-1], target.fake))
         return target
+
+    def note_write(self, value: Traced, updated: Traced) -> None:
+        if (value.base or value).node.op != "input":
+            self.writes[value] = updated
 
     def seed(self, fake: torch.Tensor) -> Traced:
         """One call draws the seeds of all of a graph's random ops.
@@ -295,20 +302,6 @@ def _is_detached(node: Any) -> bool:
 def _is_scalar_arithmetic(op: Any, tensors: list[torch.Tensor]) -> bool:
     """On 0-d CPU tensors, as an optimizer does with its rate."""
     return ops.is_elementwise(op) and all(tensor.is_cpu and not tensor.dim() for tensor in tensors)
-
-
-def _may_overlap(tensor: torch.Tensor) -> bool:
-    if tensor.layout != torch.strided:
-        return False
-    sizes, reach = [likely(n) for n in tensor.shape], 0
-    strides = [stride for stride in map(hint_of, tensor.stride()) if stride is not None]
-    if len(strides) < len(sizes) or 0 in sizes:
-        return False
-    for stride, size in sorted(zip(strides, sizes, strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += stride * (size - 1)
-    return False
 
 
 def _lacks_kernels(tensor: torch.Tensor, device: torch.device) -> str | None:

@@ -21,9 +21,10 @@ from torch.fx.experimental.symbolic_shapes import find_symbol_binding_fx_nodes
 
 from tfuse.frontend.torch_aot_cache import caching
 from tfuse.frontend.torch_imports import merged_without_patterns, without_debugging
+from tfuse.frontend.torch_results import at_offset, returning_as_eager_does
 from tfuse.frontend.torch_tangents import laid_out_as_outputs
-from tfuse.frontend.torch_updates import keeping_layouts
-from tfuse.frontend.torch_wiring import needs_no_wrapper
+from tfuse.frontend.torch_updates import updating_as_eager_does
+from tfuse.frontend.torch_wiring import inputs_updated_afterwards, needs_no_wrapper
 
 
 class Pass(Protocol):
@@ -38,12 +39,15 @@ _codes: ContextVar[list[_Code]] = ContextVar("codes")
 
 
 class _Code(OutputCode):
-    def __init__(self, run: Pass, bare_inputs: int | None) -> None:
-        self.run, self.bare_inputs = run, bare_inputs
+    def __init__(self, run: Pass, bare_inputs: int | None, reshaped: Mapping[int, int]) -> None:
+        self.run, self.bare_inputs, self.reshaped = run, bare_inputs, reshaped
         self._boxed_call = True  # Dynamo's wrappers copy only an instance's own attributes.
 
     def __call__(self, inputs: Any) -> Any:
-        return self.run(inputs)
+        if not self.reshaped:
+            return self.run(inputs)
+        offsets = {output: inputs[position].storage_offset() for output, position in self.reshaped.items()}
+        return [at_offset(value, offsets[n]) if n in offsets else value for n, value in enumerate(self.run(inputs))]
 
     def prepare_for_serialization(self) -> None:
         stream = io.BytesIO()
@@ -105,7 +109,8 @@ def compile_with_autograd(
         if inference:
             rewrite(graph)
         run = compiler(graph, [code.run for code in codes], inference)
-        codes.append(_Code(run, len(examples) if inference and needs_no_wrapper(inputs) else None))
+        bare_inputs = len(examples) if inference and needs_no_wrapper(inputs) else None
+        codes.append(_Code(run, bare_inputs, {} if codes else inputs_updated_afterwards(reshaped=True)))
         return codes[-1]
 
     def wrapped(function: Callable[..., _Code]) -> Any:
@@ -124,7 +129,8 @@ def compile_with_autograd(
         # Importing a graph can add shape guards, and they only count while forward is still being compiled.
         stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True))
         stack.enter_context(without_debugging())
-        stack.enter_context(keeping_layouts())
+        stack.enter_context(updating_as_eager_does())
+        stack.enter_context(returning_as_eager_does())
         stack.enter_context(laid_out_as_outputs(is_replayed))
         # Traced floats become kernel arguments as they are, so torch need not turn their arithmetic into CPU tensors.
         stack.enter_context(mock.patch.object(graph_compile, "tensorify_python_scalars", return_value=None))

@@ -94,6 +94,21 @@ def has_spare_storage(x: Any) -> bool:
     return bool(likely(x.untyped_storage().nbytes()) > likely(x.numel()) * x.element_size())
 
 
+def may_overlap(tensor: torch.Tensor) -> bool:
+    """Whether two of its elements may share memory."""
+    if tensor.layout != torch.strided:
+        return False
+    sizes, reach = [likely(n) for n in tensor.shape], 0
+    strides = [stride for stride in map(hint_of, tensor.stride()) if stride is not None]
+    if len(strides) < len(sizes) or 0 in sizes:
+        return False
+    for stride, size in sorted(zip(strides, sizes, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
 def hints_of(value: Any, names: Mapping[sympy.Symbol, str]) -> dict[sympy.Symbol, int]:
     """The values in the traced call of the symbols in a number."""
     if not isinstance(value, torch.SymInt):

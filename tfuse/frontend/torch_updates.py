@@ -6,57 +6,115 @@ The views that eager allows of the tensor may then fail, and so may the step bac
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.auto_functionalize import get_base
+from torch._functorch._aot_autograd import graph_capture_wrappers
+from torch._higher_order_ops import auto_functionalize
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
+from tfuse.errors import TraceError
+from tfuse.frontend.ops import KEEP_STORAGE
 from tfuse.frontend.ops.eager_strides import laid_out_like
 from tfuse.frontend.torch_private import OpOverload, is_mutable, pytree
-from tfuse.frontend.torch_shapes import has_spare_storage, likely
+from tfuse.frontend.torch_shapes import has_spare_storage, likely, may_overlap
+from tfuse.frontend.torch_windows import WINDOWING, Windows
 
+aten = torch.ops.aten
 _usual = FunctionalTensorMode.__torch_dispatch__
+_usual_fake = FakeTensorMode._cached_dispatch_impl
+_usual_slice: Any = auto_functionalize.try_use_slice
+_usual_fresh_input = graph_capture_wrappers.maybe_to_fresh_input  # type: ignore[attr-defined]
 
 
-def keeping_layouts() -> AbstractContextManager[Any]:
-    return mock.patch.object(FunctionalTensorMode, "__torch_dispatch__", _dispatch)
+@contextmanager
+def updating_as_eager_does() -> Iterator[None]:
+    updates = _Updates()
+    with (
+        mock.patch.object(FunctionalTensorMode, "__torch_dispatch__", lambda *a, **k: updates.dispatch(*a, **k)),
+        mock.patch.object(FakeTensorMode, "_cached_dispatch_impl", _faked),
+        mock.patch.object(graph_capture_wrappers, "maybe_to_fresh_input", updates.fresh_input),
+        mock.patch.object(auto_functionalize, "try_use_slice", _as_a_slice),
+        updates.windows.writing_back(),
+    ):
+        yield
 
 
-def _dispatch(mode: FunctionalTensorMode, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    """The op updates stand-ins. Each tensor then takes its stand-in's value, in its own layout."""
-    targets = _updated(op, args, kwargs or {}) if is_mutable(op) else []
-    if not targets:
-        return _usual(mode, op, types, args, kwargs)
-    before = {x: x.from_functional() for x in targets}
-    with mode:
-        stand_ins = {x: FunctionalTensor.to_functional(value) for x, value in before.items()}
-    result = _usual(mode, op, types, *_exchanged((args, kwargs), stand_ins))
-    for x, stand_in in stand_ins.items():
-        if (value := stand_in.from_functional()) is not before[x]:
-            x.replace_(_in_layout_of(before[x], value, _is_part_of_its_storage(x)))
-            x.commit_update()
-            x.sync()
-    return _exchanged(result, {stand_in: x for x, stand_in in stand_ins.items()})
+class _Updates:
+    """AOTAutograd runs a function once before it records it, so the recording knows of an `as_strided` ahead."""
+
+    def __init__(self) -> None:
+        self.windows = Windows()
+        self.sees_storage = False
+
+    def dispatch(self, mode: FunctionalTensorMode, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """The op updates stand-ins. Each tensor then takes its stand-in's value, in its own layout."""
+        targets = list(filter(self._needs_a_stand_in, _updated(op, args, kwargs or {}))) if is_mutable(op) else []
+        if not targets:
+            result = _usual(mode, op, types, args, kwargs)
+            if op in WINDOWING:
+                self.windows.add(args[0], result)
+            self.sees_storage |= op is aten.as_strided.default
+            return result
+        before = {x: self._value_for_a_stand_in(x, op) for x in targets}
+        with mode:
+            stand_ins = {x: FunctionalTensor.to_functional(value) for x, value in before.items()}
+        result = _usual(mode, op, types, *_exchanged((args, kwargs), stand_ins))
+        for x, stand_in in stand_ins.items():
+            if (value := stand_in.from_functional()) is not before[x]:
+                x.replace_(_in_layout_of(before[x], value, self.sees_storage or _is_part_of_its_storage(x)))
+                x.commit_update()
+                x.sync()
+        return _exchanged(result, {stand_in: x for x, stand_in in stand_ins.items()})
+
+    def fresh_input(self, position: int, x: Any, about: Any) -> Any:
+        """An input whose update autograd records is cloned first, which would lose the storage around it."""
+        fresh = _usual_fresh_input(position, x, about)
+        is_cloned = fresh is not x and not fresh._is_view()
+        return x.slice_scatter(x) if is_cloned and self.sees_storage and x.dim() else fresh
+
+    def _needs_a_stand_in(self, x: FunctionalTensor) -> bool:
+        return len(_order(x)) > 1 or self.sees_storage or _is_part_of_its_storage(x) or x in self.windows
+
+    def _value_for_a_stand_in(self, x: FunctionalTensor, op: OpOverload) -> Tensor:
+        value = x.from_functional()
+        if x not in self.windows:
+            return value
+        if may_overlap(value) and op.overloadpacket not in (aten.fill_, aten.zero_):
+            raise TraceError(f"{op.overloadpacket} updates a tensor whose elements share memory; clone it first")
+        return value.clone()
+
+
+def _faked(mode: FakeTensorMode, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """A result from the fake mode's cache always starts its storage."""
+    if op in KEEP_STORAGE and has_spare_storage(args[0]):
+        return mode._dispatch_impl(op, types, args, kwargs)
+    return _usual_fake(mode, op, types, args, kwargs)
+
+
+def _as_a_slice(base: Tensor, view: Tensor) -> Any:
+    """How the view that a custom op updates is recorded. Torch counts a slice's start from that of the storage."""
+    return None if likely(base.storage_offset()) else _usual_slice(base, view)
 
 
 def _updated(op: OpOverload, args: Any, kwargs: Any) -> list[FunctionalTensor]:
-    """Those that have a layout to lose. A custom op keeps layouts anyway."""
+    """A custom op keeps layouts anyway."""
     if op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
         return []
     schema = op._schema.arguments
     given = {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
     written = pytree.tree_leaves([given.get(argument.name) for argument in schema if argument.is_write])
-    strided = (x for x in written if isinstance(x, FunctionalTensor) and x.layout == torch.strided)
-    return [x for x in strided if len(_order(x)) > 1 or _is_part_of_its_storage(x)]
+    return [x for x in written if isinstance(x, FunctionalTensor) and x.layout == torch.strided]
 
 
 def _is_part_of_its_storage(x: FunctionalTensor) -> bool:
     """A view is asked about its base, from which it is taken anew after an update."""
-    base = get_base(x)
+    base = auto_functionalize.get_base(x)
     return has_spare_storage(x if base is None else base)
 
 
@@ -64,7 +122,7 @@ def _in_layout_of(old: Tensor, new: Tensor, with_storage: bool) -> Tensor:
     if list(map(likely, new.shape)) != list(map(likely, old.shape)):  # resized by `out=`
         return new
     if with_storage:
-        kept: Tensor = torch.ops.aten.copy(old, new)
+        kept: Tensor = aten.copy(old, new)
         return kept
     return new if _order(new) == _order(old) else laid_out_like(old, new)
 

@@ -45,6 +45,17 @@ def outputs_that_alias_inputs() -> set[int]:
     return {position for position, info in infos if info.output_type.name in ("is_input", "alias_of_input")}
 
 
+def inputs_updated_afterwards(reshaped: bool) -> dict[int, int]:
+    """Of a forward graph: the inputs into which AOTAutograd copies an output, by that output's position."""
+    about: Any = TracingContext.get().fw_metadata
+    infos = ((position, about.input_info[position]) for position in about.mutated_inp_runtime_indices)
+    return {
+        output: len(about.tokens) + position
+        for output, (position, info) in enumerate(infos, len(about.tokens))
+        if info.mutates_data and info.mutates_metadata == reshaped and not info.mutates_storage_metadata
+    }
+
+
 def updated_inputs() -> set[int]:
     """Of the graph that was just compiled. Batch norm updates its statistics and leaves their versions as they are."""
     about: Any = TracingContext.get().fw_metadata

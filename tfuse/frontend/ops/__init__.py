@@ -25,6 +25,7 @@ from tfuse.frontend.ops import (  # noqa: F401 - they fill the tables
 from tfuse.frontend.ops.lowering import DECOMPOSITIONS, ELEMENTWISE, LOWERINGS, Unsupported
 from tfuse.frontend.torch_private import OpOverload
 from tfuse.frontend.torch_shapes import has_spare_storage
+from tfuse.frontend.torch_wiring import is_shared_base
 
 aten = torch.ops.aten
 
@@ -33,7 +34,7 @@ _LIBRARY = frozenset(
     peeled_product convolution convolution_backward _convolution""".split()  # noqa: SIM905
 )
 # Their result is a changed copy of the whole storage of their first operand.
-_KEEP_STORAGE = frozenset(
+KEEP_STORAGE = frozenset(
     op.default
     for op in (aten.copy, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.as_strided_scatter)
 )
@@ -103,19 +104,24 @@ def is_alias(op: Any) -> bool:
 
 
 def with_exposed_storage(graph: fx.Graph) -> set[fx.Node]:
-    """The ops whose result `as_strided` can see beyond. A kernel would give only its elements, from offset 0."""
-    readers = aten.as_strided.default, aten.as_strided_scatter.default
+    """The ops whose result `as_strided` can see beyond. A kernel would give only its elements, from offset 0.
+
+    An offset counts from the start of the storage, and no guard holds an input to its place in that.
+    """
+    readers = {aten.as_strided.default: 3, aten.as_strided_scatter.default: 4}  # each with its offset's position
     seen: dict[fx.Node, fx.Node | None] = {}  # each with the operand whose storage it shares or copies
     for node in reversed(graph.nodes):
-        if node in seen and (is_alias(node.target) or node.target in _KEEP_STORAGE):
+        if node in seen and (is_alias(node.target) or node.target in KEEP_STORAGE):
             seen[node] = node.all_input_nodes[0]
         if seen.get(node) or node.target in readers:
             seen.setdefault(node.all_input_nodes[0])
-    spare = set()
+    offsets = (offset for node in graph.nodes if node.target in readers for offset in node.args[readers[node.target] :])
+    counts_from_the_start = any(offset is not None for offset in offsets)
+    spare = {node for node in seen if counts_from_the_start and node.op == "placeholder" and not is_shared_base(node)}
     for node in graph.nodes:
         if node in seen and (seen[node] in spare or has_spare_storage(node.meta.get("val"))):
             spare.add(node)
-    return {node for node in spare if node.target in _KEEP_STORAGE}
+    return {node for node in spare if node.target in KEEP_STORAGE}
 
 
 def is_fusible(op: Any) -> bool:

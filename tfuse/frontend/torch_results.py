@@ -1,0 +1,69 @@
+"""Adapts what AOTAutograd does after each call: it takes anew the results that are views, and updates arguments."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+from torch import Tensor
+from torch._C._functionalization import get_view_meta_sequence
+from torch._functorch._aot_autograd import collect_metadata_analysis, graph_capture
+from torch._functorch._aot_autograd.functional_utils import ViewMetaSequence
+from torch._functorch._aot_autograd.graph_capture_wrappers import create_functionalized_fn
+from torch._functorch._aot_autograd.schemas import OutputAliasInfo, OutputType, ViewAndMutationMeta
+
+from tfuse.errors import TraceError
+
+
+@contextmanager
+def returning_as_eager_does() -> Iterator[None]:
+    with (
+        mock.patch.multiple(collect_metadata_analysis, ViewMetaSequence=_Views, OutputAliasInfo=_described),
+        mock.patch.object(graph_capture, "create_functionalized_fn", _functionalized),
+    ):
+        yield
+
+
+class _Views(ViewMetaSequence):
+    """They start at the tensor that owns the memory. AOTAutograd replays them on autograd's base, or on a twin."""
+
+    def __init__(self, result: Any) -> None:
+        super().__init__(result)
+        self.start_at_the_base = result._base is not None and not get_view_meta_sequence(result._base.elem)
+        self.detach = any(type(step).__name__.startswith("detach") for step in self.sequence)
+
+
+def _described(*, view_meta_sequence: _Views | None, **fields: Any) -> OutputAliasInfo:
+    """With no views to replay, the result is taken by its strides."""
+    views, is_of_an_input = view_meta_sequence, fields["output_type"] is OutputType.alias_of_input
+    if views and is_of_an_input and views.detach and fields["requires_grad"]:
+        # It would have the argument's gradient, or none.
+        raise TraceError("a result is a detached argument that has gained a gradient; return a clone of it")
+    is_sound = views and (is_of_an_input or views.start_at_the_base)
+    return OutputAliasInfo(view_meta_sequence=views if is_sound else None, **fields)
+
+
+def _functionalized(*args: Any, meta: ViewAndMutationMeta, **kwargs: Any) -> Any:
+    """Torch 2.11 puts an argument that is a result in the wrong output, if others are updated after the call."""
+    viewed = (info.base_idx for info in meta.output_info if info.output_type is OutputType.alias_of_input)
+    if any(meta.input_info[n].mutates_data and meta.input_info[n].mutates_metadata for n in viewed if n is not None):
+        raise TraceError("a result is a view of an argument that is both updated and reshaped in place; clone it")
+    if meta.mutated_inp_runtime_indices:
+        meta = copy.copy(meta)
+        meta.output_info = [
+            replace(info, output_type=OutputType.alias_of_input) if info.output_type is OutputType.is_input else info
+            for info in meta.output_info
+        ]
+    return create_functionalized_fn(*args, meta=meta, **kwargs)
+
+
+def at_offset(value: Tensor, offset: int) -> Tensor:
+    """An argument's new value. AOTAutograd moves the argument to this one's place in a storage, and then copies it."""
+    if not offset or value.storage_offset():
+        return value
+    storage = value.new_empty(offset + value.untyped_storage().nbytes() // value.element_size())
+    return storage.as_strided(value.shape, value.stride(), offset).copy_(value)
