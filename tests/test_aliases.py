@@ -188,3 +188,40 @@ def test_a_detached_argument_that_gains_a_gradient_is_returned_only_as_a_clone(x
     with pytest.raises(tfuse.TraceError, match="detached argument that has gained a gradient"):
         tfuse.fuse(lambda x, weight: x.detach().add_(weight))(x(4), param(4))
     check(lambda x, weight: x.detach().add_(weight).clone(), rand(4), param(4))
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, alias):
+        return alias(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient, None
+
+
+PAST_A_FUNCTION = {
+    "of_an_argument": lambda reverse, x: (reverse(x).view(-1), x * 2),
+    "beside_its_base": lambda reverse, x: (y := x * 2, reverse(y).view(-1)),
+    "beside_another": lambda reverse, x: ((y := reverse(x * 2))[0], y[1]),
+    "beside_the_functions_result": lambda reverse, x: (y := reverse(x * 2), y[1]),
+}
+
+
+@each_entry
+@pytest.mark.parametrize("alias", [lambda x: x.view_as(x), lambda x: x.detach()], ids=["view", "detach"])
+@pytest.mark.parametrize("results", PAST_A_FUNCTION.values(), ids=PAST_A_FUNCTION)
+def test_a_returned_view_keeps_the_backward_of_an_autograd_function(results, alias, compiler):
+    def fn(x):
+        return results(lambda y: Reversed.apply(y, alias), x)
+
+    compare(compiler(fn), fn, param(3, 3))
+
+
+@pytest.mark.parametrize("fn", [lambda x: (x * 2).sin().values(), lambda x: x.values()[1:]])
+def test_a_jagged_tensor(fn):
+    compiled = torch.compile(fn, backend="tfuse", fullgraph=True)
+    for lengths in ((2, 4), (5, 1, 3)):
+        x = torch.nested.nested_tensor([rand(n, 3) for n in lengths], layout=torch.jagged, requires_grad=True)
+        ours, theirs = ((y := f(x), torch.autograd.grad(y.sum(), x)[0].values()) for f in (compiled, fn))
+        torch.testing.assert_close(ours, theirs)

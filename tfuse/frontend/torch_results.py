@@ -3,29 +3,61 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import wraps
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor
 from torch._C._functionalization import get_view_meta_sequence
+from torch._functorch import aot_autograd
 from torch._functorch._aot_autograd import collect_metadata_analysis, graph_capture
 from torch._functorch._aot_autograd.functional_utils import ViewMetaSequence
-from torch._functorch._aot_autograd.graph_capture_wrappers import create_functionalized_fn
+from torch._functorch._aot_autograd.graph_capture_wrappers import create_functional_call, create_functionalized_fn
 from torch._functorch._aot_autograd.schemas import OutputAliasInfo, OutputType, ViewAndMutationMeta
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from tfuse.errors import TraceError
+from tfuse.frontend.torch_private import pytree
 
 
 @contextmanager
 def returning_as_eager_does() -> Iterator[None]:
     with (
         mock.patch.multiple(collect_metadata_analysis, ViewMetaSequence=_Views, OutputAliasInfo=_described),
+        mock.patch.object(aot_autograd, "create_functional_call", _traced_call),
         mock.patch.object(graph_capture, "create_functionalized_fn", _functionalized),
     ):
         yield
+
+
+def _traced_call(*args: Any, **kwargs: Any) -> Callable[..., Any]:
+    call = create_functional_call(*args, **kwargs)
+    return wraps(call)(lambda *a, **k: pytree.tree_map_only(FunctionalTensor, _keeping_custom_backward, call(*a, **k)))
+
+
+def _keeping_custom_backward(result: Tensor) -> Any:
+    """A view that is taken anew from its base would skip an `autograd.Function` on the way, so it is hidden."""
+    base = result._base
+    if base is None or not result.requires_grad:
+        return result
+    node: Any = result.grad_fn
+    while node is not base.grad_fn and getattr(node, "next_functions", None) and not _is_custom(node):
+        node = node.next_functions[0][0]
+    is_skipped = _is_custom(node) and (node is not base.grad_fn or _is_an_alias(base))
+    return torch.ops.aten._unsafe_view(result, result.shape) if is_skipped else result
+
+
+def _is_custom(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction) or type(node).__name__ == "CppFunction"
+
+
+def _is_an_alias(base: Tensor) -> bool:
+    """Autograd's base may not own its memory, as after `detach`."""
+    return isinstance(base, FunctionalTensor) and bool(get_view_meta_sequence(base.elem))
 
 
 class _Views(ViewMetaSequence):
@@ -33,8 +65,9 @@ class _Views(ViewMetaSequence):
 
     def __init__(self, result: Any) -> None:
         super().__init__(result)
-        self.start_at_the_base = result._base is not None and not get_view_meta_sequence(result._base.elem)
-        self.detach = any(type(step).__name__.startswith("detach") for step in self.sequence)
+        base = result._base
+        self.start_at_the_base = base is not None and not _is_an_alias(base)
+        self.detach = not self.start_at_the_base and any("detach" in type(step).__name__ for step in self.sequence)
 
 
 def _described(*, view_meta_sequence: _Views | None, **fields: Any) -> OutputAliasInfo:

@@ -110,11 +110,12 @@ def may_overlap(tensor: torch.Tensor) -> bool:
 
 
 def hints_of(value: Any, names: Mapping[sympy.Symbol, str]) -> dict[sympy.Symbol, int]:
-    """The values in the traced call of the symbols in a number."""
+    """The values in the traced call of the symbols in a number. That of a jagged dimension has none."""
     if not isinstance(value, torch.SymInt):
         return {}
     known = value.node.shape_env.backed_var_to_val
-    return {to_sympy(s, names): int(known[s]) for s in value.node.expr.free_symbols if s in known and s.is_integer}
+    sizes = (s for s in value.node.expr.free_symbols if s.is_integer and isinstance(known.get(s), sympy.Integer))
+    return {to_sympy(s, names): int(known[s]) for s in sizes}
 
 
 def rounded_floats(value: Any) -> list[sympy.Expr]:
