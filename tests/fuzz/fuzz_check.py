@@ -26,7 +26,7 @@ from tfuse.sched.cost import Cost
 from tfuse.sched.device import H100
 from tfuse.sched.nest import lower
 from tfuse.sched.schedule import Schedule
-from tfuse.sched.search import Stage, best_stages
+from tfuse.sched.search import Stage, best_stages, stages_of
 from tfuse.segment import merging, pricing
 from tfuse.segment.merging import Search
 
@@ -83,9 +83,9 @@ def _any_legal_schedule(rng, device):
     def schedule(segment):
         for _ in range(20):
             with suppress(tfuse.ScheduleError):
-                if rest := lower(candidate := random_schedule(rng, segment.schedule.reset())).rest:
-                    best_stages(rest, device)
-                return candidate
+                candidate = random_schedule(rng, segment.schedule.reset())
+                if stages_of(candidate, device)[0].cost.seconds < math.inf:  # It fits in shared memory.
+                    return candidate
         return None
 
     return schedule
