@@ -56,6 +56,25 @@ def test_a_scatter_into_an_expanded_tensor_keeps_its_order():
     check(lambda x: x.expand(3, -1, -1).select_scatter(x * 2, 0, 1), rand(4, 5).t())
 
 
+SCATTERS = {
+    "select": lambda x: x.select_scatter(x[:, 0] * 2, 1, -1),
+    "slice": lambda x: x.slice_scatter(x[:1] * 2, 0, 0, 1),
+    "diagonal": lambda x: x.diagonal_scatter(x.diagonal() * 2),
+    "as_strided": lambda x: x.as_strided_scatter(x[0, 0] * 2, x.shape[2:], (1,), 1),
+}
+
+
+@pytest.mark.parametrize("scatter", SCATTERS.values(), ids=SCATTERS)
+def test_a_scatter_into_an_expanded_tensor_has_memory_of_its_own(scatter):
+    def update_a_part(x):
+        y = scatter(x.expand(3, -1, -1))
+        y[1] += 1
+        return y
+
+    check(update_a_part, rand(2, 4))
+    check_fused(lambda x: scatter(x.expand(3, -1, -1)).neg_().view(-1), (rand(2, 4),), (rand(5, 7),))
+
+
 def test_unrolled_additions_that_are_alike_all_count():
     def fn(x, index, source):
         return x.index_add(0, index.expand(3), source.expand(3, -1))

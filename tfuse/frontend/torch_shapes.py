@@ -6,9 +6,10 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -27,6 +28,13 @@ from tfuse.graph import extents
 from tfuse.graph.extents import Extent
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+aten = torch.ops.aten
+# Their result is a changed copy of the whole storage of their first operand, unless that is expanded.
+KEEP_STORAGE = frozenset(
+    op.default
+    for op in (aten.copy, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.as_strided_scatter)
+)
+_usual_fake = FakeTensorMode._cached_dispatch_impl
 
 
 class Shapes:
@@ -63,7 +71,7 @@ class Shapes:
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
         """Run on fake tensors, with no graph being recorded."""
-        with self.mode, python_dispatcher(), self.env.ignore_fresh_unbacked_symbols():
+        with self.mode, faking_as_eager_does(), python_dispatcher(), self.env.ignore_fresh_unbacked_symbols():
             yield
 
     @contextmanager
@@ -75,6 +83,20 @@ class Shapes:
     def guards(self) -> list[sympy.Basic]:
         """What tracing has assumed, in the order that it did."""
         return [to_sympy(guard.expr, self.names) for guard in self.env.guards]
+
+
+def faking_as_eager_does() -> AbstractContextManager[Any]:
+    return mock.patch.object(FakeTensorMode, "_cached_dispatch_impl", _faked)
+
+
+def _faked(mode: FakeTensorMode, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Torch 2.11 would keep an expanded operand's overlap. A result from its cache always starts its storage."""
+    if op in KEEP_STORAGE and is_expanded(args[0]):
+        with mode:
+            args = args[0].clone(), *args[1:]
+    if op in KEEP_STORAGE and has_spare_storage(args[0]):
+        return mode._dispatch_impl(op, types, args, kwargs)
+    return _usual_fake(mode, op, types, args, kwargs)
 
 
 def hint_of(value: Any) -> Any:
@@ -92,6 +114,14 @@ def has_spare_storage(x: Any) -> bool:
     if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
         return False
     return bool(likely(x.untyped_storage().nbytes()) > likely(x.numel()) * x.element_size())
+
+
+def is_expanded(tensor: torch.Tensor) -> bool:
+    """The one overlap that eager notices. It gives a changed copy of such a tensor fresh, dense memory."""
+    if tensor.layout != torch.strided:
+        return False
+    dims = zip(tensor.shape, tensor.stride(), strict=True)
+    return any(hint_of(stride) == 0 and likely(size) > 1 for size, stride in dims) and not tensor.is_contiguous()
 
 
 def may_overlap(tensor: torch.Tensor) -> bool:

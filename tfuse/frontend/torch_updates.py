@@ -15,19 +15,16 @@ import torch
 from torch import Tensor
 from torch._functorch._aot_autograd import graph_capture_wrappers
 from torch._higher_order_ops import auto_functionalize
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
 from tfuse.errors import TraceError
-from tfuse.frontend.ops import KEEP_STORAGE
 from tfuse.frontend.ops.eager_strides import laid_out_like
 from tfuse.frontend.torch_private import OpOverload, is_mutable, pytree
-from tfuse.frontend.torch_shapes import has_spare_storage, likely, may_overlap
+from tfuse.frontend.torch_shapes import faking_as_eager_does, has_spare_storage, likely, may_overlap
 from tfuse.frontend.torch_windows import WINDOWING, Windows
 
 aten = torch.ops.aten
 _usual = FunctionalTensorMode.__torch_dispatch__
-_usual_fake = FakeTensorMode._cached_dispatch_impl
 _usual_slice: Any = auto_functionalize.try_use_slice
 _usual_fresh_input = graph_capture_wrappers.maybe_to_fresh_input  # type: ignore[attr-defined]
 
@@ -37,7 +34,7 @@ def updating_as_eager_does() -> Iterator[None]:
     updates = _Updates()
     with (
         mock.patch.object(FunctionalTensorMode, "__torch_dispatch__", lambda *a, **k: updates.dispatch(*a, **k)),
-        mock.patch.object(FakeTensorMode, "_cached_dispatch_impl", _faked),
+        faking_as_eager_does(),
         mock.patch.object(graph_capture_wrappers, "maybe_to_fresh_input", updates.fresh_input),
         mock.patch.object(auto_functionalize, "try_use_slice", _as_a_slice),
         updates.windows.writing_back(),
@@ -88,13 +85,6 @@ class _Updates:
         if may_overlap(value) and op.overloadpacket not in (aten.fill_, aten.zero_):
             raise TraceError(f"{op.overloadpacket} updates a tensor whose elements share memory; clone it first")
         return value.clone()
-
-
-def _faked(mode: FakeTensorMode, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """A result from the fake mode's cache always starts its storage."""
-    if op in KEEP_STORAGE and has_spare_storage(args[0]):
-        return mode._dispatch_impl(op, types, args, kwargs)
-    return _usual_fake(mode, op, types, args, kwargs)
 
 
 def _as_a_slice(base: Tensor, view: Tensor) -> Any:

@@ -24,7 +24,7 @@ from tfuse.frontend.ops import (  # noqa: F401 - they fill the tables
 )
 from tfuse.frontend.ops.lowering import DECOMPOSITIONS, ELEMENTWISE, LOWERINGS, Unsupported
 from tfuse.frontend.torch_private import OpOverload
-from tfuse.frontend.torch_shapes import has_spare_storage
+from tfuse.frontend.torch_shapes import KEEP_STORAGE, has_spare_storage
 from tfuse.frontend.torch_wiring import is_shared_base
 
 aten = torch.ops.aten
@@ -32,11 +32,6 @@ aten = torch.ops.aten
 _LIBRARY = frozenset(
     """mm addmm bmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _grouped_mm _scaled_grouped_mm
     peeled_product convolution convolution_backward _convolution""".split()  # noqa: SIM905
-)
-# Their result is a changed copy of the whole storage of their first operand.
-KEEP_STORAGE = frozenset(
-    op.default
-    for op in (aten.copy, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.as_strided_scatter)
 )
 _UNTAGGED = "hardswish", "leaky_relu", "_prelu_kernel"  # activations that torch does not mark as pointwise
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tfuse.frontend.torch_private import suggest_memory_format
-from tfuse.frontend.torch_shapes import hint_of
+from tfuse.frontend.torch_shapes import KEEP_STORAGE, is_expanded
 
 aten = torch.ops.aten
 
@@ -18,9 +18,8 @@ def laid_out_like(like: Tensor, value: Tensor, **kwargs: Any) -> Tensor:
 
 
 def _without_overlap(op: Any, base: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Eager gives these ops fresh memory when their base is expanded. Tracing alone would keep the overlap."""
-    overlaps = any(hint_of(stride) == 0 for stride in base.stride()) and not base.is_contiguous()
-    return op(base.clone(), *args, **kwargs) if overlaps else NotImplemented
+    """Eager gives these ops fresh memory when their base is expanded."""
+    return op(base.clone(), *args, **kwargs) if is_expanded(base) else NotImplemented
 
 
 def _elementwise(op: Any, a: Tensor, b: Any) -> Any:
@@ -63,7 +62,7 @@ def _each(wrapper: Callable[..., Any], *packets: Any) -> dict[Any, Callable[...,
 
 _PADS = (aten.reflection_pad2d, aten.reflection_pad3d, aten.replication_pad2d, aten.replication_pad3d)
 WRAPPERS = {
-    **_each(_without_overlap, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.copy),
+    **_each(_without_overlap, *KEEP_STORAGE),
     **_each(_elementwise, aten.logical_and, aten.logical_or, aten.logical_xor, aten.heaviside, aten.logaddexp),
     **_each(_elementwise, aten.floor_divide, aten.copysign.Tensor),
     **_each(_like_the_first, aten.zero),
