@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 import tfuse
 from tfuse import Input
-from tfuse.frontend import library
+from tfuse.frontend.autograd import library
 from tfuse.runtime.launchable import Launchable
 
 

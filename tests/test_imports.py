@@ -8,7 +8,7 @@ import torch
 from harness import environment
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tfuse.frontend import torch_imports
+from tfuse.frontend.patches import torch_imports
 
 SCRIPT = """
 import sys, torch

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from harness import DEVICE, check, kernels, meta, param, rand
 
 import tfuse
-from tfuse.frontend import library
+from tfuse.frontend.autograd import library
 
 
 def products(plan):

@@ -10,7 +10,7 @@ import torch
 from harness import check_fused, rand
 
 import tfuse
-from tfuse.frontend import passes
+from tfuse.frontend.autograd import passes
 from tfuse.segment.pricing import Pricer
 
 

@@ -7,7 +7,7 @@ from harness import DEVICE, check, ids, param, rand
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 import tfuse
-from tfuse.frontend import library
+from tfuse.frontend.autograd import library
 
 
 def whole(*shape, dtype, most=2):

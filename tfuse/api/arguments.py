@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from tfuse.errors import ArgumentError
-from tfuse.frontend import torch_capture, torch_private
+from tfuse.frontend import torch_private
+from tfuse.frontend.capture import torch_capture
 from tfuse.frontend.torch_private import pytree
 
 

@@ -16,8 +16,8 @@ from tfuse.api.pieces import graphs_of
 from tfuse.api.tracer import Trace
 from tfuse.api.traces import Traces
 from tfuse.errors import ArgumentError, ExportError
+from tfuse.frontend.capture.torch_failures import NotWhole
 from tfuse.frontend.options import Options
-from tfuse.frontend.torch_failures import NotWhole
 from tfuse.planning.plan import Plan
 from tfuse.planning.segment import Segment, microseconds
 

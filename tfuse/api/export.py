@@ -19,7 +19,7 @@ from tfuse.api.arguments import Call, is_number, positional_names
 from tfuse.api.interface import Code
 from tfuse.api.tracer import Trace
 from tfuse.errors import ExportError
-from tfuse.frontend.torch_capture import Opaque
+from tfuse.frontend.capture.torch_capture import Opaque
 from tfuse.frontend.torch_private import pytree
 from tfuse.graph.extents import symbols_in
 from tfuse.graph.node import Node

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from tfuse.api.arguments import Call
 from tfuse.frontend import torch_shapes
-from tfuse.frontend.torch_capture import Opaque, Scene, place_of_input
+from tfuse.frontend.capture.torch_capture import Opaque, Scene, place_of_input
 from tfuse.frontend.torch_private import pytree
 from tfuse.frontend.torch_shapes import SYMBOLIC, hint_of, to_extent
 from tfuse.graph.extents import Extent, Shape, symbols_in

@@ -17,10 +17,10 @@ from tfuse.api.declared import Declaration, Terms
 from tfuse.api.interface import Interface, Names, Reading
 from tfuse.errors import InternalError, ScheduleError
 from tfuse.frontend.backend import Compiled, compile_graph, nothing_to_compile
+from tfuse.frontend.capture.torch_capture import Captured, Opaque, Scene, capture, new_history
+from tfuse.frontend.capture.torch_failures import NotWhole, worded
 from tfuse.frontend.lines import line_of
 from tfuse.frontend.options import Options
-from tfuse.frontend.torch_capture import Captured, Opaque, Scene, capture, new_history
-from tfuse.frontend.torch_failures import NotWhole, worded
 from tfuse.frontend.torch_private import forward_of, pytree
 from tfuse.frontend.torch_shapes import SYMBOLIC, as_traced, hint_of, symbols_of, to_extent
 from tfuse.graph.extents import Extent, Shape, bounds, maximum, substitute

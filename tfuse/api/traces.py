@@ -16,12 +16,13 @@ from tfuse.api.declared import Declaration, Input
 from tfuse.api.export import Exporter
 from tfuse.api.tracer import Trace, Tracer
 from tfuse.errors import ArgumentError
-from tfuse.frontend import torch_cudagraphs, torch_private
+from tfuse.frontend import torch_private
+from tfuse.frontend.autograd import torch_cudagraphs
 from tfuse.frontend.backend import compile_graph
+from tfuse.frontend.capture.torch_capture import Captured
+from tfuse.frontend.capture.torch_failures import ForEager, NotWhole
 from tfuse.frontend.options import Options
-from tfuse.frontend.torch_capture import Captured
-from tfuse.frontend.torch_failures import ForEager, NotWhole
-from tfuse.frontend.torch_meta import meta_as_planned
+from tfuse.frontend.patches.torch_meta import meta_as_planned
 from tfuse.frontend.torch_private import compile_lock, is_intercepted
 
 log = logging.getLogger(__name__)

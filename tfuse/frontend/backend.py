@@ -13,21 +13,23 @@ import sympy
 import torch
 
 from tfuse.errors import Error
-from tfuse.frontend import torch_aot, torch_aot_cache, torch_cudagraphs, torch_private, torch_streams, torch_wiring
-from tfuse.frontend.attention import simplify_masks
-from tfuse.frontend.decompositions import above_autograd, early_decompositions
-from tfuse.frontend.gradients import Flow
-from tfuse.frontend.importer import import_graph
-from tfuse.frontend.library import rewrite_around_calls
+from tfuse.frontend import torch_private
+from tfuse.frontend.autograd import torch_aot, torch_aot_cache, torch_cudagraphs, torch_wiring
+from tfuse.frontend.autograd.decompositions import above_autograd, early_decompositions
+from tfuse.frontend.autograd.gradients import Flow
+from tfuse.frontend.autograd.library import rewrite_around_calls
+from tfuse.frontend.autograd.passes import Backward, Pass, planned
+from tfuse.frontend.autograd.saving import choose_saved
+from tfuse.frontend.autograd.torch_wiring import Wiring
+from tfuse.frontend.capture import torch_streams
+from tfuse.frontend.capture.attention import simplify_masks
+from tfuse.frontend.capture.sharing import in_eager, shares_memory, while_shared_alike
+from tfuse.frontend.capture.torch_frames import drop_repeats, has_an_eager_backward, true_inputs
+from tfuse.frontend.capture.torch_guards import complete_guards
+from tfuse.frontend.importing.importer import import_graph
 from tfuse.frontend.lines import line_of
 from tfuse.frontend.options import Options
-from tfuse.frontend.passes import Backward, Pass, planned
 from tfuse.frontend.reproduce import internal_error
-from tfuse.frontend.saving import choose_saved
-from tfuse.frontend.sharing import in_eager, shares_memory, while_shared_alike
-from tfuse.frontend.torch_frames import drop_repeats, has_an_eager_backward, true_inputs
-from tfuse.frontend.torch_guards import complete_guards
-from tfuse.frontend.torch_wiring import Wiring
 from tfuse.graph.node import Graph
 from tfuse.planning.plan import Function, Plan
 from tfuse.runtime import cache as disk

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from tfuse.frontend import custom_ops, torch_private  # noqa: F401 - the tables name its ops
+from tfuse.frontend.autograd.torch_wiring import is_shared_base
 from tfuse.frontend.ops import (  # noqa: F401 - they fill the tables
     counting,
     hinges,
@@ -26,7 +27,6 @@ from tfuse.frontend.ops import (  # noqa: F401 - they fill the tables
 from tfuse.frontend.ops.lowering import DECOMPOSITIONS, ELEMENTWISE, LOWERINGS, Unsupported
 from tfuse.frontend.torch_private import OpOverload
 from tfuse.frontend.torch_shapes import KEEP_STORAGE, has_spare_storage
-from tfuse.frontend.torch_wiring import is_shared_base
 
 aten = torch.ops.aten
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tfuse.frontend.custom_ops import MODES, interpolate
 from tfuse.frontend.ops.lowering import Unsupported, decomposes, wide
-from tfuse.frontend.ops.torch_dispatch import is_autocast
 from tfuse.frontend.ops.windows import Filter, Spatial, gathered, positions, repeated, summed
+from tfuse.frontend.patches.torch_dispatch import is_autocast
 from tfuse.graph.pointwise import compute_dtype
 
 aten = torch.ops.aten

@@ -18,8 +18,8 @@ from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from tfuse.frontend.torch_failures import ForEager
-from tfuse.frontend.torch_guards import require
+from tfuse.frontend.capture.torch_failures import ForEager
+from tfuse.frontend.capture.torch_guards import require
 
 _usual_global, _usual_value = InliningInstructionTranslator.get_globals_source_and_value, VariableBuilder._wrap
 

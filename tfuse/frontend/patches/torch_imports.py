@@ -16,8 +16,8 @@ from torch import fx
 from torch._functorch.compile_utils import fx_graph_cse
 
 from tfuse.frontend.ops import is_alias
+from tfuse.frontend.patches.torch_tracing import CUSTOM_BACKWARD
 from tfuse.frontend.torch_private import is_mutable
-from tfuse.frontend.torch_tracing import CUSTOM_BACKWARD
 
 
 @contextmanager

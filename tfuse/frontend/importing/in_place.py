@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-from tfuse.frontend.calls import identity
+from tfuse.frontend.importing.calls import identity
 from tfuse.frontend.torch_private import OpOverload
 from tfuse.graph.extents import Extent, Shape, canonical, dense_strides
 from tfuse.graph.node import Call, Graph, Indexing, Node, Operand, Result, View

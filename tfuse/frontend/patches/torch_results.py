@@ -22,8 +22,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from tfuse.errors import TraceError
+from tfuse.frontend.autograd.torch_wiring import GRADIENT_OF
 from tfuse.frontend.torch_private import pytree
-from tfuse.frontend.torch_wiring import GRADIENT_OF
 
 
 @contextmanager

@@ -16,8 +16,8 @@ from torch._dynamo import graph_bytecode_inputs as registry
 from torch._dynamo import symbolic_convert
 from torch._dynamo.exc import SkipFrame
 
+from tfuse.frontend.capture.torch_failures import NotWhole
 from tfuse.frontend.lines import line_of
-from tfuse.frontend.torch_failures import NotWhole
 from tfuse.frontend.torch_private import pytree
 
 log = logging.getLogger(__name__)

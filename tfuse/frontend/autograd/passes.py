@@ -15,11 +15,12 @@ import torch
 from torch.autograd import forward_ad
 
 from tfuse.errors import ArgumentError
-from tfuse.frontend import torch_cudagraphs, torch_private
-from tfuse.frontend.gradients import Case, Flow
-from tfuse.frontend.in_place import in_place
+from tfuse.frontend import torch_private
+from tfuse.frontend.autograd import torch_cudagraphs
+from tfuse.frontend.autograd.gradients import Case, Flow
+from tfuse.frontend.autograd.torch_cudagraphs import Capture
+from tfuse.frontend.importing.in_place import in_place
 from tfuse.frontend.options import Options
-from tfuse.frontend.torch_cudagraphs import Capture
 from tfuse.frontend.torch_private import has_function_modes, in_forward_mode, is_autocasting
 from tfuse.graph.node import Graph
 from tfuse.planning.pipeline import compile_program

@@ -16,15 +16,17 @@ import sympy
 import torch
 from torch import fx
 
-from tfuse.frontend import checks, higher_order, ops, rehearsal, torch_private, torch_wiring
-from tfuse.frontend.calls import Calls, Traced, identity
+from tfuse.frontend import ops, torch_private
+from tfuse.frontend.autograd import torch_wiring
+from tfuse.frontend.autograd.saving import RECOMPUTED
 from tfuse.frontend.custom_ops import SEED_RANGE, is_seed
-from tfuse.frontend.in_place import in_place
+from tfuse.frontend.importing import checks, higher_order, rehearsal
+from tfuse.frontend.importing.calls import Calls, Traced, identity
+from tfuse.frontend.importing.in_place import in_place
+from tfuse.frontend.importing.restricted import Restricted
 from tfuse.frontend.lines import line_of
 from tfuse.frontend.ops.lowering import LOWERINGS, Context, Expected, Unsupported
 from tfuse.frontend.options import Options
-from tfuse.frontend.restricted import Restricted
-from tfuse.frontend.saving import RECOMPUTED
 from tfuse.frontend.torch_private import OpOverload, TorchDispatchMode, pytree
 from tfuse.frontend.torch_shapes import SYMBOLIC, may_overlap, rounded_floats
 from tfuse.graph.node import RETURNED_VIEW, Graph, Node, Origin

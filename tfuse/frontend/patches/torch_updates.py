@@ -19,9 +19,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 
 from tfuse.errors import TraceError
 from tfuse.frontend.ops.eager_strides import laid_out_like
+from tfuse.frontend.patches.torch_windows import WINDOWING, Windows
 from tfuse.frontend.torch_private import OpOverload, is_mutable, pytree
 from tfuse.frontend.torch_shapes import faking_as_eager_does, has_spare_storage, likely, may_overlap
-from tfuse.frontend.torch_windows import WINDOWING, Windows
 
 aten = torch.ops.aten
 _usual = FunctionalTensorMode.__torch_dispatch__

@@ -12,12 +12,12 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from tfuse.frontend import ops
-from tfuse.frontend.checks import keep
+from tfuse.frontend.autograd.decompositions import WIDE_SUMS
+from tfuse.frontend.autograd.torch_wiring import overwritten_inputs
 from tfuse.frontend.custom_ops import is_seed
-from tfuse.frontend.decompositions import WIDE_SUMS
+from tfuse.frontend.importing.checks import keep
 from tfuse.frontend.torch_private import OpOverload
 from tfuse.frontend.torch_shapes import SYMBOLIC, hint_of, likely
-from tfuse.frontend.torch_wiring import overwritten_inputs
 from tfuse.graph.pointwise import NARROW_FLOATS
 
 aten = torch.ops.aten

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tfuse.frontend.gradients import Case
-from tfuse.frontend.passes import Backward
-from tfuse.frontend.torch_relays import Relays, spare_hooks
-from tfuse.frontend.torch_wiring import differentiated
+from tfuse.frontend.autograd.gradients import Case
+from tfuse.frontend.autograd.passes import Backward
+from tfuse.frontend.autograd.torch_relays import Relays, spare_hooks
+from tfuse.frontend.autograd.torch_wiring import differentiated
 
 _NO_SECOND_DERIVATIVE = "tfuse has no double backward; leave uncompiled the code whose second derivative you need"
 

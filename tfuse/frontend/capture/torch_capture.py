@@ -30,9 +30,9 @@ from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutatio
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context, tracing
 
-from tfuse.frontend.torch_guards import complete_guards, require
+from tfuse.frontend.capture.torch_guards import complete_guards, require
+from tfuse.frontend.patches.torch_reads import reading_as_python_does
 from tfuse.frontend.torch_private import compile_lock, own_errors, pytree, unobserved
-from tfuse.frontend.torch_reads import reading_as_python_does
 from tfuse.frontend.torch_shapes import as_traced, faking_as_eager_does, floats_as_written
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]

@@ -17,11 +17,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tfuse.frontend import checks, ops, patches, rehearsal, torch_private, torch_tracing
+from tfuse.frontend import ops, torch_private
+from tfuse.frontend.autograd import patch_convolution
 from tfuse.frontend.custom_ops import exponentials, fast_exp
-from tfuse.frontend.ops import composites, eager_strides, foreach, interpolation, pooling, random, torch_dispatch
+from tfuse.frontend.importing import checks, rehearsal
+from tfuse.frontend.ops import composites, eager_strides, foreach, interpolation, pooling, random
 from tfuse.frontend.ops.lowering import DECOMPOSITIONS, entering, wide
 from tfuse.frontend.options import Options
+from tfuse.frontend.patches import torch_dispatch, torch_tracing
 from tfuse.frontend.torch_private import pytree
 from tfuse.graph.pointwise import DTYPES, NARROW_FLOATS
 
@@ -107,8 +110,8 @@ def _around(wrapper: Callable[..., Any], op: Any) -> None:
 
 for _op, _wrapper in eager_strides.WRAPPERS.items():
     _around(_wrapper, _op)
-_around(patches.convolution, aten.convolution.default)
-_around(patches.convolution_backward, aten.convolution_backward.default)
+_around(patch_convolution.convolution, aten.convolution.default)
+_around(patch_convolution.convolution_backward, aten.convolution_backward.default)
 
 
 def _copy_of(view: Any) -> Callable[..., Any]:

@@ -18,11 +18,11 @@ from torch._guards import TracingContext
 from torch._inductor import codecache
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from tfuse.frontend.sharing import shared_storages
-from tfuse.frontend.torch_guards import attention_switches
-from tfuse.frontend.torch_imports import without_code_generation
+from tfuse.frontend.autograd.torch_wiring import orders_effects, updated_inputs
+from tfuse.frontend.capture.sharing import shared_storages
+from tfuse.frontend.capture.torch_guards import attention_switches
+from tfuse.frontend.patches.torch_imports import without_code_generation
 from tfuse.frontend.torch_private import OpOverload, global_state, is_subclass, pytree
-from tfuse.frontend.torch_wiring import orders_effects, updated_inputs
 from tfuse.runtime import cache
 
 _OF_TORCH = ("aten", "prims", "_c10d_functional", "_c10d_functional_autograd")

@@ -10,9 +10,10 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
-from tfuse.frontend import ops, torch_higher_order, torch_private
-from tfuse.frontend.calls import Calls, Kind, Traced
-from tfuse.frontend.torch_higher_order import HigherOrder
+from tfuse.frontend import ops, torch_private
+from tfuse.frontend.importing import torch_higher_order
+from tfuse.frontend.importing.calls import Calls, Kind, Traced
+from tfuse.frontend.importing.torch_higher_order import HigherOrder
 from tfuse.frontend.torch_private import OpOverload, pytree
 from tfuse.planning.plan import Plan, note_use
 

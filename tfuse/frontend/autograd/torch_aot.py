@@ -17,15 +17,19 @@ from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler  # type: ignore[attr-defined]
 from torch._inductor.output_code import OutputCode
 
-from tfuse.frontend.torch_aot_cache import Key, caching
-from tfuse.frontend.torch_backward import as_eagers_nodes
-from tfuse.frontend.torch_imports import merged_without_patterns, without_debugging
+from tfuse.frontend.autograd.torch_aot_cache import Key, caching
+from tfuse.frontend.autograd.torch_backward import as_eagers_nodes
+from tfuse.frontend.autograd.torch_wiring import (
+    inputs_updated_afterwards,
+    needs_no_wrapper,
+    update_views_of_leaves_unrecorded,
+)
+from tfuse.frontend.patches.torch_imports import merged_without_patterns, without_debugging
+from tfuse.frontend.patches.torch_results import at_offset, returning_as_eager_does
+from tfuse.frontend.patches.torch_tangents import laid_out_as_outputs
+from tfuse.frontend.patches.torch_updates import updating_as_eager_does
 from tfuse.frontend.torch_private import pickled, unpickled
-from tfuse.frontend.torch_results import at_offset, returning_as_eager_does
 from tfuse.frontend.torch_shapes import floats_as_written
-from tfuse.frontend.torch_tangents import laid_out_as_outputs
-from tfuse.frontend.torch_updates import updating_as_eager_does
-from tfuse.frontend.torch_wiring import inputs_updated_afterwards, needs_no_wrapper, update_views_of_leaves_unrecorded
 
 
 class Pass(Protocol):

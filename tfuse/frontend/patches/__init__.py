@@ -1,0 +1,1 @@
+"""What tfuse replaces in torch while it compiles."""
