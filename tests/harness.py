@@ -146,7 +146,8 @@ def as_in_eager(story, entry=tfuse.fuse):
 
 def environment(root=ROOT):
     """For a new process that imports tfuse and the tests' own modules from that checkout."""
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [root, root / "tests", root / "tests" / "fuzz"]))}
+    paths = [root, root / "tests", root / "tests" / "fuzz", *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
 def kernels(plan):

@@ -42,7 +42,7 @@ PLANTS = {
         "sched/nest.py",
         "conjunction(conditions.values()), frozenset(conditions)",
         "conjunction(c for g, c in conditions.items() if any(g in v.guards for v, _ in block.walk())), {*conditions}",
-        "test_founding.py::test_no_prefetch_leaves_the_tensor",
+        "programs/test_founding.py::test_no_prefetch_leaves_the_tensor",
     ),
     "a mod counts as monotonic": Plant(
         "sched/nest.py",
@@ -54,7 +54,7 @@ PLANTS = {
         "triton_gen/kernel.py",
         "any(map(_needs_64_bits, nests))",
         "False",
-        "test_limits.py::test_offsets_beyond_32_bits",
+        "planning/test_limits.py::test_offsets_beyond_32_bits",
     ),
     "every program stores what one should": Plant(
         "sched/tiles.py", "self.mask(value.over) | self.first_program(over)", "self.mask(value.over)", PROGRAMS
@@ -63,14 +63,17 @@ PLANTS = {
         "triton_gen/body.py", 'self.writer.line("tl.debug_barrier()")', "pass", PROGRAMS
     ),
     "an input is overwritten while it is read elsewhere": Plant(
-        "sched/domain.py", " or load.index != store.index", "", "test_mutation.py::test_matches_eager"
+        "sched/domain.py",
+        " or load.index != store.index",
+        "",
+        "frontend/importing/test_mutation.py::test_matches_eager",
     ),
     "a scan drops its carry": Plant("triton_gen/body.py", "if value.over == over:", "if True:", PROGRAMS),
     "an index is followed unchecked": Plant(
         "triton_gen/body.py",
         "if value.guards != NEVER:",
         "if False:",
-        "test_bad_input.py::test_an_index_raises_just_where_eager_does",
+        "api/test_bad_input.py::test_an_index_raises_just_where_eager_does",
     ),
     "a remainder is dropped too early": Plant(
         "graph/index.py",

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -146,7 +147,11 @@ for values in (good, bad):
 @pytest.mark.parametrize("name", ["one_hot", "assertion", "unread index", "cross entropy", "bernoulli"])
 def test_a_bad_value_trips_a_device_assertion(name):
     run = subprocess.run(
-        [sys.executable, "-c", TRIPPING.format(name)], env=environment(), capture_output=True, text=True
+        [sys.executable, "-c", TRIPPING.format(name)],
+        env=environment(),
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
     )
     assert run.stdout.count("passed") == 1
     assert "device-side assert" in run.stderr

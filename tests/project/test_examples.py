@@ -4,14 +4,12 @@ import runpy
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from harness import ROOT
 
 import tfuse
-
-ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture

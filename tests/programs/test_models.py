@@ -1,11 +1,10 @@
 import copy
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, assert_matches, compile_for_the_gpu
+from harness import DEVICE, ROOT, assert_matches, compile_for_the_gpu
 
 import tfuse
 
@@ -41,6 +40,6 @@ def test_pretrained_distilgpt2():
 
 
 def test_the_demo(capsys):
-    demo = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "demo.py"))
+    demo = runpy.run_path(str(ROOT / "examples" / "demo.py"))
     assert demo["main"]() == 0
     assert capsys.readouterr().out.count("fallbacks: none") == 2

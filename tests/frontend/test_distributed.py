@@ -1,14 +1,13 @@
 """Two gloo ranks on the loopback interface, or with NCCL one rank for each of up to two GPUs."""
 
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import distributed_rank
 import pytest
 import torch
+from harness import environment
 
 pytestmark = pytest.mark.long
 RANKS = min(torch.cuda.device_count(), 2) or 2
@@ -17,15 +16,13 @@ RANKS = min(torch.cuda.device_count(), 2) or 2
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    paths = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(paths),
+    settings = environment() | {
         "TFUSE_CACHE_DIR": str(folder / "cache"),
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
     }
     command = [sys.executable, distributed_rank.__file__, str(folder)]
-    processes = [subprocess.Popen([*command, str(rank), str(RANKS)], env=environment) for rank in range(RANKS)]
+    processes = [subprocess.Popen([*command, str(rank), str(RANKS)], env=settings) for rank in range(RANKS)]
     try:
         for process in processes:
             process.wait(400)
