@@ -384,8 +384,7 @@ def test_a_writer_that_is_killed_leaves_the_old_entry(monkeypatch):
 def test_no_state_of_tritons_own_cache_breaks_a_kernel(fault, monkeypatch, tmp_path):
     def build():
         (kernel,) = (value for value in execute(source).values() if isinstance(value, Launchable))
-        shutil.rmtree(cache.directory(), ignore_errors=True)
-        return kernel._build(90, None)
+        return kernel.compile(90).cubin
 
     source = tfuse.fuse(lambda x: x.softmax(1)).plan(rand(8, 300)).segments[0].source
     monkeypatch.setenv("TRITON_CACHE_DIR", str(folder := tmp_path / "triton"))

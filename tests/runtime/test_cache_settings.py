@@ -1,6 +1,7 @@
 """Where the cache lies, and which of Triton's settings tell its kernels apart."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -61,7 +62,7 @@ def compiles(monkeypatch):
 
     def build():
         calls.clear()
-        kernel._build(90, None)
+        replace(kernel).binary(90).result()
         return bool(calls)
 
     assert (build(), build()) == (True, False)

@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 import tfuse
 from perf.gate.cards import CARDS, planning_for
 from tfuse.planning import fitting, loading, tuning
-from tfuse.runtime import launchable, torch_cuda, triton_standalone
+from tfuse.runtime import launchable, torch_cuda, triton_standalone, triton_target
 from tfuse.runtime.support import execute
 from tfuse.sched import cost
 from tfuse.sched.device import H100
@@ -141,7 +141,7 @@ def assert_equal_but_for_payloads(ours, eager):
 def test_casts_without_their_instructions_round_as_eager_does(narrow, monkeypatch):
     asked = []
     monkeypatch.setattr(launchable, "_kernels", WeakValueDictionary())
-    monkeypatch.setattr(triton_standalone, "compiles_for", asked.append)
+    monkeypatch.setattr(triton_target, "compiles_for", asked.append)
     x = around_each_code(narrow).cpu()[:: 47 if narrow == torch.bfloat16 else 1].clone()
     compiled = torch.compile(lambda x: x.to(narrow).float(), backend="tfuse", options={"cpu": "interpret"})
     assert_equal_but_for_payloads(compiled(x), x.to(narrow))

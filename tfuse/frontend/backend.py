@@ -33,8 +33,10 @@ from tfuse.frontend.reproduce import internal_error
 from tfuse.graph.node import Graph
 from tfuse.planning.plan import Function, Plan
 from tfuse.runtime import cache as disk
-from tfuse.runtime import progress, torch_cuda
+from tfuse.runtime import progress, torch_cuda, workers
 from tfuse.segment.reuse import donated_outputs
+
+NODES_FOR_WORKERS = 1000  # Such a graph has many kernels, and takes longer to plan than workers take to start.
 
 
 def backend(
@@ -141,6 +143,8 @@ class _Compiler:
 
     def _forward(self, aten: torch.fx.GraphModule, is_inference: bool) -> Pass:
         options, graph = self.options, import_graph(aten, self.options, self.names or {})
+        if self.will_run and len(graph.nodes) > NODES_FOR_WORKERS and any(n.device.type == "cuda" for n in graph.nodes):
+            workers.start()
         program, capture = planned(graph, options, is_backward=False), None
         plan = Plan(program, self.function)
         if self.will_run:

@@ -17,7 +17,7 @@ from tfuse.graph.extents import symbols_in
 from tfuse.planning.planner import Planner, VariantKey
 from tfuse.planning.program import Program
 from tfuse.planning.steering import Sizes
-from tfuse.runtime import overlap, support, triton_standalone
+from tfuse.runtime import overlap, support, triton_standalone, triton_target
 from tfuse.segment.steps import Step
 from tfuse.triton_gen import launcher, prelude
 from tfuse.triton_gen.host import Host, source_lines
@@ -121,7 +121,7 @@ class Programs:
         launchers = [re.sub(r"(= empty\(.*), (?:None|\d+)\)", r"\1)", own.source) for own in self._launchers]
         kernels = list(dict.fromkeys(made.source for own in self._launchers for made in own.kernels))
         own = "\n".join([entry, *self._texts, *launchers])
-        runtime = _definitions(triton_standalone)
+        runtime = _definitions(triton_target) + _definitions(triton_standalone)
         runtime += [inspect.getsource(f) for f in _COPIED if f"{f.__name__}(" in own]
         runtime += _definitions(overlap) * ("overlapping(" in entry)
         # Kernels are decorated as the file is read.

@@ -10,7 +10,7 @@ from tfuse.planning.fitting import Loaded, fitted
 from tfuse.planning.planner import VariantKey
 from tfuse.planning.program import Entry, Program
 from tfuse.runtime import torch_cuda
-from tfuse.runtime.launchable import Launchable
+from tfuse.runtime.launchable import Launchable, binaries
 from tfuse.runtime.support import execute
 from tfuse.sched.device import Device
 from tfuse.triton_gen import launcher
@@ -36,9 +36,7 @@ def _architecture(program: Program) -> int | None:
 def _execute(program: Program, source: str) -> dict[str, Any]:
     namespace = execute(source, constants=program.constants, variants=partial(_Variants, program))
     if arch := _architecture(program):
-        for value in namespace.values():
-            if isinstance(value, Launchable):
-                value.binary(arch)
+        binaries([value for value in namespace.values() if isinstance(value, Launchable)], arch)
     return namespace
 
 

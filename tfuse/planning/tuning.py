@@ -18,7 +18,7 @@ import torch
 
 from tfuse.graph.extents import hint, hinting
 from tfuse.runtime import cache, torch_cuda, triton_compiler
-from tfuse.runtime.launchable import Launchable
+from tfuse.runtime.launchable import Launchable, binaries
 from tfuse.runtime.support import execute
 from tfuse.sched.device import Device
 from tfuse.sched.domain import Domain
@@ -76,9 +76,9 @@ def unchecked(made: Kernel) -> Launchable:
 def seconds(candidates: Sequence[Sequence[Kernel]], domain: Domain, gpu: torch.device) -> list[float]:
     """The median time of each sequence of kernels, starting from a cold L2 cache; infinite if it cannot be launched."""
     functions = {made: unchecked(made) for kernels in candidates for made in kernels}
-    binaries = {made: function.binary(torch_cuda.architecture(gpu.index)) for made, function in functions.items()}
+    built = dict(zip(functions, binaries([*functions.values()], torch_cuda.architecture(gpu.index)), strict=True))
     limit = torch_cuda.describe(gpu).shared_bytes
-    fitting = [n for n, own in enumerate(candidates) if all(binaries[made].result().shared <= limit for made in own)]
+    fitting = [n for n, own in enumerate(candidates) if all(built[made].result().shared <= limit for made in own)]
     generator = torch.Generator(gpu)
     buffers: list[Any] = [buffer for made in functions for buffer in made.tensors]
     tensors = {buffer: _filled(buffer, domain, generator) for buffer in dict.fromkeys(buffers)}

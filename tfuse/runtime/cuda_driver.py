@@ -11,9 +11,10 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from tfuse.runtime.torch_cuda import current_device, raw_stream
+from tfuse.runtime.triton_compiler import Binary
 
 Launch = Callable[..., None]  # of the number of programs, the tensors and the scalars
 
@@ -22,14 +23,6 @@ _MAX_DYNAMIC_SHARED_BYTES, _INVALID_CONTEXT = 8, 201  # an attribute and an erro
 # CUlaunchConfig: grid, block, shared bytes, stream, and no attributes. The parameters follow it in one buffer.
 _CONFIG = "@7IPPQ"
 _MOST_PARAMETER_BYTES = 32764
-
-
-class Binary(NamedTuple):
-    name: str
-    cubin: bytes
-    threads: int
-    shared: int  # bytes
-    parameters: int  # with the pointers to scratch memory that Triton appends, and these kernels never use
 
 
 @cache

@@ -2,42 +2,31 @@
 
 from __future__ import annotations
 
-import hashlib
-import linecache
-import weakref
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from tfuse.runtime import listing
 from tfuse.runtime.launchable import launchable
 from tfuse.runtime.ledger import poisoned
 from tfuse.runtime.torch_autograd import unless_retained
 from tfuse.runtime.torch_cuda import current_device, empty_on_current_device
-from tfuse.runtime.triton_compiler import unregister
 
 __all__ = ["conform", "empty", "execute", "launchable", "peeled_product", "strided", "unless_retained"]
 
-
-class _Listing:
-    """Keeps a module's text in `linecache`, where Triton and tracebacks look for it, while the module lives."""
-
-    def __init__(self, filename: str, source: str) -> None:
-        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-        weakref.finalize(self, linecache.cache.pop, filename, None)
-
-
-_listings: weakref.WeakValueDictionary[str, _Listing] = weakref.WeakValueDictionary()
+_JITTED = re.compile(r"^(?:@(launchable.*)\n)?@triton\.jit\n(def (\w+).*\n(?:\n* .*\n)+)", re.MULTILINE)
 
 
 def execute(source: str, **names: Any) -> dict[str, Any]:
-    """Run a generated module."""
-    filename = f"<tfuse {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
-    listing = _listings.get(filename) or _listings.setdefault(filename, _Listing(filename, source))
-    namespace = {"__name__": "tfuse_generated", "__listing__": listing, **names}
-    exec(compile(source, filename, "exec"), namespace)
-    unregister(namespace)
-    return namespace
+    """Run a generated module. Its kernels stay text, since one that is in the cache need never be parsed."""
+
+    def as_text(function: re.Match[str]) -> str:
+        decorator, text, name = function.groups()
+        return (f"{name} = {decorator}({text!r})" if decorator else "") + "\n" * function[0].count("\n")
+
+    return listing.run(_JITTED.sub(as_text, source), **names)
 
 
 def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, gpu: int | None) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Adapts Triton's compiler, whose entry points below `kernel[grid]` are private."""
+"""Adapts Triton's compiler, whose entry points below `kernel[grid]` are private. Workers import this without torch."""
 
 from __future__ import annotations
 
@@ -20,12 +20,42 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.cache import triton_key
 
 from tfuse.errors import OptionError
-from tfuse.runtime.cuda_driver import Binary
-from tfuse.runtime.triton_standalone import OPTIONS
+from tfuse.runtime import listing
+from tfuse.runtime.triton_target import OPTIONS
 from tfuse.sched.device import WARP
 
 log = logging.getLogger(__name__)
 _hashing = threading.Lock()
+
+HARMLESS_SPILL_BYTES = 16
+
+_IMPORTS = """\
+import math
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from tfuse.runtime.triton_target import compiles_for
+
+"""
+
+
+class Job(NamedTuple):
+    """How to compile a function."""
+
+    types: Sequence[str]
+    aligned: Sequence[bool]  # for each pointer, whether it is a multiple of 16
+    options: Mapping[str, Any]
+    arch: int
+
+
+class Binary(NamedTuple):
+    name: str
+    cubin: bytes
+    threads: int
+    shared: int  # bytes
+    parameters: int  # with the pointers to scratch memory that Triton appends, and these kernels never use
 
 
 class Assembled(NamedTuple):
@@ -46,11 +76,14 @@ class KernelReport:
     shared: int  # bytes of a program's shared memory
 
 
-def unregister(module: Mapping[str, Any]) -> None:
-    """Newer releases of Triton keep every jitted function for good, and with it the module that defines it."""
+def define(source: str) -> Any:
+    """The last of the source's Triton functions."""
+    module = listing.run(_IMPORTS + source)
+    # Newer releases of Triton keep every jitted function for good, and with it the module that defines it.
     registry = getattr(triton.runtime.jit, "_triton_jit_function_registry", {})
     for name in module:
         registry.pop(f"{module['__name__']}:{name}", None)
+    return [*module.values()][-1]
 
 
 def capability(target: str) -> int:
@@ -71,7 +104,8 @@ def settings(arch: int) -> str:
     }
     defaults = make_backend(GPUTarget("cuda", arch, WARP)).parse_options(dict(OPTIONS)).hash()
     environment = sorted(get_cache_invalidating_env_vars().items())
-    return repr((chosen, knobs.compilation.instrumentation_mode, defaults, environment, _version(get_ptxas(arch).path)))
+    versions = triton.__version__, _version(get_ptxas(arch).path)
+    return repr((chosen, knobs.compilation.instrumentation_mode, defaults, environment, versions))
 
 
 @cache
@@ -87,12 +121,29 @@ def must_compile() -> bool:
     )
 
 
-def compile_kernel(
-    function: Any, types: Sequence[str], aligned: Sequence[bool], options: Mapping[str, Any], arch: int
-) -> Assembled:
-    attrs = {(n,): [["tt.divisibility", 16]] for n, is_aligned in enumerate(aligned) if is_aligned}
-    source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), {}, attrs)
-    target, options = GPUTarget("cuda", arch, WARP), {**OPTIONS, **options}
+def is_watched() -> bool:
+    """Whether the user has a part in each compilation, which must then be Triton's own and in this process."""
+    knobs = triton.knobs
+    return bool(
+        must_compile() or knobs.compilation.listener or knobs.compilation.use_ir_loc or knobs.cache.manager_class
+    )
+
+
+def compile_kernel(function: Any, job: Job, with_tritons_cache: bool = False) -> Assembled:
+    """That cache first hashes all of Triton, and writes out each stage, so it is not for what tfuse's own will keep."""
+    attrs = {(n,): [["tt.divisibility", 16]] for n, is_aligned in enumerate(job.aligned) if is_aligned}
+    source = ASTSource(function, dict(zip(function.arg_names, job.types, strict=True)), {}, attrs)
+    assemble = _with_tritons_cache if with_tritons_cache or is_watched() else _without_tritons_cache
+    target, options = GPUTarget("cuda", job.arch, WARP), {**OPTIONS, **job.options}
+    compiled = assemble(source, target, options)
+    # The allowance of registers comes from an estimate, and spilling costs more than occupancy gains.
+    if "maxnreg" in options and report(compiled).spills > HARMLESS_SPILL_BYTES:
+        return assemble(source, target, options | {"maxnreg": None})
+    return compiled
+
+
+def _with_tritons_cache(source: ASTSource, target: GPUTarget, options: dict[str, Any]) -> Assembled:
+    """`triton.compile` raises if its cache is unwritable, full or damaged. A fault of the kernel then raises again."""
     with _hashing:  # Or each thread's first kernel would hash the whole of Triton, for over a second.
         triton_key()
     try:
@@ -105,7 +156,6 @@ def compile_kernel(
 
 
 def _without_tritons_cache(source: ASTSource, target: GPUTarget, given: dict[str, Any]) -> Assembled:
-    """`triton.compile` raises if its cache is unwritable, full or damaged. A fault of the kernel raises here again."""
     backend, context = make_backend(target), ir.context()
     options, stages, outputs = backend.parse_options(given), dict[str, Any](), {}
     backend.add_stages(stages, options, source.language)

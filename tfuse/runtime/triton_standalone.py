@@ -1,4 +1,4 @@
-"""What an exported file has in the place of tfuse's runtime. It gets a copy, so this imports nothing of tfuse.
+"""What an exported file has in the place of tfuse's runtime. It gets a copy of this and of `triton_target`.
 
 Kernels go to Triton's compiler with tfuse's own types, alignment and options. `kernel[grid]` would instead make a
 constant of an int that is 1, and a float32 of a float.
@@ -14,17 +14,9 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from tfuse.runtime.triton_target import OPTIONS
+
 DEVICE = "cpu" if triton.knobs.runtime.interpret else "cuda"
-# Of Triton's compiler. By default libdevice takes subnormal numbers for 0, which eager does not.
-OPTIONS = {"debug": False, "sanitize_overflow": False, "enable_fp_fusion": True, "enable_reflect_ftz": False}
-
-
-def compiles_for(least: int, _semantic: Any = None) -> bool:
-    """In a kernel: whether its target is sm_`least` or later. Triton's own test asks the GPU that is present."""
-    return _semantic is None or int(_semantic.builder.options.arch.removeprefix("sm")) >= least
-
-
-compiles_for.__triton_builtin__ = True  # type: ignore[attr-defined]
 
 
 class launchable:

@@ -31,7 +31,7 @@ from triton.language.extra import libdevice
 
 from tfuse.graph.variants import inner_class, outer_class
 from tfuse.runtime.support import conform, empty, launchable, strided, unless_retained
-from tfuse.runtime.triton_standalone import compiles_for
+from tfuse.runtime.triton_target import compiles_for
 """
 
 
