@@ -21,8 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tfuse
 from tfuse.frontend.backend import compile_graph
 from tfuse.frontend.options import Options
+from tfuse.frontend.patches.torch_table import When, patched
 from tfuse.frontend.torch_private import is_dense, python_dispatcher
-from tfuse.frontend.torch_shapes import faking_as_eager_does
 from tfuse.graph.extents import hint
 from tfuse.runtime import ledger, torch_cuda
 from tfuse.sched.cost import Cost
@@ -168,7 +168,7 @@ def _traced_strides(program, sizes):
     """Where a dimension of size 1 breaks a tie between operands, PyTorch's tracing may order a result otherwise."""
     mode = _fake_mode()
     args = [mode.from_tensor(arg, static_shapes=True) for arg in program.arguments(sizes)[0]]
-    with mode, faking_as_eager_does(), python_dispatcher():
+    with mode, patched(When.TRACING), python_dispatcher():
         return {f"output {n}": significant_strides(x) for n, x in enumerate(program.function()(*args))}
 
 

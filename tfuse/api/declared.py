@@ -17,7 +17,7 @@ from tfuse.api.interface import Names
 from tfuse.errors import ArgumentError, ShapeError
 from tfuse.frontend.capture.torch_capture import Scene, capture, new_history
 from tfuse.frontend.capture.torch_failures import worded
-from tfuse.frontend.patches.torch_meta import meta_as_planned
+from tfuse.frontend.patches.torch_table import meta_as_planned
 from tfuse.frontend.torch_shapes import as_traced, guards_of
 from tfuse.graph.extents import Extent, as_fraction, canonical, substitute, symbol, symbols_in
 from tfuse.triton_gen.host import is_reserved

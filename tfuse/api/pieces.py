@@ -14,7 +14,7 @@ from tfuse.api.reference import same_random_state
 from tfuse.frontend import torch_private
 from tfuse.frontend.backend import Compiled, compile_graph
 from tfuse.frontend.options import Options
-from tfuse.frontend.patches.torch_meta import meta_as_planned
+from tfuse.frontend.patches.torch_table import meta_as_planned
 from tfuse.frontend.torch_private import pytree
 
 

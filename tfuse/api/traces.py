@@ -22,7 +22,7 @@ from tfuse.frontend.backend import compile_graph
 from tfuse.frontend.capture.torch_capture import Captured
 from tfuse.frontend.capture.torch_failures import ForEager, NotWhole
 from tfuse.frontend.options import Options
-from tfuse.frontend.patches.torch_meta import meta_as_planned
+from tfuse.frontend.patches.torch_table import meta_as_planned
 from tfuse.frontend.torch_private import compile_lock, is_intercepted
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ import torch
 from tfuse.errors import Error
 from tfuse.frontend import torch_private
 from tfuse.frontend.autograd import torch_aot, torch_aot_cache, torch_cudagraphs, torch_wiring
-from tfuse.frontend.autograd.decompositions import above_autograd, early_decompositions
+from tfuse.frontend.autograd.decompositions import early_decompositions, is_kept_whole
 from tfuse.frontend.autograd.gradients import Flow
 from tfuse.frontend.autograd.library import rewrite_around_calls
 from tfuse.frontend.autograd.passes import Backward, Pass, planned
@@ -29,6 +29,7 @@ from tfuse.frontend.capture.torch_guards import complete_guards
 from tfuse.frontend.importing.importer import import_graph
 from tfuse.frontend.lines import line_of
 from tfuse.frontend.options import Options
+from tfuse.frontend.patches.torch_table import When, patched
 from tfuse.frontend.reproduce import internal_error
 from tfuse.graph.node import Graph
 from tfuse.planning.plan import Function, Plan
@@ -91,7 +92,7 @@ def compile_graph(
     rewrite = partial(rewrite_around_calls, options=options)
     key = _cache_key(module, inputs, options) if names is None else None
     try:
-        with above_autograd(options), _with_rare_collections():
+        with patched(When.INTERPOLATING, partial(is_kept_whole, options)), _with_rare_collections():
             run, passes, about = torch_aot.compile_with_autograd(
                 module, inputs, compiler, _decompositions(options), rewrite, choose_saved, key, options.cudagraphs
             )

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import logging
 import pickle
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -174,6 +176,23 @@ def unobserved() -> Iterator[None]:
             stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
         stack.enter_context(_disable_current_modes())
         yield
+
+
+@contextmanager
+def diverted(log: logging.Logger, to: Callable[[str], None]) -> Iterator[None]:
+    """The warnings and errors that this thread logs there."""
+    thread = threading.get_ident()
+
+    def passes(record: logging.LogRecord) -> bool:
+        if is_diverted := threading.get_ident() == thread and record.levelno >= logging.WARNING:
+            to(record.getMessage())
+        return not is_diverted
+
+    log.addFilter(passes)
+    try:
+        yield
+    finally:
+        log.removeFilter(passes)
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
 from functools import reduce
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._sympy import functions, interp
+from torch.utils._sympy import functions
 
 from tfuse.graph import extents
 from tfuse.graph.extents import Extent
@@ -26,47 +22,6 @@ KEEP_STORAGE = frozenset(
     op.default
     for op in (aten.copy, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.as_strided_scatter)
 )
-_usual_fake = FakeTensorMode._cached_dispatch_impl
-
-
-def faking_as_eager_does() -> AbstractContextManager[Any]:
-    return mock.patch.object(FakeTensorMode, "_cached_dispatch_impl", _faked)
-
-
-def _faked(mode: FakeTensorMode, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """Torch 2.11 would keep an expanded operand's overlap. A result from its cache always starts its storage."""
-    if op in KEEP_STORAGE and is_expanded(args[0]):
-        with mode:
-            args = args[0].clone(), *args[1:]
-    if op in KEEP_STORAGE and has_spare_storage(args[0]):
-        return mode._dispatch_impl(op, types, args, kwargs)
-    return _usual_fake(mode, op, types, args, kwargs)
-
-
-class Identity(functions.Identity):
-    """Torch's, which its printers know by this name, stays even around a number."""
-
-    @classmethod
-    def eval(cls, value: sympy.Expr) -> sympy.Expr | None:
-        return value if value.is_number else None
-
-
-interp.handlers()[Identity] = "identity"
-
-
-def floats_as_written() -> AbstractContextManager[Any]:
-    """Sympy would regroup the arithmetic of traced floats, and so round otherwise than Python does."""
-
-    def kept(operation: Callable[[SymNode, SymNode], SymNode]) -> Callable[[SymNode, SymNode], SymNode]:
-        def run(a: SymNode, b: SymNode) -> SymNode:
-            result = operation(a, b)
-            if result.is_float() and isinstance(result._expr, sympy.Add | sympy.Mul | sympy.Pow):
-                result._expr = Identity(result._expr)
-            return result
-
-        return run
-
-    return mock.patch.multiple(SymNode, add=kept(SymNode.add), sub=kept(SymNode.sub), mul=kept(SymNode.mul))
 
 
 def hint_of(value: Any) -> Any:

@@ -10,8 +10,7 @@ from __future__ import annotations
 import functools
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,11 +19,10 @@ from torch import Tensor
 from tfuse.frontend import ops, torch_private
 from tfuse.frontend.autograd import patch_convolution
 from tfuse.frontend.custom_ops import exponentials, fast_exp
-from tfuse.frontend.importing import checks, rehearsal
-from tfuse.frontend.ops import composites, eager_strides, foreach, interpolation, pooling, random
+from tfuse.frontend.importing import rehearsal
+from tfuse.frontend.ops import eager_strides, foreach, pooling, random
 from tfuse.frontend.ops.lowering import DECOMPOSITIONS, entering, wide
 from tfuse.frontend.options import Options
-from tfuse.frontend.patches import torch_dispatch, torch_tracing
 from tfuse.frontend.torch_private import pytree
 from tfuse.graph.pointwise import DTYPES, NARROW_FLOATS
 
@@ -68,19 +66,9 @@ def early_decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
     return {**{op: guarded(op, function) for op, function in _TABLE.items()}, aten._to_copy.default: _own_cast}
 
 
-@contextmanager
-def above_autograd(options: Options) -> Iterator[None]:
-    """While tracing, corrects how ops are taken apart before their backward is derived, and keeps those that raise."""
-
-    def applies(x: Tensor) -> bool:
-        return x.dtype in DTYPES and x.is_floating_point() and (x.is_cpu or options.fuses_on(x.device))
-
-    with (
-        torch_dispatch.wrapping(interpolation.kept_whole(applies) | composites.AS_IN_EAGER),
-        torch_tracing.before_dead_code_goes(lambda module: torch_tracing.mark_custom_backwards(module.graph)),
-        torch_tracing.before_dead_code_goes(checks.keep_raising_ops),
-    ):
-        yield
+def is_kept_whole(options: Options, x: Tensor) -> bool:
+    """Whether an interpolation of it stays one op until its backward is derived."""
+    return x.dtype in DTYPES and x.is_floating_point() and (x.is_cpu or options.fuses_on(x.device))
 
 
 def _own_cast(x: Tensor, dtype: torch.dtype | None = None, **others: Any) -> Any:

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from tfuse.frontend.patches.torch_tracing import CUSTOM_BACKWARD
 from tfuse.frontend.torch_shapes import SYMBOLIC
+from tfuse.frontend.torch_tracing import CUSTOM_BACKWARD
 from tfuse.graph.node import Graph, Node
 
 Gradients = int  # a set of the gradients that backward takes, with a bit for each

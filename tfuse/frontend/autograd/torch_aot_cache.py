@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from itertools import starmap
 from typing import Any, NamedTuple
-from unittest import mock
 
 import sympy
 import torch
 import torch._functorch.config
 from torch._functorch._aot_autograd import autograd_cache
-from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._guards import TracingContext
-from torch._inductor import codecache
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from tfuse.frontend.autograd.torch_wiring import orders_effects, updated_inputs
 from tfuse.frontend.capture.sharing import shared_storages
 from tfuse.frontend.capture.torch_guards import attention_switches
-from tfuse.frontend.patches.torch_imports import without_code_generation
-from tfuse.frontend.torch_private import OpOverload, global_state, is_subclass, pytree
+from tfuse.frontend.patches.torch_table import When, patched
+from tfuse.frontend.torch_private import OpOverload, diverted, global_state, is_subclass, pickled, pytree, unpickled
 from tfuse.runtime import cache
 
 _OF_TORCH = ("aten", "prims", "_c10d_functional", "_c10d_functional_autograd")
 _LIBRARIES = ("torch", "builtins", "math", "operator", "_operator", "einops")
 # In the name of each function of torch's that picks an attention kernel, or calls one that does.
 _ATTENTION = re.compile("attention|transformer|sdp")
+_entry: ContextVar[tuple[Sequence[object], Callable[[], bool]]] = ContextVar("entry", default=((), lambda: True))
 
 
 class Key(NamedTuple):
@@ -98,49 +98,35 @@ def _switches() -> str:
 
 
 @contextmanager
-def caching(key: str, inputs: Sequence[Any]) -> Iterator[None]:
-    """AOTAutograd's own key leaves out the backend, and its entries go in tfuse's folder."""
-    save, name_for = AOTAutogradCache.save, autograd_cache.autograd_cache_key
+def caching(key: Key, inputs: Sequence[Any]) -> Iterator[None]:
+    """Inside, AOTAutograd looks a graph up under this key as well as its own, and keeps it in tfuse's folder."""
     known_of_floats = _known_of_floats()
 
-    def name_without_inductor(*args: Any, **kwargs: Any) -> Any:
-        """Torch would import Inductor's backends, hash its own files and Triton's, and describe the key for a log.
-
-        That takes up to three seconds, and `key` has both versions.
-        """
-        unused: dict[str, Any] = {"custom_backend_passes": {}, "custom_backend_codegen_configs": {}}
-        with (
-            mock.patch.multiple(codecache, init_backend_registration=dict, torch_key=bytes, **unused),
-            mock.patch.object(codecache.FxGraphCachePickler, "debug_lines", return_value=[]),
-            without_code_generation(),
-            mock.patch.object(codecache.CacheBase, "get_system", dict),
-        ):
-            return name_for(*args, **kwargs)
-
-    def whole_entries(name: str) -> str:
-        folder = cache.folder("graphs") / name
-        for entry in folder.glob("[!.]*"):
-            if entry.name != codecache.sha256_hash(entry.read_bytes()):
-                entry.unlink(missing_ok=True)
-        return str(folder)
-
-    def save_if_possible(*args: Any, **kwargs: Any) -> None:
+    def can_be_kept() -> bool:
         # No entry keeps the wrapper that passes tokens, nor what an update assumes of the base that inputs share.
         if orders_effects() or (shared_storages(inputs) and updated_inputs()):
-            return
-        if _known_of_floats() != known_of_floats:  # Tracing has looked at a float's value.
-            return
-        with mock.patch.object(AOTAutogradCache, "_handle_save_error", _not_saved):
-            save(*args, **kwargs)
+            return False
+        return _known_of_floats() == known_of_floats  # Otherwise tracing has looked at a float's value.
 
-    with (
-        torch._functorch.config.patch(bundled_autograd_cache=True),
-        torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag} {key}"),  # type: ignore[attr-defined]
-        mock.patch.object(autograd_cache, "autograd_cache_key", name_without_inductor),
-        mock.patch.multiple(AOTAutogradCache, _get_tmp_dir_for_key=whole_entries, save=save_if_possible),
-    ):
-        yield
+    token = _entry.set((key.left_out, can_be_kept))
+    try:
+        with (
+            patched(When.CACHING, key.name),
+            torch._functorch.config.patch(bundled_autograd_cache=True),
+            diverted(autograd_cache.log, partial(cache.log.info, "a graph is not cached: %s")),
+        ):
+            yield
+    finally:
+        _entry.reset(token)
 
 
-def _not_saved(error: Exception, *_: Any, **__: Any) -> None:
-    cache.log.info("a graph is not cached: %s", error)
+def packed(run: object) -> bytes:
+    """A pass, as it goes into an entry."""
+    left_out, can_be_kept = _entry.get()
+    if not can_be_kept():
+        raise autograd_cache.BypassAOTAutogradCache("tracing has assumed what no entry keeps")
+    return pickled(run, left_out)
+
+
+def unpacked(data: bytes) -> Any:
+    return unpickled(data, _entry.get()[0])

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, fx
 from torch.nn.functional import scaled_dot_product_attention
 
-from tfuse.frontend import torch_private
+from tfuse.frontend import torch_private, torch_tracing
 from tfuse.frontend.importing.torch_higher_order import is_higher_order
 from tfuse.frontend.options import Options
-from tfuse.frontend.patches import torch_tracing
 from tfuse.frontend.torch_private import TorchDispatchMode, pytree
 from tfuse.frontend.torch_shapes import hint_of
 

@@ -14,7 +14,6 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from types import FunctionType, SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 import torch._dynamo
@@ -31,9 +30,9 @@ from torch._dynamo.variables.torch_function import torch_function_mode_stack_sta
 from torch._guards import CompileContext, compile_context, tracing
 
 from tfuse.frontend.capture.torch_guards import complete_guards, require
-from tfuse.frontend.patches.torch_reads import reading_as_python_does
+from tfuse.frontend.patches.torch_table import When, patched
 from tfuse.frontend.torch_private import compile_lock, own_errors, pytree, unobserved
-from tfuse.frontend.torch_shapes import as_traced, faking_as_eager_does, floats_as_written
+from tfuse.frontend.torch_shapes import as_traced
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 History = defaultdict[str, pgo.FrameStateSizeEntry]  # the sizes and numbers that were met, by where they were read
@@ -255,12 +254,11 @@ def _as_dynamo_does(state: pgo.CodeState) -> Iterator[None]:
         contexts: tuple[Any, ...] = (
             unobserved(),
             getattr(torch.compiler, "_compile_session_context", nullcontext)(),  # of newer releases
-            reading_as_python_does(),
-            faking_as_eager_does(),
-            floats_as_written(),
+            patched(When.TRACING),
+            patched(When.CAPTURING),
             torch._dynamo.config.patch(_SETTINGS),
             torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-            mock.patch.object(pgo, "_CODE_STATE", defaultdict(lambda: state)),
+            patched(When.CHOOSING_SYMBOLS, defaultdict(lambda: state)),
             compile_context(CompileContext(convert_frame.get_compile_id({}))),
             utils.get_metrics_context(),
             utils.dynamo_timed("tfuse.capture"),

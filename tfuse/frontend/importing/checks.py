@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from tfuse.frontend import ops
+from tfuse.frontend import ops, torch_tracing
 from tfuse.frontend.importing import rehearsal, torch_higher_order
-from tfuse.frontend.patches import torch_tracing
 from tfuse.frontend.torch_private import OpOverload
 from tfuse.graph.build import Builder
 from tfuse.graph.extents import Extent, symbols_in

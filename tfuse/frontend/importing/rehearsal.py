@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tfuse.frontend.patches import torch_tracing
+from tfuse.frontend import torch_tracing
 from tfuse.frontend.torch_private import OpOverload, pytree
 from tfuse.frontend.torch_shapes import KEEP_STORAGE, SYMBOLIC, likely
 from tfuse.graph.pointwise import DTYPES, compute_dtype

@@ -9,9 +9,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from tfuse.frontend import torch_tracing
 from tfuse.frontend.ops.lowering import Unsupported, decomposes
 from tfuse.frontend.ops.windows import positions
-from tfuse.frontend.patches import torch_tracing
 
 aten = torch.ops.aten
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from tfuse.frontend.custom_ops import MODES, interpolate
 from tfuse.frontend.ops.lowering import Unsupported, decomposes, wide
 from tfuse.frontend.ops.windows import Filter, Spatial, gathered, positions, repeated, summed
-from tfuse.frontend.patches.torch_dispatch import is_autocast
+from tfuse.frontend.torch_tracing import is_autocast
 from tfuse.graph.pointwise import compute_dtype
 
 aten = torch.ops.aten
@@ -169,13 +169,10 @@ for _name, _mode in MODES.items():
     decomposes(getattr(aten, f"{_name}_backward").default)(partial(_backward, _mode))
 
 
-def kept_whole(applies: Callable[[Tensor], bool]) -> dict[Any, Callable[..., Any]]:
-    """Tracing takes the ops of `F.interpolate` apart above autograd, into gathers whose backward needs atomics.
+def kept_whole(name: str, applies: Callable[[Tensor], bool], usual: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for torch's decomposition of an op of `F.interpolate` above autograd."""
 
-    These stand in for torch's decompositions there, and are given them.
-    """
-
-    def whole(name: str, x: Tensor, counts: Sequence[int] | None, *args: Any) -> Any:
+    def whole(x: Tensor, counts: Sequence[int] | None, *args: Any) -> Any:
         *aligned, factors = args
         if not applies(x) or (counts is None) == (factors is None) or len(counts or factors) != x.dim() - 2:
             return NotImplemented
@@ -187,8 +184,5 @@ def kept_whole(applies: Callable[[Tensor], bool]) -> dict[Any, Callable[..., Any
             return NotImplemented
         return interpolate(x, counts, *_settings(MODES[name], len(counts), [*aligned, *(factors or ())]))
 
-    def wrapper(name: str, usual: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
-        result = NotImplemented if kwargs else whole(name, *args)
-        return usual(*args, **kwargs) if result is NotImplemented else result
-
-    return {getattr(aten, name).vec: partial(wrapper, name) for name in MODES}
+    result = NotImplemented if kwargs else whole(*args)
+    return usual(*args, **kwargs) if result is NotImplemented else result

@@ -1,1 +1,1 @@
-"""What tfuse replaces in torch while it compiles."""
+"""What tfuse replaces in torch while it compiles. `torch_table.py` lists it all."""

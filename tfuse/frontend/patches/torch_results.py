@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 from torch._C._functionalization import get_view_meta_sequence
-from torch._functorch import aot_autograd
-from torch._functorch._aot_autograd import collect_metadata_analysis, graph_capture
 from torch._functorch._aot_autograd.functional_utils import ViewMetaSequence
-from torch._functorch._aot_autograd.graph_capture_wrappers import create_functional_call, create_functionalized_fn
-from torch._functorch._aot_autograd.schemas import OutputAliasInfo, OutputType, ViewAndMutationMeta
+from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
@@ -26,18 +21,8 @@ from tfuse.frontend.autograd.torch_wiring import GRADIENT_OF
 from tfuse.frontend.torch_private import pytree
 
 
-@contextmanager
-def returning_as_eager_does() -> Iterator[None]:
-    with (
-        mock.patch.multiple(collect_metadata_analysis, ViewMetaSequence=_Views, OutputAliasInfo=_described),
-        mock.patch.object(aot_autograd, "create_functional_call", _traced_call),
-        mock.patch.object(graph_capture, "create_functionalized_fn", _functionalized),
-    ):
-        yield
-
-
-def _traced_call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-    call = create_functional_call(module, *args, **kwargs)
+def traced_call(usual: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+    call = usual(module, *args, **kwargs)
     graphs = (own.graph for own in module.modules() if isinstance(own, torch.fx.GraphModule))
     has_hooks = any("register_hook" in str(node.target) for graph in graphs for node in graph.nodes)
     keep = partial(_keeping_custom_backward, has_hooks)
@@ -80,7 +65,7 @@ def _is_an_alias(base: Tensor) -> bool:
     return isinstance(base, FunctionalTensor) and bool(get_view_meta_sequence(base.elem))
 
 
-class _Views(ViewMetaSequence):
+class Views(ViewMetaSequence):
     """They start at the tensor that owns the memory. AOTAutograd replays them on autograd's base, or on a twin."""
 
     def __init__(self, result: Any) -> None:
@@ -90,18 +75,17 @@ class _Views(ViewMetaSequence):
         self.detach = not self.start_at_the_base and any("detach" in type(step).__name__ for step in self.sequence)
 
 
-def _described(*, view_meta_sequence: _Views | None, **fields: Any) -> OutputAliasInfo:
+def described(usual: Any, *, view_meta_sequence: Views | None, **fields: Any) -> Any:
     """With no views to replay, the result is taken by its strides."""
     views, is_of_an_input = view_meta_sequence, fields["output_type"] is OutputType.alias_of_input
     if views and is_of_an_input and views.detach and fields["requires_grad"]:
         # It would have the argument's gradient, or none.
         raise TraceError("a result is a detached argument that has gained a gradient; return a clone of it")
     is_sound = views and (is_of_an_input or views.start_at_the_base)
-    return OutputAliasInfo(view_meta_sequence=views if is_sound else None, **fields)
+    return usual(view_meta_sequence=views if is_sound else None, **fields)
 
 
-def _functionalized(*args: Any, meta: ViewAndMutationMeta, **kwargs: Any) -> Any:
-    """Torch 2.11 puts an argument that is a result in the wrong output, if others are updated after the call."""
+def functionalized(usual: Any, *args: Any, meta: ViewAndMutationMeta, **kwargs: Any) -> Any:
     viewed = (info.base_idx for info in meta.output_info if info.output_type is OutputType.alias_of_input)
     if any(meta.input_info[n].mutates_data and meta.input_info[n].mutates_metadata for n in viewed if n is not None):
         raise TraceError("a result is a view of an argument that is both updated and reshaped in place; clone it")
@@ -111,7 +95,7 @@ def _functionalized(*args: Any, meta: ViewAndMutationMeta, **kwargs: Any) -> Any
             replace(info, output_type=OutputType.alias_of_input) if info.output_type is OutputType.is_input else info
             for info in meta.output_info
         ]
-    return create_functionalized_fn(*args, meta=meta, **kwargs)
+    return usual(*args, meta=meta, **kwargs)
 
 
 def at_offset(value: Tensor, offset: int) -> Tensor:

@@ -6,54 +6,34 @@ The views that eager allows of the tensor may then fail, and so may the step bac
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._functorch._aot_autograd import graph_capture_wrappers
 from torch._higher_order_ops import auto_functionalize
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from tfuse.errors import TraceError
 from tfuse.frontend.ops.eager_strides import laid_out_like
 from tfuse.frontend.patches.torch_windows import WINDOWING, Windows
 from tfuse.frontend.torch_private import OpOverload, is_mutable, pytree
-from tfuse.frontend.torch_shapes import faking_as_eager_does, has_spare_storage, likely, may_overlap
+from tfuse.frontend.torch_shapes import KEEP_STORAGE, has_spare_storage, is_expanded, likely, may_overlap
 
 aten = torch.ops.aten
-_usual = FunctionalTensorMode.__torch_dispatch__
-_usual_slice: Any = auto_functionalize.try_use_slice
-_usual_fresh_input = graph_capture_wrappers.maybe_to_fresh_input  # type: ignore[attr-defined]
 
 
-@contextmanager
-def updating_as_eager_does() -> Iterator[None]:
-    updates = _Updates()
-    with (
-        mock.patch.object(FunctionalTensorMode, "__torch_dispatch__", lambda *a, **k: updates.dispatch(*a, **k)),
-        faking_as_eager_does(),
-        mock.patch.object(graph_capture_wrappers, "maybe_to_fresh_input", updates.fresh_input),
-        mock.patch.object(auto_functionalize, "try_use_slice", _as_a_slice),
-        updates.windows.writing_back(),
-    ):
-        yield
-
-
-class _Updates:
+class Updates:
     """AOTAutograd runs a function once before it records it, so the recording knows of an `as_strided` ahead."""
 
     def __init__(self) -> None:
         self.windows = Windows()
         self.sees_storage = False
 
-    def dispatch(self, mode: FunctionalTensorMode, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(self, usual: Any, mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """The op updates stand-ins. Each tensor then takes its stand-in's value, in its own layout."""
         targets = list(filter(self._needs_a_stand_in, _updated(op, args, kwargs or {}))) if is_mutable(op) else []
         if not targets:
-            result = _usual(mode, op, types, args, kwargs)
+            result = usual(mode, op, types, args, kwargs)
             if op in WINDOWING:
                 self.windows.add(args[0], result)
             self.sees_storage |= op is aten.as_strided.default
@@ -61,7 +41,7 @@ class _Updates:
         before = {x: self._value_for_a_stand_in(x, op) for x in targets}
         with mode:
             stand_ins = {x: FunctionalTensor.to_functional(value) for x, value in before.items()}
-        result = _usual(mode, op, types, *_exchanged((args, kwargs), stand_ins))
+        result = usual(mode, op, types, *_exchanged((args, kwargs), stand_ins))
         for x, stand_in in stand_ins.items():
             if (value := stand_in.from_functional()) is not before[x]:
                 x.replace_(_in_layout_of(before[x], value, self.sees_storage or _is_part_of_its_storage(x)))
@@ -69,9 +49,8 @@ class _Updates:
                 x.sync()
         return _exchanged(result, {stand_in: x for x, stand_in in stand_ins.items()})
 
-    def fresh_input(self, position: int, x: Any, about: Any) -> Any:
-        """An input whose update autograd records is cloned first, which would lose the storage around it."""
-        fresh = _usual_fresh_input(position, x, about)
+    def fresh_input(self, usual: Any, position: int, x: Any, about: Any) -> Any:
+        fresh = usual(position, x, about)
         is_cloned = fresh is not x and not fresh._is_view()
         return x.slice_scatter(x) if is_cloned and self.sees_storage and x.dim() else fresh
 
@@ -87,9 +66,19 @@ class _Updates:
         return value.clone()
 
 
-def _as_a_slice(base: Tensor, view: Tensor) -> Any:
-    """How the view that a custom op updates is recorded. Torch counts a slice's start from that of the storage."""
-    return None if likely(base.storage_offset()) else _usual_slice(base, view)
+def as_a_slice(usual: Any, base: Tensor, view: Tensor) -> Any:
+    """How the view that a custom op updates is recorded."""
+    return None if likely(base.storage_offset()) else usual(base, view)
+
+
+def faked(usual: Any, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Torch 2.11 would keep an expanded operand's overlap. A result from its cache always starts its storage."""
+    if op in KEEP_STORAGE and is_expanded(args[0]):
+        with mode:
+            args = args[0].clone(), *args[1:]
+    if op in KEEP_STORAGE and has_spare_storage(args[0]):
+        return mode._dispatch_impl(op, types, args, kwargs)
+    return usual(mode, op, types, args, kwargs)
 
 
 def _updated(op: OpOverload, args: Any, kwargs: Any) -> list[FunctionalTensor]:

@@ -7,9 +7,7 @@ elements that no window covers. Here the view's elements are scattered to their 
 from __future__ import annotations
 
 import re
-from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -22,7 +20,6 @@ aten = torch.ops.aten
 WINDOWING = frozenset({aten.expand.default, aten.unfold.default})
 # Views that would not move a tensor of positions as they move the data.
 _REINTERPRETING = re.compile("as_strided|dtype|real|complex|conj|neg")
-_replace, _commit = FunctionalTensor.replace_, FunctionalTensor.commit_update
 
 
 class Windows:
@@ -38,15 +35,15 @@ class Windows:
     def __contains__(self, x: FunctionalTensor) -> bool:
         return bool(self.sources) and any(step in self.sources for step in _steps(x))
 
-    def writing_back(self) -> AbstractContextManager[Any]:
-        """Custom ops and users' kernels give a tensor its new value by these two methods as well."""
-        return mock.patch.multiple(
-            FunctionalTensor,
-            replace_=lambda x, value: self._scatter(x, value) if x in self else _replace(x, value),
-            commit_update=lambda x: None if x in self else _commit(x),
-        )
+    def commit(self, usual: Any, x: FunctionalTensor) -> None:
+        if x not in self:
+            usual(x)
 
-    def _scatter(self, x: FunctionalTensor, value: Tensor) -> None:
+    def replace(self, usual: Any, x: FunctionalTensor, value: Tensor) -> None:
+        """Custom ops and users' kernels give a tensor its new value by this method as well."""
+        if x not in self:
+            usual(x, value)
+            return
         steps = _steps(x)
         first = next(n for n, step in enumerate(steps) if step in self.sources)
         source, storage = self.sources[steps[first]]
@@ -58,8 +55,8 @@ class Windows:
         positions = aten.copy(blank, torch.arange(old.numel(), device=old.device).view(old.shape))
         written = apply_view_meta_sequence(positions, steps[first:])
         new = aten.index_put(old.reshape(-1), [written.reshape(-1)], value.reshape(-1))
-        _replace(source, aten.copy(old, new.reshape(old.shape)))
-        _commit(source)
+        usual(source, aten.copy(old, new.reshape(old.shape)))
+        source.commit_update()
 
 
 def _steps(x: FunctionalTensor) -> list[Any]:

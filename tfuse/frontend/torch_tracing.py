@@ -1,37 +1,23 @@
-"""Adapts what the checks of eager need from tracing: its graphs before dead code goes, schemas, and a way out of it."""
+"""Adapts what the checks of eager need from tracing: the tags of its nodes, schemas, and a way out of it."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
-from torch._functorch._aot_autograd import graph_capture
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tfuse.frontend.torch_private import OpOverload
+from tfuse.frontend.torch_private import OpOverload, diverted
 
 CUSTOM_BACKWARD = "tfuse_custom_backward"
-
-
-def before_dead_code_goes(change: Callable[[fx.GraphModule], None]) -> AbstractContextManager[Any]:
-    """Inside, `change` gets each graph that AOTAutograd records."""
-    usual = graph_capture._create_graph
-
-    def create(*args: Any, **kwargs: Any) -> fx.GraphModule:
-        module = usual(*args, **kwargs)
-        change(module)
-        return module
-
-    return mock.patch.object(graph_capture, "_create_graph", create)
 
 
 def nodes_of_backward(graph: fx.Graph) -> dict[fx.Node, None]:
@@ -68,6 +54,25 @@ def may_write(op: OpOverload) -> bool:
     return bool(torch._C._SchemaInfo(op._schema).is_mutable())
 
 
+def is_repeatable(node: fx.Node) -> bool:
+    """Whether a second call with the same operands could as well return the first one's result."""
+    op = node.target
+    if node.op != "call_function" or node.is_impure() or isinstance(op, torch._ops.HigherOrderOperator):
+        return False
+    return not isinstance(op, OpOverload) or not (torch.Tag.nondeterministic_seeded in op.tags or "empty" in op.name())
+
+
+def storage_of(value: Any) -> int | None:
+    is_plain = isinstance(value, fake_tensor.FakeTensor) and value.layout == torch.strided
+    return value.untyped_storage()._cdata if is_plain else None
+
+
+def is_autocast(op: Any, x: torch.Tensor) -> bool:
+    """Whether autocast is on for the tensor's device, and has a rule for the op."""
+    key = torch.DispatchKey.AutocastCUDA if x.is_cuda else torch.DispatchKey.AutocastCPU
+    return torch.is_autocast_enabled(x.device.type) and bool(op.has_kernel_for_dispatch_key(key))
+
+
 def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
 
@@ -87,5 +92,5 @@ def untraced() -> Iterator[None]:
 @contextmanager
 def faking_afresh() -> Iterator[None]:
     """Ops run as in tracing, on fake tensors that belong to no trace. Their errors are not logged."""
-    with untraced(), FakeTensorMode(), enable_python_dispatcher(), mock.patch.object(fake_tensor.log, "disabled", True):
+    with untraced(), FakeTensorMode(), enable_python_dispatcher(), diverted(fake_tensor.log, lambda _: None):
         yield

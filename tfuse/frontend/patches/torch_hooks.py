@@ -1,0 +1,31 @@
+"""The hooks that AOTAutograd lacks."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from tfuse.frontend.patches import torch_tangents
+
+ChooseSaved = Callable[[fx.Graph, set[fx.Node], set[fx.Node]], list[fx.Node]]
+
+
+class Hooks(NamedTuple):
+    recorded: Callable[[fx.GraphModule], None]  # changes each graph before its dead code goes
+    finished: Callable[[Any, Any, bool], Any]  # takes the callable, what tracing found, and whether there is a backward
+    is_replayed: bool  # as a CUDA graph
+
+    def create_graph(self, usual: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.recorded(module := usual(*args, **kwargs))
+        return module
+
+    def post_compile(self, usual: Any, wrapper: Any, run: Any, config: Any, *, runtime_metadata: Any) -> Any:
+        run = self.finished(run, runtime_metadata, wrapper.trace_joint)
+        return usual(wrapper, run, config, runtime_metadata=runtime_metadata)
+
+    def gradient_layout(self, usual: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return torch_tangents.layout(x, usual(x, *args, **kwargs), self.is_replayed)
+
+
+def saved_values(choose: ChooseSaved, _: Any, graph: fx.Graph, info: Any, **__: Any) -> list[fx.Node]:
+    return choose(graph, set(info.required_fw_nodes), set(info.required_bw_nodes))
