@@ -133,15 +133,12 @@ def rows_runs(exported):
 
 
 def narrow(x):
-    return x + 1
+    return (x + 1).cumsum(0), torch.special.i0(x.float()).to(torch.float8_e5m2).float()
 
 
 def narrow_runs(exported):
-    x = rand(4).bfloat16()
-    if DEVICE == "cuda":
-        return close(exported(x), narrow(x))
-    with pytest.raises(TypeError, match="cannot compute in bfloat16 or float8; run this file on a GPU"):
-        exported(x)
+    x = torch.tensor([0.5, -2, 3, 1.25], device=DEVICE).bfloat16()
+    close(exported(x), narrow(x))
 
 
 def logits(x, w):

@@ -1,4 +1,5 @@
 import ast
+import inspect
 import json
 import os
 import re
@@ -56,10 +57,22 @@ def test_the_files_run_without_tfuse(folder, failures):
     nodes = [node for path in folder.glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
     imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
     roots = {(getattr(node, "module", None) or node.names[0].name).split(".")[0] for node in imports}
-    assert roots == {"__future__", "math", "operator", "torch", "triton", "numpy"}  # The last is the interpreter's.
+    assert roots - sys.stdlib_module_names == {"torch", "triton", "numpy"}  # The last is the interpreter's.
     assert "= unless_retained(" in (folder / "logits.py").read_text()
     # Each size that was planned has kernels of its own.
     assert re.search(r"17 <= size_\w+ <= 32.*\n.*_v0.*\n.*size_\w+ == 16", (folder / "norm.py").read_text())
+
+
+@pytest.mark.parametrize(
+    ("name", "exported"), [("cache", "cache"), ("run_it", "run_it"), ("sum", "fused_sum"), ("empty", "fused_empty")]
+)
+def test_a_function_keeps_its_name_unless_the_file_needs_it(name, exported, tmp_path):
+    def fn(x):
+        return -x
+
+    fn.__name__ = name
+    tfuse.fuse(fn).plan(rand(3)).export(tmp_path / "named.py")
+    assert list(inspect.signature(getattr(cases.load(tmp_path / "named.py"), exported)).parameters) == ["x"]
 
 
 def test_an_exported_kernel_compiles_to_the_same_binary(tmp_path):
@@ -83,7 +96,7 @@ def test_an_export_holds_a_product_that_is_computed_in_pieces(tmp_path, monkeypa
         text, exported = (tmp_path / "logits.py").read_text(), cases.load(tmp_path / "logits.py")
         exported.DEVICE = DEVICE
         assert_matches(exported.fused(layer, x), layer(x), layer.double()(x.double()))
-    assert "def peeled_product" in text
+    assert "= peeled_product(" in text or "(peeled_product(" in text
     assert "ops.tfuse" not in text
 
 

@@ -6,12 +6,13 @@ import builtins
 import keyword
 import math
 import os
-import re
+import symtable
 import tempfile
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
+import sympy
 import torch
 from torch import nn
 
@@ -25,7 +26,7 @@ from tfuse.graph.extents import symbols_in
 from tfuse.graph.node import Node
 from tfuse.graph.variants import inner_class
 from tfuse.planning.export import HEADER, Programs
-from tfuse.runtime.triton_standalone import outline
+from tfuse.runtime.expecting import outline
 from tfuse.triton_gen.launcher import as_tuple
 from tfuse.triton_gen.torch_sympy import python
 
@@ -83,7 +84,7 @@ class Exporter:
     def _text(self) -> str:
         found = self._found
         about, plans = found.interface, found.compiled.plans
-        readable = {line.partition(" ")[0] for line in about.reads(self._labels)}
+        readable = {symbol.name for symbol in about.reads(self._labels)}
         readable |= {f"number_{n}" for n in range(len(self._numbers))}
         if None in about.inputs:
             what = about.labels[about.inputs.index(None)]
@@ -105,22 +106,19 @@ class Exporter:
         for name, plan in zip(("_forward", "_backward"), plans, strict=False):
             programs.add(name, plan._program)
         parts = ["\n    ".join(self._checked()) + "\n", *[self._function()] * (len(plans) > 1)]
-        parts += programs.parts(parts[0])
+        rest = "\n\n".join([*parts, *programs.parts()])
         name = getattr(self._fn, "__name__", "")
-        taken = {
-            *dir(builtins),
-            "tl",
-            *re.findall(r"^(?:def |class |import )?(\w+)", "\n".join([HEADER, *parts]), re.M),
-        }
-        signature, body = self._entry(
-            "fused" if not name.isidentifier() else f"fused_{name}" if name in taken else name
-        )
+        taken = {*dir(builtins), *symtable.symtable(HEADER + rest, "<exported>", "exec").get_identifiers()}
+        name = "fused" if not name.isidentifier() else f"fused_{name}" if name in taken else name
+        signature, body = self._entry(name)
         entry = "\n    ".join([f"def {signature}:", *body]) + "\n"
-        return "\n\n".join([_DOCSTRING.format(signature=signature) + "\n" + HEADER, entry, *parts])
+        return "\n\n".join([_DOCSTRING.format(signature=signature) + "\n" + HEADER, entry, rest])
 
     def _entry(self, name: str) -> tuple[str, list[str]]:
         """The signature and the body of the function that users call. It takes the arguments apart."""
-        named = {re.sub(r"^args\[(\d+)\]$", r"arg_\1", label): value for label, value in self._named.items()}
+        named = {
+            f"arg_{n}" if own == f"args[{n}]" else own: value for n, (own, value) in enumerate(self._named.items())
+        }
         if odd := [label for label in named if not label.isidentifier() or keyword.iskeyword(label)]:
             raise ExportError(f"the keyword {odd[0]!r} cannot be the name of a parameter; rename it")
         parameters, in_order = list(named), positional_names(self._fn)
@@ -156,11 +154,11 @@ class Exporter:
         """The function that holds a call to what the trace assumed, and then runs it."""
         about, compiled, labels = self._found.interface, self._found.compiled, self._labels
         names = [f"tensors[{n}]" for n in range(len(labels))]
-        places = dict(line.split(" = ", 1) for line in about.reads(labels))
-        places |= {f"number_{n}": label for n, (label, _) in enumerate(self._numbers)}
+        numbers = [label for label, _ in self._numbers]
+        places = {symbol.name: text for symbol, text in about.reads(labels).items()}
+        places |= {f"number_{n}": label for n, label in enumerate(numbers)}
 
-        def requiring(condition: str) -> str:
-            worded = re.sub(r"\w+", lambda word: places.get(word[0], word[0]), condition)
+        def requiring(condition: str, worded: str) -> str:
             return f"if not ({condition}):\n        raise _unserved({worded!r})"
 
         yield "def _run(tensors, numbers):"
@@ -169,16 +167,23 @@ class Exporter:
             learns = layout.requires_grad and self._learns
             wanted = f"{layout.dtype}, {len(layout.shape)}, {device}, may_learn={learns}"
             yield f"_expect({names[n]}, {labels[n]!r}, {wanted})"
-        for line in about.reads(names):
-            yield from [line] if "storage_offset" in line else [line, requiring(f"{line.partition(' ')[0]} >= 2")]
+        layouts = about.layouts.values()
+        offsets = {own.offset for own in layouts} - {n for own in layouts for n in (*own.shape, *own.strides)}
+        for symbol, text in about.reads(names).items():
+            yield f"{symbol.name} = {text}"
+            if symbol not in offsets:
+                yield requiring(f"{symbol.name} >= 2", f"{places[symbol.name]} >= 2")
         for n, layout in about.layouts.items():
             shape, strides = (as_tuple(map(python, extents)) for extents in (layout.shape, layout.strides))
             yield f"_expect_layout({names[n]}, {labels[n]!r}, {shape}, {strides})"
-        for n, (_, kind) in enumerate(self._numbers):
-            yield from (f"number_{n} = numbers[{n}]", requiring(f"type(number_{n}) is {kind.__name__}"))
-        # A repr tells 0.0 from -0.0, and matches NaN.
-        yield from (requiring(f"repr(number_{n}) == {repr(value)!r}") for n, value in about.constants.items())
-        yield from (requiring(python(guard)) for guard in about.guards)
+        for n, (label, kind) in enumerate(self._numbers):
+            yield f"number_{n} = numbers[{n}]"
+            yield requiring(*(f"type({own}) is {kind.__name__}" for own in (f"number_{n}", label)))
+        for n, value in about.constants.items():  # A repr tells 0.0 from -0.0, and matches NaN.
+            yield requiring(*(f"repr({own}) == {repr(value)!r}" for own in (f"number_{n}", numbers[n])))
+        for guard in about.guards:
+            worded = {s: sympy.Symbol(places[s.name], **s.assumptions0) for s in symbols_in(guard)}
+            yield requiring(python(guard), python(guard.xreplace(worded)))
         if written := [names.index(str(about.inputs[n])) for n in compiled.written or ()]:
             yield f"if pair := overlapping(tensors, {written}):"
             yield f"    a, b = ({labels}[n] for n in pair)"

@@ -46,8 +46,8 @@ class Interface:
     labels: list[str]  # of those, for the user
     result: Any  # with `Code` for what is computed
 
-    def reads(self, tensors: Sequence[str]) -> list[str]:
-        """Statements that read each symbol off the tensors, given Python for those."""
+    def reads(self, tensors: Sequence[str]) -> dict[sympy.Symbol, str]:
+        """Python that reads each symbol off the tensors, given their names."""
         named = [(tensors[n], layout) for n, layout in self.layouts.items()]
         known = [(size, f"{name}.size({dim})") for name, own in named for dim, size in enumerate(own.shape)]
         known += [(stride, f"{name}.stride({dim})") for name, own in named for dim, stride in enumerate(own.strides)]
@@ -58,7 +58,8 @@ class Interface:
         """The value of each integer symbol in a call."""
         found = {f"number_{n}": value for n, value in enumerate(call.numbers.values()) if type(value) is int}
         reads = self.reads([f"tensors[{n}]" for n in range(len(call.tensors))])
-        exec("\n".join(reads), {"tensors": call.tensors}, found)
+        for symbol, text in reads.items():
+            found[symbol.name] = eval(text, {"tensors": call.tensors}, found)
         return found
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ast
 import inspect
-import re
+import math
+import textwrap
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,10 +18,11 @@ from tfuse.graph.extents import symbols_in
 from tfuse.planning.planner import Planner, VariantKey
 from tfuse.planning.program import Program
 from tfuse.planning.steering import Sizes
-from tfuse.runtime import overlap, support, triton_standalone, triton_target
+from tfuse.runtime import expecting, overlap, support, triton_corrections, triton_standalone, triton_target
 from tfuse.segment.steps import Step
-from tfuse.triton_gen import launcher, prelude
-from tfuse.triton_gen.host import Host, source_lines
+from tfuse.triton_gen import launcher
+from tfuse.triton_gen.host import Host, in_torch, source_lines
+from tfuse.triton_gen.launcher import Launcher
 
 HEADER = """\
 from __future__ import annotations
@@ -33,11 +35,21 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 """
+# A function keeps its names from the user's, and its imports from a run on a GPU.
+_INTERPRETER = """\
+def _corrections():
+{}
+    return run_corrected
+
+
+if DEVICE == "cpu":
+    run_corrected = _corrections()
+"""
 LARGEST_SIZE = 2**31 - 1
 MAX_CONSTANT_ELEMENTS = 4096
 LEAST_SHARED_BYTES = 64 << 10  # sm_75's
 _PEELED_PRODUCT = "tfuse.peeled_product.default"
-_COPIED = support.strided, support.conform, support.peeled_product, support.unless_retained
+_HELPERS: Any = support.strided, support.conform, support.peeled_product, support.unless_retained
 
 
 class Programs:
@@ -46,7 +58,7 @@ class Programs:
     def __init__(self, calls: Sequence[Mapping[str, int]]) -> None:
         self._calls = calls
         self._texts: list[str] = []
-        self._launchers: list[launcher.Launcher] = []
+        self._launchers: list[Launcher] = []
         self._names: dict[Hashable, str] = {}
 
     def add(self, name: str, program: Program) -> None:
@@ -59,16 +71,8 @@ class Programs:
                     f"{step.call.origin.op} is not an op of PyTorch itself, so a file cannot hold it{where}"
                 )
         position = len(self._texts)
-        host = Host(planner.graph, program.steps, partial(self._function, planner))
-        text = host.source.replace("def call(", f"def {name}(", 1).replace(
-            f"torch.device('{planner.device}')", "DEVICE"
-        )
-        text = text.replace(f"torch.ops.{_PEELED_PRODUCT}(", "peeled_product(")
-        # Comments quote the user's lines, which may look like anything.
-        text = re.sub(
-            r"#.*|constants\[(\d+)\]", lambda m: _constant(host.constants[int(m[1])], planner) if m[1] else m[0], text
-        )
-        self._texts.insert(position, text)
+        host = Host(planner.graph, program.steps, partial(self._function, planner), name, partial(_spelled, planner))
+        self._texts.insert(position, host.source)
 
     def _function(self, planner: Planner, step: Step) -> str:
         key = planner, launcher.structure(step)
@@ -88,13 +92,13 @@ class Programs:
             self._launchers += _for_every_gpu(own, planner, step, classes)
         if not symbols:
             return name
-        parameters = traced.source.partition("(")[2].partition(")")[0]
-        lines = [f"def {name}({parameters}):"]
+        lines = []
         for classes, own in made.items():
             condition = " and ".join(_within(s.name, *limits) for s, limits in zip(symbols, classes, strict=True))
-            lines += [f"if {condition}:", f"    return {own.name}({parameters})"]
+            lines += [f"if {condition}:", f"    return {own.call}"]
         given = ", ".join(f"{s.name} = {{{s.name}}}" for s in symbols)
-        self._texts.append("\n    ".join([*lines, f'raise _unserved(f"other sizes than {given}")']) + "\n")
+        lines.append(f'raise _unserved(f"other sizes than {given}")')
+        self._texts.append(Launcher(name, traced.parameters, tuple(lines), ()).source)
         return name
 
     def _variants(self, planner: Planner, step: Step) -> Iterator[tuple[VariantKey, Sizes]]:
@@ -116,23 +120,20 @@ class Programs:
             yield tuple(wide if rows else own for rows, wide, own in zip(counts_rows, widest, key, strict=True)), {}
         yield widest, {}
 
-    def parts(self, entry: str) -> list[str]:
-        """The rest of a file that starts with `entry`."""
-        launchers = [re.sub(r"(= empty\(.*), (?:None|\d+)\)", r"\1)", own.source) for own in self._launchers]
-        kernels = list(dict.fromkeys(made.source for own in self._launchers for made in own.kernels))
-        own = "\n".join([entry, *self._texts, *launchers])
-        runtime = _definitions(triton_target) + _definitions(triton_standalone)
-        runtime += [inspect.getsource(f) for f in _COPIED if f"{f.__name__}(" in own]
-        runtime += _definitions(overlap) * ("overlapping(" in entry)
-        # Kernels are decorated as the file is read.
-        split = runtime.index(inspect.getsource(triton_standalone.launchable)) + 1
-        early, late = runtime[:split], runtime[split:]
-        return [*self._texts, *launchers, *early, *prelude.definitions("\n".join(kernels)), *kernels, *late]
+    def parts(self) -> list[str]:
+        """What a file holds after its own function. Kernels are decorated as it is read, so launching comes first."""
+        return [
+            *self._texts,
+            *(own.source for own in self._launchers),
+            *map(_after_imports, (triton_target, triton_standalone)),
+            *launcher.kernel_definitions(kernel for own in self._launchers for kernel in own.kernels),
+            *map(inspect.getsource, _HELPERS),
+            *map(_after_imports, (expecting, overlap)),
+            _INTERPRETER.format(textwrap.indent(inspect.getsource(triton_corrections), "    ")),
+        ]
 
 
-def _for_every_gpu(
-    own: launcher.Launcher, planner: Planner, step: Step, classes: VariantKey
-) -> list[launcher.Launcher]:
+def _for_every_gpu(own: Launcher, planner: Planner, step: Step, classes: VariantKey) -> list[Launcher]:
     """A file cannot plan again. So a launcher that may not fit every GPU comes with one that does."""
     if all(kernel.shared <= LEAST_SHARED_BYTES for kernel in own.kernels):
         return [own]
@@ -140,10 +141,8 @@ def _for_every_gpu(
         warnings.simplefilter("ignore")
         least = replace(planner.price.device, shared_bytes=LEAST_SHARED_BYTES)
         small = planner.launcher(f"{own.name}_small", step, classes, {}, least)
-    header, body = own.source.split("\n", 1)
     kernels = ", ".join(kernel.name for kernel in own.kernels)
-    turn = f"    if not _fits({kernels}):\n        return {small.name}{header[header.index('(') : -1]}"
-    return [own._replace(source=f"{header}\n{turn}\n{body}"), small]
+    return [own._replace(lines=(f"if not _fits({kernels}):", f"    return {small.call}", *own.lines)), small]
 
 
 def _within(name: str, low: int, high: int, divisor: int) -> str:
@@ -163,24 +162,26 @@ def _can_be_written(target: Any) -> bool:
     return is_op or _is_identity(target.func if isinstance(target, partial) else target)
 
 
-def _constant(value: Any, planner: Planner) -> str:
-    """Python for what a host program cannot print itself."""
+def _spelled(planner: Planner, value: Any) -> str:
+    """Python for what has no literal. The file chooses its own device, and has no ops of tfuse."""
+    if text := in_torch(value):
+        return "DEVICE" if value == planner.device else "peeled_product" if str(value) == _PEELED_PRODUCT else text
     if _is_identity(value):
         return ""  # The brackets of its call are left.
-    if isinstance(value, float | complex):
-        return f"{type(value).__name__}({str(value)!r})"
+    if isinstance(value, int | float | complex):
+        has_literal = not isinstance(value, complex) and math.isfinite(value)
+        return repr(value) if has_literal else f"{type(value).__name__}('{value}')"
     if isinstance(value, partial) and (tensor := value.args[0]).numel() <= MAX_CONSTANT_ELEMENTS:
-        values = re.sub(r"\b(inf|nan)\b", r"math.\1", repr(tensor.flatten().tolist()))
-        device = "DEVICE" if tensor.device == planner.device else repr(str(tensor.device))
-        return f"(lambda: torch.tensor({values}, dtype={tensor.dtype}, device={device}).view({tuple(tensor.shape)}))"
+        values = ", ".join(_spelled(planner, number) for number in tensor.flatten().tolist())
+        device = _spelled(planner, tensor.device)
+        return f"(lambda: torch.tensor([{values}], dtype={tensor.dtype}, device={device}).view({tuple(tensor.shape)}))"
     what = "a large constant tensor" if isinstance(value, partial) else f"a {type(value).__name__}"
     raise ExportError(
         f"the function uses {what}, which a file cannot hold; compute without it, or pass a tensor instead"
     )
 
 
-def _definitions(module: ModuleType) -> list[str]:
-    """The module's source, less its docstring and imports."""
-    lines = inspect.getsource(module).splitlines(keepends=True)
-    nodes = (n for n in ast.parse("".join(lines)).body if not isinstance(n, ast.Expr | ast.Import | ast.ImportFrom))
-    return ["".join(lines[node.lineno - 1 : node.end_lineno]) for node in nodes]
+def _after_imports(module: ModuleType) -> str:
+    source = inspect.getsource(module)
+    end = max(node.end_lineno or 0 for node in ast.parse(source).body if isinstance(node, ast.Import | ast.ImportFrom))
+    return "".join(source.splitlines(keepends=True)[end:]).lstrip()

@@ -55,7 +55,7 @@ def require_room(stage: Stage, device: Device, contract: bool) -> None:
     if stage.cost.shared + tile * WIDEST_ELEMENT <= device.shared_bytes:
         return
     made = kernel([stage], "sized", lambda _, buffer: buffer, contract)
-    own = execute(launcher.module([launcher.Launcher("", "", (made,))]))[made.name]
+    own = execute(launcher.module([made]))[made.name]
     if (needed := shared_bytes([own], device.architecture)) > device.shared_bytes:
         staged = [leaf.axis.name for leaf in stage.nest.schedule._leaves if leaf.stages > 1 and not leaf.explicit]
         culprit = f"the pipeline along {staged[0]!r}" if staged else f"its tile of {tile} elements"

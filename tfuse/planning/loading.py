@@ -49,7 +49,7 @@ def _first_call(
 
     def plan_for(device: Device) -> Loaded:
         made = planner.launcher(entry.name, step, entry.key, sizes, device)
-        namespace = _execute(program, launcher.module([made]))
+        namespace = _execute(program, launcher.module(made.kernels, made.source))
         return Loaded(namespace[entry.name], [namespace[kernel.name] for kernel in made.kernels])
 
     first, arch = first or plan_for(planner.price.device), _architecture(program)

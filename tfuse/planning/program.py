@@ -38,7 +38,8 @@ class Program:
     def of(planner: Planner, steps: Sequence[Step]) -> Program:
         launchers = _Launchers(planner)
         host = Host(planner.graph, steps, launchers.expression)
-        source = launcher.module(launchers.made, *launchers.tables, host.source)
+        kernels = (kernel for made in launchers.made for kernel in made.kernels)
+        source = launcher.module(kernels, *(made.source for made in launchers.made), *launchers.tables, host.source)
         cut = tuple(map(_unscheduled, steps))
         program = Program(planner, cut, source, tuple(host.texts), tuple(host.constants), tuple(launchers.entries))
         vars(program)["steps"] = tuple(steps)

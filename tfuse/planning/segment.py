@@ -126,7 +126,7 @@ class Segment:
 
     @property
     def source(self) -> str:
-        return self._call_text if self._step.call else launcher.module([self._launcher])
+        return self._call_text if self._step.call else launcher.module(self._launcher.kernels, self._launcher.source)
 
     def compile(self, target: str = "sm_90") -> Compiled:
         """Compile the segment's kernels for an architecture. It needs no GPU."""

@@ -69,7 +69,7 @@ def tuned(chain: Chain, device: Device, gpu: torch.device, hints: Mapping[sympy.
 
 def unchecked(made: Kernel) -> Launchable:
     """Made-up indices may be out of range. They are never followed, and must not trip an assertion."""
-    own: Launchable = execute(launcher.module([launcher.Launcher("", "", (made,))]))[made.name]
+    own: Launchable = execute(launcher.module([made]))[made.name]
     return replace(own, options=own.options | {"debug": False})
 
 

@@ -33,10 +33,18 @@ def source_lines(step: Step) -> list[str]:
 
 
 class Host:
-    """`source` defines `call(args)`, which empties the list that it is given. It also uses `constants`."""
+    """`source` defines `name(args)`, which empties the list that it is given. It also uses `constants`."""
 
-    def __init__(self, graph: Graph, steps: Sequence[Step], function: Callable[[Step], str]) -> None:
-        """`function` gives the expression for a fused step's launcher."""
+    def __init__(
+        self,
+        graph: Graph,
+        steps: Sequence[Step],
+        function: Callable[[Step], str],
+        name: str = "call",
+        spell: Callable[[Any], str] | None = None,
+    ) -> None:
+        """`function` gives the expression for a fused step's launcher, and `spell` that for what has no literal."""
+        self._spell = spell or self._constant
         self.constants: list[Any] = []
         self.texts: list[str] = []  # of each step
         self._names: dict[Node, str] = {}
@@ -56,8 +64,8 @@ class Host:
             freed = [self._names[node] for node in done if node in self._names]
             lines += [*own, *[f"del {', '.join(freed)}"] * bool(freed)]
         lines.append(f"return [{', '.join(self._argument(output, None) for output in graph.outputs)}]")
-        devices = [f"{name} = {self._argument(device, None)}" for device, name in self._devices.items()]
-        self.source = "\n    ".join(["def call(args):", *devices, *lines]) + "\n"
+        devices = [f"{own} = {self._spell(device)}" for device, own in self._devices.items()]
+        self.source = "\n    ".join([f"def {name}(args):", *devices, *lines]) + "\n"
 
     def _name(self, node: Node) -> str:
         return self._names.setdefault(_home(node), f"buffer_{len(self._names)}")
@@ -74,7 +82,7 @@ class Host:
             elif given is not None:
                 known.insert(0, (given, name))
         needed = symbols_in(graph.outputs).union(*(node.symbols for node in graph.nodes)) - graph.defined.keys()
-        lines += bind_symbols(known, needed)
+        lines += [f"{symbol.name} = {text}" for symbol, text in bind_symbols(known, needed).items()]
         written = {old.storage for node in graph.nodes for old in node.overwrites}
         for node in graph.nodes if graph.inputs_may_move else ():
             if node.op == "input" and (node.shape or node in self._addressed):
@@ -100,15 +108,11 @@ class Host:
         call = node.attr
         arguments = [self._argument(arg, node) for arg in call.args]
         arguments += [f"{name}={self._argument(arg, node)}" for name, arg in call.kwargs]
-        is_op = hasattr(call.target, "overloadpacket") and all(map(str.isidentifier, str(call.target).split(".")))
-        text = f"{f'torch.ops.{call.target}' if is_op else self._constant(call.target)}({', '.join(arguments)})"
-        if (
-            call.target is torch.ops.aten._local_scalar_dense.default
-        ):  # Each changing float comes so, and this is faster.
-            text = f"{arguments[0]}.item()"
+        is_item = call.target is torch.ops.aten._local_scalar_dense.default  # Each changing float comes so.
+        text = f"{arguments[0]}.item()" if is_item else f"{self._spell(call.target)}({', '.join(arguments)})"
         roots = [root for root in step.roots if root.previous is None]
         is_foreign = _is_foreign(call)
-        source = f"what {call.target if is_op else node.origin.op} returned"
+        source = f"what {call.target if _is_op(call.target) else node.origin.op} returned"
         source += " (see its fake implementation)" * is_foreign
         if not roots:
             return [text]
@@ -145,14 +149,25 @@ class Host:
             return f"[{', '.join(items)}]" if isinstance(value, list) else as_tuple(items)
         if isinstance(value, sympy.Basic):
             return python(value)
-        if isinstance(value, torch.device):
-            return f"torch.device({str(value)!r})"
         plain = value is None or type(value) in (bool, int, str, torch.dtype, torch.layout, torch.memory_format)
-        return repr(value) if plain or (type(value) is float and math.isfinite(value)) else self._constant(value)
+        return repr(value) if plain or (type(value) is float and math.isfinite(value)) else self._spell(value)
 
     def _constant(self, value: Any) -> str:
+        if text := in_torch(value):
+            return text
         self.constants.append(value)
         return f"constants[{len(self.constants) - 1}]"
+
+
+def in_torch(value: Any) -> str | None:
+    """Python for a device or an op."""
+    if isinstance(value, torch.device):
+        return f"torch.device({str(value)!r})"
+    return f"torch.ops.{value}" if _is_op(value) else None
+
+
+def _is_op(value: Any) -> bool:
+    return hasattr(value, "overloadpacket") and all(map(str.isidentifier, str(value).split(".")))
 
 
 def _unread(graph: Graph) -> set[Node]:
@@ -206,8 +221,8 @@ def _used(step: Step) -> list[Node]:
     return list(step.call.args) if step.call else launcher.parameters(step)
 
 
-def bind_symbols(known: Sequence[tuple[Extent, str]], needed: set[sympy.Symbol]) -> list[str]:
-    """Statements that compute the needed symbols, given the Python text for some expressions of them."""
+def bind_symbols(known: Sequence[tuple[Extent, str]], needed: set[sympy.Symbol]) -> dict[sympy.Symbol, str]:
+    """Python that computes each needed symbol from earlier ones, given Python for some expressions of them."""
     found: dict[sympy.Symbol, tuple[str, set[sympy.Symbol]]] = {}
     expressions = [(e, text) for e, text in known if isinstance(e, sympy.Expr)]
     for expression, text in expressions:
@@ -227,4 +242,4 @@ def bind_symbols(known: Sequence[tuple[Extent, str]], needed: set[sympy.Symbol])
     wanted = set(needed)
     for symbol in reversed(found):
         wanted |= found[symbol][1] if symbol in wanted else set()
-    return [f"{symbol.name} = {text}" for symbol, (text, _) in found.items() if symbol in wanted]
+    return {symbol: text for symbol, (text, _) in found.items() if symbol in wanted}

@@ -39,8 +39,17 @@ class Launcher(NamedTuple):
     """`name(*parameters(step), *symbols(step))` returns the tuple of `results(step)`."""
 
     name: str
-    source: str
+    parameters: str
+    lines: tuple[str, ...]
     kernels: tuple[Kernel, ...]  # one for each launch
+
+    @property
+    def call(self) -> str:
+        return f"{self.name}({self.parameters})"
+
+    @property
+    def source(self) -> str:
+        return "\n    ".join([f"def {self.call}:", *self.lines]) + "\n"
 
 
 def results(step: Step) -> list[Node]:
@@ -87,8 +96,8 @@ def as_tuple(items: Iterable[Any]) -> str:
 def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, contract: bool) -> Launcher:
     """The function for `whole`, which `steps` compute under the variant."""
     names: dict[Hashable, str] = {node: f"in_{n}" for n, node in enumerate(parameters(whole))}
-    lines = [f"def {name}({', '.join([*names.values(), *map(python, symbols(whole))])}):"]
-    lines += sorted(f"{q.name} = {s.name} // {divisor}" for q, (s, divisor) in variant.quotients.items() if divisor > 1)
+    signature = ", ".join([*names.values(), *map(python, symbols(whole))])
+    lines = sorted(f"{q.name} = {s.name} // {divisor}" for q, (s, divisor) in variant.quotients.items() if divisor > 1)
     body = len(lines)
     extents: list[Extent] = []
     gpu, kernels = (whole.roots[0].device.index or 0) if whole.roots[0].device.type == "cuda" else None, []
@@ -127,12 +136,15 @@ def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, co
             extents += [made.programs, *made.scalars]
     lines[body:body] = [f"{total.name} = {python(terms)}" for total, terms in definitions(extents).items()]
     lines.append(f"return {as_tuple(names[node] for node in results(whole))}")
-    return Launcher(name, "\n    ".join(lines) + "\n", tuple(kernels))
+    return Launcher(name, signature, tuple(lines), tuple(kernels))
 
 
-def module(launchers: Iterable[Launcher], *rest: str) -> str:
-    """A whole Python file: imports, kernels, the functions that launch them, and the rest."""
-    launchers = list(launchers)
-    kernels = list(dict.fromkeys(made.source for function in launchers for made in function.kernels))
-    helpers = prelude.definitions("\n".join(kernels))
-    return "\n\n".join([HEADER, *helpers, *kernels, *(function.source for function in launchers), *rest])
+def module(kernels: Iterable[Kernel], *rest: str) -> str:
+    """A whole Python file: imports, kernels, and the rest."""
+    return "\n\n".join([HEADER, *kernel_definitions(kernels), *rest])
+
+
+def kernel_definitions(kernels: Iterable[Kernel]) -> list[str]:
+    """Each once, after the functions that they call."""
+    sources = list(dict.fromkeys(made.source for made in kernels))
+    return [*prelude.definitions("\n".join(sources)), *sources]

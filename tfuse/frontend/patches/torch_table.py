@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 from torch._C import DispatchKey
 
+from tfuse.frontend.custom_ops import MODES
 from tfuse.frontend.ops import composites, interpolation
 from tfuse.frontend.patches import torch_keys, torch_meta, torch_numbers, torch_reads, torch_results, torch_tangents
 from tfuse.frontend.patches.torch_hooks import Hooks, saved_values
@@ -122,7 +123,7 @@ PATCHES: dict[When, list[Patch]] = {
     When.INTERPOLATING: [
         Patch(f"torch:ops.aten.{name}.vec", partial(interpolation.kept_whole, name),
               "it is taken apart into gathers, whose backward needs atomics")
-        for name in interpolation.MODES
+        for name in MODES
     ],
     When.PARTITIONING: [
         Patch("torch._functorch.partitioners:choose_saved_values_set", saved_values,
