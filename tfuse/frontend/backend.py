@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,10 +34,8 @@ from tfuse.frontend.reproduce import internal_error
 from tfuse.graph.node import Graph
 from tfuse.planning.plan import Function, Plan
 from tfuse.runtime import cache as disk
-from tfuse.runtime import progress, torch_cuda, workers
+from tfuse.runtime import progress, torch_cuda
 from tfuse.segment.reuse import donated_outputs
-
-NODES_FOR_WORKERS = 1000  # Such a graph has many kernels, and takes longer to plan than workers take to start.
 
 
 def backend(
@@ -76,7 +74,8 @@ def compile_graph(
 ) -> Compiled:
     """Compile a graph that Dynamo has captured, from inside Dynamo.
 
-    A graph that the user will look at has `names` for its symbols. It is not cached.
+    A graph that the user will look at has `names` for its symbols. It is always traced, and only the plans of a fused
+    `function` are cached.
     With `will_run`, forward's kernels compile while backward is planned.
     """
     if repeat := drop_repeats(module):
@@ -88,7 +87,8 @@ def compile_graph(
         return nothing_to_compile(options)._replace(run=run, written=None)
     simplify_masks(module, options)
     complete_guards(module)
-    compiler = _Compiler(options, names, will_run, function)
+    has_data = not any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs)
+    compiler = _Compiler(options, names, will_run, function, is_kept=has_data and (will_run or function is not None))
     rewrite = partial(rewrite_around_calls, options=options)
     key = _cache_key(module, inputs, options) if names is None else None
     try:
@@ -116,20 +116,22 @@ def _left_to_eager(module: torch.fx.GraphModule, options: Options) -> Compiled:
 
 def nothing_to_compile(options: Options, function: Function | None = None) -> Compiled:
     """For a function that does no work on tensors."""
-    plan = Plan(planned(Graph((), (), (), {}, {}), options, is_backward=False), function)
+    plan = Plan(planned(Graph((), (), (), {}, {}), options.settings(), is_kept=False), function)
     return Compiled(tuple, [Pass(plan, None)], Wiring(range(0), 0, [], True), [])
 
 
+@dataclass
 class _Compiler:
     """Plans the ATen graphs that AOTAutograd makes of one of Dynamo's."""
 
-    def __init__(
-        self, options: Options, names: Mapping[sympy.Symbol, str] | None, will_run: bool, function: Function | None
-    ) -> None:
-        self.options, self.names, self.will_run, self.function = options, names, will_run, function
-        self.atens: list[torch.fx.GraphModule] = []
-        self.failures: list[Exception] = []
-        self.donated: set[str] = set()  # Backward's inputs have the names of forward's outputs.
+    options: Options
+    names: Mapping[sympy.Symbol, str] | None
+    will_run: bool
+    function: Function | None
+    is_kept: bool
+    atens: list[torch.fx.GraphModule] = field(default_factory=list)
+    failures: list[Exception] = field(default_factory=list)
+    donated: set[str] = field(default_factory=set)  # Backward's inputs have the names of forward's outputs.
 
     def __call__(self, aten: torch.fx.GraphModule, earlier: Sequence[Pass], is_inference: bool) -> Pass | Backward:
         self.atens.append(aten)
@@ -144,9 +146,7 @@ class _Compiler:
 
     def _forward(self, aten: torch.fx.GraphModule, is_inference: bool) -> Pass:
         options, graph = self.options, import_graph(aten, self.options, self.names or {})
-        if self.will_run and len(graph.nodes) > NODES_FOR_WORKERS and any(n.device.type == "cuda" for n in graph.nodes):
-            workers.start()
-        program, capture = planned(graph, options, is_backward=False), None
+        program, capture = planned(graph, options.settings(), self.is_kept), None
         plan = Plan(program, self.function)
         if self.will_run:
             plan._start_compiling()
@@ -155,7 +155,8 @@ class _Compiler:
             self.donated = {outputs[n].name for n in donated_outputs(program.graph)}
         elif plan.device.type == "cuda":
             capture = torch_cudagraphs.plan_capture(aten, graph, torch_wiring.static_inputs(), None, is_inference)
-        return Pass(plan, capture, options.cpu is None and plan.device.type == "cpu" and plan.launches > 0)
+        has_kernels = any(entry.kernels for entry in program.entries)
+        return Pass(plan, capture, options.cpu is None and plan.device.type == "cpu" and has_kernels)
 
     def _backward(self, aten: torch.fx.GraphModule, forward: Pass) -> Backward:
         graph = import_graph(aten, self.options, self.names or {}, is_backward=True)
@@ -163,7 +164,7 @@ class _Compiler:
         inputs = aten.graph.find_nodes(op="placeholder")
         donated = frozenset(n for n, node in enumerate(inputs) if node.name in self.donated)
         capture = forward.capture and torch_cudagraphs.plan_capture(aten, graph, (), forward.capture, False)
-        backward = Backward(flow, self.options, donated, capture, self.function)
+        backward = Backward(flow, self.options.settings(backward=True), self.is_kept, donated, capture, self.function)
         first = backward[flow.likely if self.will_run else flow.everything].plan
         if self.will_run:
             first._start_compiling()

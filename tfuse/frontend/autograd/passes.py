@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,18 +15,19 @@ from torch.autograd import forward_ad
 
 from tfuse.errors import ArgumentError
 from tfuse.frontend import torch_private
-from tfuse.frontend.autograd import torch_cudagraphs
+from tfuse.frontend.autograd import program_cache, torch_cudagraphs
 from tfuse.frontend.autograd.gradients import Case, Flow
 from tfuse.frontend.autograd.torch_cudagraphs import Capture
 from tfuse.frontend.importing.in_place import in_place
-from tfuse.frontend.options import Options
 from tfuse.frontend.torch_private import has_function_modes, in_forward_mode, is_autocasting
 from tfuse.graph.node import Graph
 from tfuse.planning.pipeline import compile_program
 from tfuse.planning.plan import Function, Plan, note_use
 from tfuse.planning.program import Program
-from tfuse.runtime import cache as disk
-from tfuse.runtime import progress
+from tfuse.planning.steering import Settings
+from tfuse.runtime import progress, workers
+
+NODES_FOR_WORKERS = 1000  # Such a graph has many kernels, and takes longer to plan than workers take to start.
 
 
 @dataclass
@@ -54,9 +54,14 @@ class Pass:
         return self._run(args)
 
 
-def planned(graph: Graph, options: Options, is_backward: bool, donated: frozenset[int] = frozenset()) -> Program:
-    with progress.stage("planning backward" if is_backward else "planning forward"), torch_private.real_tensors():
-        return compile_program(in_place(graph), options.settings(is_backward), donated)
+def planned(graph: Graph, settings: Settings, is_kept: bool, donated: frozenset[int] = frozenset()) -> Program:
+    def plan() -> Program:
+        if is_kept and len(graph.nodes) > NODES_FOR_WORKERS and any(own.device.type == "cuda" for own in graph.nodes):
+            workers.start()
+        return compile_program(in_place(graph), settings, donated)
+
+    with progress.stage("planning backward" if settings.backward else "planning forward"), torch_private.real_tensors():
+        return program_cache.kept(graph, settings, donated, plan) if is_kept else plan()
 
 
 class _Request(threading.local):
@@ -69,21 +74,17 @@ class _Request(threading.local):
 _request = _Request()
 
 
+@dataclass(eq=False, repr=False)
 class Backward:
     """A pass for each case that it meets."""
 
-    def __init__(
-        self, flow: Flow, options: Options, donated: frozenset[int], capture: Capture | None, function: Function | None
-    ) -> None:
-        self.flow, self._options, self._donated, self._capture = flow, options, donated, capture
-        self._function = function
-        self._passes: dict[Case, Pass] = {}
-        self._name: str | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Once the cache has this, it also keeps the cases that come later, under this name."""
-        self._name = self._name or uuid.uuid4().hex
-        return vars(self)
+    flow: Flow
+    _settings: Settings
+    _is_kept: bool
+    _donated: frozenset[int]
+    _capture: Capture | None
+    _function: Function | None
+    _passes: dict[Case, Pass] = field(default_factory=dict)
 
     @property
     def plan(self) -> Plan:
@@ -91,18 +92,10 @@ class Backward:
 
     def __getitem__(self, case: Case) -> Pass:
         if case not in self._passes:
-            plan = Plan(self._planned(case), self._function)
+            donated = frozenset() if case.shares else self._donated  # Backward proper will still read what was saved.
+            plan = Plan(planned(self.flow.pruned(case), self._settings, self._is_kept, donated), self._function)
             self._passes[case] = Pass(plan, None if case.shares else self._capture)
         return self._passes[case]
-
-    def _planned(self, case: Case) -> Program:
-        if self._name and (stored := disk.read("graphs", disk.key(self._name, case))):
-            return torch_private.unpickled(stored, self._options.recipes)  # type: ignore[no-any-return]
-        donated = frozenset() if case.shares else self._donated  # Backward proper will still read what was saved.
-        program = planned(self.flow.pruned(case), self._options, True, donated)
-        if self._name:
-            disk.write("graphs", disk.key(self._name, case), torch_private.pickled(program, self._options.recipes))
-        return program
 
     @contextmanager
     def running(self, case: Case) -> Iterator[list[Any]]:
