@@ -71,7 +71,16 @@ def test_the_key_covers_every_bit_of_a_constant(plannings):
 
 
 def test_the_key_covers_operands_layouts_and_results(plannings):
-    texts = ["x - y", "y - x", "x - y.t()", "(x - y, x * y)", "(x * y, x - y)", "x.sub_(y) * 1", "(x - y).half()"]
+    texts = [
+        "x - y",
+        "x - y - x",
+        "x - y - y",
+        "x - y.t()",
+        "(x - y, x * y)",
+        "(x * y, x - y)",
+        "x.sub_(y) * 1",
+        "(x - y).half()",
+    ]
     functions = [eval(f"lambda x, y: {text}") for text in texts]
     for expected in (1, 0):
         assert [plannings(fn, rand(3, 3), rand(3, 3)) for fn in functions] == [expected] * len(texts)
