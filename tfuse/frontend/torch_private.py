@@ -23,11 +23,7 @@ from torch._guards import TracingContext
 from torch._inductor.inductor_prims import fma
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensor,
-)
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily as real_tensors
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -76,6 +72,15 @@ def core_decompositions() -> dict[Any, Callable[..., Any]]:
 
 def is_mutable(op: Any) -> bool:
     return isinstance(op, OpOverload) and op._schema.is_mutable
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def nodes_in(module: torch.nn.Module) -> list[torch.fx.Node]:
+    """Of its graph, and of the bodies that it holds."""
+    return [node for own in module.modules() if isinstance(own, torch.fx.GraphModule) for node in own.graph.nodes]
 
 
 def pickled(value: object, left_out: Sequence[object] = ()) -> bytes:

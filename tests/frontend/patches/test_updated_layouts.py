@@ -4,6 +4,8 @@ import pytest
 import torch
 from harness import check, check_fused, compare, param, rand
 
+import tfuse
+
 
 def zeros(x):
     return torch.zeros(x.shape, dtype=torch.long, device=x.device)
@@ -135,6 +137,14 @@ def test_a_copy_of_a_part_has_the_storage_of_the_whole():
         return last.as_strided((40,), (1,), 3) + 1
 
     check(fn, rand(9, 6), fallbacks=["aten.select_scatter.default"])
+
+
+def test_a_second_copy_of_a_part_starts_where_the_first_does():
+    def fn(x):
+        first, second = (x[1:].select_scatter(x[0] * n, 0, 1) for n in (2, 3))
+        return first[1:].storage_offset() + x, second[1:].storage_offset() + x
+
+    compare(tfuse.fuse(fn), fn, rand(4, 6))
 
 
 def test_a_copy_with_gaps_keeps_them_when_it_is_updated():

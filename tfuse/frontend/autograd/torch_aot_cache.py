@@ -17,11 +17,12 @@ from torch._functorch._aot_autograd import autograd_cache
 from torch._guards import TracingContext
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from tfuse.frontend import torch_private
 from tfuse.frontend.autograd.torch_wiring import orders_effects, updated_inputs
 from tfuse.frontend.capture.sharing import shared_storages
 from tfuse.frontend.capture.torch_guards import attention_switches
 from tfuse.frontend.patches.torch_table import When, patched
-from tfuse.frontend.torch_private import OpOverload, diverted, global_state, is_subclass, pickled, pytree, unpickled
+from tfuse.frontend.torch_private import OpOverload, diverted, global_state, is_subclass, nodes_in, tensors_in
 from tfuse.runtime import cache
 
 _OF_TORCH = ("aten", "prims", "_c10d_functional", "_c10d_functional_autograd")
@@ -40,7 +41,7 @@ def assumptions(module: torch.nn.Module, inputs: Sequence[Any]) -> tuple[object,
     """What tracing reads and torch's key leaves out, or None if no key could cover it."""
     if not isinstance(module, torch.fx.GraphModule) or torch.compiler.config.force_disable_caches:
         return None
-    nodes = [node for own in module.modules() if isinstance(own, torch.fx.GraphModule) for node in own.graph.nodes]
+    nodes = nodes_in(module)
     custom = [_custom_call(node) for node in nodes]
     if None in custom or any(map(_calls_the_user, nodes)):
         return None
@@ -69,13 +70,9 @@ def _calls_the_user(node: torch.fx.Node) -> bool:
 
 def _may_attend(node: torch.fx.Node) -> bool:
     """A module that Dynamo has left whole may, and so may any op of a tensor subclass."""
-    if node.op == "call_module" or any(map(is_subclass, _results(node))):
+    if node.op == "call_module" or any(map(is_subclass, tensors_in(node.meta.get("example_value")))):
         return True
     return node.op == "call_function" and bool(_ATTENTION.search(str(node.target)))
-
-
-def _results(node: torch.fx.Node) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(node.meta.get("example_value")) if isinstance(leaf, torch.Tensor)]
 
 
 def _custom_call(node: torch.fx.Node) -> str | None:
@@ -84,7 +81,7 @@ def _custom_call(node: torch.fx.Node) -> str | None:
     if not isinstance(packet, torch._ops.OpOverloadPacket) or packet._qualified_op_name.split("::")[0] in _OF_TORCH:
         return ""
     overloads = [getattr(packet, name) for name in packet.overloads()]
-    results = _results(node)
+    results = tensors_in(node.meta.get("example_value"))
     if any(op._can_decompose() for op in overloads) or any(result.requires_grad for result in results):
         return None
     layouts = [(t.dtype, t.device, t.shape, t.layout == torch.strided and t.stride()) for t in results]
@@ -125,8 +122,8 @@ def packed(run: object) -> bytes:
     left_out, can_be_kept = _entry.get()
     if not can_be_kept():
         raise autograd_cache.BypassAOTAutogradCache("tracing has assumed what no entry keeps")
-    return pickled(run, left_out)
+    return torch_private.pickled(run, left_out)
 
 
 def unpacked(data: bytes) -> Any:
-    return unpickled(data, _entry.get()[0])
+    return torch_private.unpickled(data, _entry.get()[0])

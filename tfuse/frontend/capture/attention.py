@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from tfuse.frontend import torch_private, torch_tracing
 from tfuse.frontend.importing.torch_higher_order import is_higher_order
 from tfuse.frontend.options import Options
-from tfuse.frontend.torch_private import TorchDispatchMode, pytree
+from tfuse.frontend.torch_private import TorchDispatchMode, tensors_in
 from tfuse.frontend.torch_shapes import hint_of
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
@@ -108,14 +108,10 @@ def _check_readers(ingredients: set[fx.Node]) -> None:
             if user.op == "output" or user.target is scaled_dot_product_attention:
                 continue
             seen.add(user)
-            operands = _tensors([_example(node) for node in user.all_input_nodes])
-            results = _tensors([_rerun(user), _example(user)])
+            operands = tensors_in([_example(node) for node in user.all_input_nodes])
+            results = tensors_in([_rerun(user), _example(user)])
             if any(torch_tracing.share_memory(result, operand) for result in results for operand in operands):
                 pending.append(user)
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _rerun(node: fx.Node) -> Any:
@@ -125,7 +121,7 @@ def _rerun(node: fx.Node) -> Any:
     interpreter = fx.Interpreter(node.graph.owning_module)
     interpreter.env = operands
     try:
-        with torch_private.faking(_tensors(list(operands.values()))), torch_tracing.as_eager_composes(), _Harmless():
+        with torch_private.faking(tensors_in(list(operands.values()))), torch_tracing.as_eager_composes(), _Harmless():
             return interpreter.run_node(node)
     except Exception as error:  # Nothing is shown of a node that does not run here.
         raise _NotConstant from error

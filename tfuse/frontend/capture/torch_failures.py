@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from tfuse.errors import ArgumentError, Error, ShapeError, TraceError
 from tfuse.frontend import lines
-from tfuse.frontend.torch_private import pytree
+from tfuse.frontend.torch_private import tensors_in
 from tfuse.frontend.torch_shapes import hint_of
 
 
@@ -65,6 +65,6 @@ def _failed_op(error: Exception) -> tuple[str, list[torch.Tensor], str] | None:
         for frame, _ in traceback.walk_tb(cause.__traceback__):
             if frame.f_code is utils.run_node.__code__:
                 target: Any = frame.f_locals["node"].target
-                operands = [x for x in pytree.tree_leaves(frame.f_locals["args"]) if isinstance(x, torch.Tensor)]
+                operands = tensors_in(frame.f_locals["args"])
                 return getattr(target, "__name__", target), operands, str(cause).partition("\n")[0]
     return None

@@ -9,13 +9,14 @@ from torch._inductor import codecache, config
 from torch._library.triton import get_triton_kernels_for_op
 from torch.fx.experimental import proxy_tensor
 
+from tfuse.frontend.torch_private import nodes_in
 from tfuse.runtime import cache
 
 
 def describe(key: str, usual: Any, details: Any, module: fx.GraphModule, inputs: Any, *others: Any) -> None:
     """Inductor's part of the key. A graph with no kernels of its own or a user's needs only what tracing reads."""
     details.tfuse = key
-    is_plain = not any(name.startswith(("triton_kernel", "flex_attention")) for name in _targets(module))
+    is_plain = not any(str(node.target).startswith(("triton_kernel", "flex_attention")) for node in nodes_in(module))
     if not is_plain or not isinstance(details, AOTAutogradCacheDetails):
         usual(details, module, inputs, *others)
         return
@@ -37,13 +38,8 @@ def describe(key: str, usual: Any, details: Any, module: fx.GraphModule, inputs:
 
 def kernels(key: str, usual: Any, details: Any, module: fx.GraphModule) -> Any:
     """The source of those that the graph's custom ops launch."""
-    ops = ("::".join(name.split(".")[:2]) for name in _targets(module))
+    ops = ("::".join(str(node.target).split(".")[:2]) for node in nodes_in(module))
     return usual(details, module) if any(map(get_triton_kernels_for_op, ops)) else []
-
-
-def _targets(module: fx.GraphModule) -> set[str]:
-    graphs = (own.graph for own in module.modules() if isinstance(own, fx.GraphModule))
-    return {str(node.target) for graph in graphs for node in graph.nodes if node.op == "call_function"}
 
 
 def whole_entries(key: str, usual: Any, name: str) -> str:

@@ -64,7 +64,7 @@ PATCHES: dict[When, list[Patch]] = {
     ],
     When.CAPTURING: [
         Patch("torch._dynamo.symbolic_convert:InliningInstructionTranslator.get_globals_source_and_value",
-              torch_reads.global_of, "after `exec` or `runpy`, a function's globals are sought in another module"),
+              torch_reads.global_of, "after `exec` or `runpy`, globals are sought in another module", fixed_in="2.16"),
         Patch("torch._dynamo.variables.builder:VariableBuilder._wrap", torch_reads.value_of,
               "numpy's numbers are taken for tensors, which no branch may read"),
         Patch("torch.nn.modules.lazy:LazyModuleMixin._infer_parameters", torch_reads.refuse_to_initialize,
@@ -94,7 +94,7 @@ PATCHES: dict[When, list[Patch]] = {
         Patch(f"{_AOT}.collect_metadata_analysis:OutputAliasInfo", torch_results.described,
               "views are replayed on autograd's base, even if they start elsewhere"),
         Patch(f"{_AOT}.graph_capture:create_functionalized_fn", torch_results.functionalized,
-              "an argument that is a result lands in the wrong output, if others are updated after the call"),
+              "a result that is an updated argument lands in the wrong output, and a view of a reshaped one is wrong"),
         Patch(f"{_AOT}.collect_metadata_analysis:coerce_tangent_and_suggest_memory_format", torch_tangents.stand_in,
               "the gradient of an output with gaps is taken to be contiguous, which costs a copy"),
         Patch(f"{_AOT}.graph_compile:tensorify_python_scalars", lambda *_: None,
@@ -111,8 +111,6 @@ PATCHES: dict[When, list[Patch]] = {
     When.UPDATING: [
         Patch(f"{_SUBCLASSES}.functional_tensor:FunctionalTensorMode.__torch_dispatch__", Updates.dispatch,
               "an updated tensor gets the strides of the op's pure form"),
-        Patch(f"{_AOT}.graph_capture_wrappers:maybe_to_fresh_input", Updates.fresh_input,
-              "an input whose update autograd records is cloned, which loses the storage around it"),
     ],
     When.WINDOWING: [
         Patch(f"{_SUBCLASSES}.functional_tensor:FunctionalTensor.replace_", Windows.replace,

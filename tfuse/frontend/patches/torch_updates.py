@@ -18,6 +18,7 @@ from tfuse.frontend.ops.eager_strides import laid_out_like
 from tfuse.frontend.patches.torch_windows import WINDOWING, Windows
 from tfuse.frontend.torch_private import OpOverload, is_mutable, pytree
 from tfuse.frontend.torch_shapes import KEEP_STORAGE, has_spare_storage, is_expanded, likely, may_overlap
+from tfuse.frontend.torch_tracing import by_name
 
 aten = torch.ops.aten
 
@@ -48,11 +49,6 @@ class Updates:
                 x.commit_update()
                 x.sync()
         return _exchanged(result, {stand_in: x for x, stand_in in stand_ins.items()})
-
-    def fresh_input(self, usual: Any, position: int, x: Any, about: Any) -> Any:
-        fresh = usual(position, x, about)
-        is_cloned = fresh is not x and not fresh._is_view()
-        return x.slice_scatter(x) if is_cloned and self.sees_storage and x.dim() else fresh
 
     def _needs_a_stand_in(self, x: FunctionalTensor) -> bool:
         return len(_order(x)) > 1 or self.sees_storage or _is_part_of_its_storage(x) or x in self.windows
@@ -85,9 +81,8 @@ def _updated(op: OpOverload, args: Any, kwargs: Any) -> list[FunctionalTensor]:
     """A custom op keeps layouts anyway."""
     if op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
         return []
-    schema = op._schema.arguments
-    given = {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
-    written = pytree.tree_leaves([given.get(argument.name) for argument in schema if argument.is_write])
+    given = by_name(op, args, kwargs)
+    written = pytree.tree_leaves([given.get(argument.name) for argument in op._schema.arguments if argument.is_write])
     return [x for x in written if isinstance(x, FunctionalTensor) and x.layout == torch.strided]
 
 
