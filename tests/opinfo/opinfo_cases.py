@@ -91,7 +91,7 @@ def calls(case):
             sample.input = _distinct(sample.input)
         yield (
             op.op,
-            map_leaves(torch.Tensor, partial(_laid_out, case.layout), (sample.input, sample.args, sample.kwargs)),
+            map_leaves(torch.Tensor, partial(laid_out, case.layout), (sample.input, sample.args, sample.kwargs)),
         )
 
 
@@ -109,7 +109,7 @@ def map_leaves(kind, function, tree):
     return tree_map_only(kind, function, tree, is_leaf=lambda node: isinstance(node, torch.Size))
 
 
-def _laid_out(layout, tensor):
+def laid_out(layout, tensor):
     """The same values, with a gap after each or with the second dimension innermost. Other layouts are kept."""
     if layout == "dense" or tensor.layout != torch.strided or not tensor.is_contiguous() or tensor.dim() == 0:
         return tensor

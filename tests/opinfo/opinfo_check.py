@@ -3,11 +3,12 @@
 import traceback
 import warnings
 from contextlib import contextmanager, suppress
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 from harness import DEVICE, assert_matches, compile_for_the_gpu, duplicate, significant_strides
-from opinfo_cases import calls, map_leaves
+from opinfo_cases import LAYOUTS, calls, laid_out, map_leaves
 from torch._dynamo.utils import counters
 from torch.utils._pytree import tree_leaves
 
@@ -49,6 +50,11 @@ def _judge(case, op, arguments, eager, values, compile_kernels):
     """Without `values`, only dtypes, shapes and strides are compared."""
     exact = _in_float64(op, arguments)
 
+    @cache
+    def in_other_layouts():
+        dense = map_leaves(torch.Tensor, lambda x: x.detach().contiguous().requires_grad_(x.requires_grad), arguments)
+        return [_observe(op, map_leaves(torch.Tensor, partial(laid_out, layout), dense)) for layout in LAYOUTS]
+
     def call(*args, **kwargs):
         return op(*args, **kwargs)
 
@@ -56,9 +62,8 @@ def _judge(case, op, arguments, eager, values, compile_kernels):
         torch._dynamo.reset()
         counters.clear()
         try:
-            _compare(
-                _observe(torch.compile(call, backend=backend, dynamic=case.dynamic), arguments), eager, exact, values
-            )
+            actual = _observe(torch.compile(call, backend=backend, dynamic=case.dynamic), arguments)
+            _compare(actual, eager, exact, values, in_other_layouts)
             compile_for_the_gpu(plans if compile_kernels and backend == "tfuse" else ())
         except Exception as error:
             return "".join(traceback.format_exception(error, limit=-6))
@@ -135,7 +140,14 @@ def _plain(tensor):
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _compare(actual, eager, exact, values):
+def _is_eagers_own(got, name, in_other_layouts):
+    """The layout decides in which order eager adds. The rule must not refuse bits that eager gives for these values."""
+    with suppress(Exception):
+        return any(torch.equal(got, seen[name]) for seen in in_other_layouts())
+    return False
+
+
+def _compare(actual, eager, exact, values, in_other_layouts):
     assert actual.keys() == eager.keys(), f"{list(actual)} against {list(eager)}"
     for name, expected in eager.items():
         got, reference = actual[name], exact.get(name)
@@ -146,7 +158,11 @@ def _compare(actual, eager, exact, values):
         assert described[0] == described[1], f"{name}: {described[0]} against {described[1]}"
         if values:
             comparable = isinstance(reference, torch.Tensor) and _plain(reference).shape == _plain(expected).shape
-            assert_matches(_plain(got), _plain(expected), _plain(reference if comparable else expected), name)
+            try:
+                assert_matches(_plain(got), _plain(expected), _plain(reference if comparable else expected), name)
+            except AssertionError:
+                if not _is_eagers_own(got, name, in_other_layouts):
+                    raise
         if name.startswith("output") and expected.layout == torch.strided:
             same = significant_strides(got) == significant_strides(expected)
             assert same, f"strides of {name}: {got.stride()} against {expected.stride()}"
