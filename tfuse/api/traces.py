@@ -75,7 +75,7 @@ class Traces:
             self._warn(call, "runs in eager, because each call changes something that the next one reads")
             return plain
         try:
-            return self.trace_for(call)
+            return self.trace_for(call, is_checked=True)
         except ForEager:
             return plain
         except NotWhole as error:
@@ -90,11 +90,12 @@ class Traces:
                 return trace
         return None
 
-    def trace_for(self, call: Call) -> Trace:
+    def trace_for(self, call: Call, is_checked: bool = False) -> Trace:
         with compile_lock:
             if found := self._find(call.scope):
                 return found
-            self._check(call)
+            if not is_checked:
+                self._check(call)
             with meta_as_planned(call.tensors):
                 found = self._tracer.trace(call)
             found.around.export = Exporter(found, call)
