@@ -1,9 +1,11 @@
 """Whatever a function reads may change between its calls."""
 
+import collections
 import copy
 import dataclasses
 import functools
 import math
+import os
 import sys
 import types
 
@@ -247,3 +249,109 @@ def test_the_choice_of_attention_kernels(entry):
         with sdpa_kernel(SDPBackend.MATH):
             f(q)
     assert ["_attention" in plan.source.replace("dot_product_attention(q", "") for plan in plans] == [True, False]
+
+
+@either_entry
+def test_a_replaced_method_and_new_defaults(entry):
+    def story(wrap):
+        class Base:
+            def scale(self, x, gain=2):
+                return x * gain
+
+        class Scaler(Base):
+            pass
+
+        def shift(x, by=1):
+            return x + by
+
+        scaler, x = Scaler(), rand(3)
+        f = wrap(lambda x: shift(scaler.scale(x)))
+        changes = [
+            lambda: setattr(shift, "__defaults__", (5,)),
+            lambda: setattr(Base.scale, "__defaults__", (3,)),
+            lambda: setattr(Base, "scale", lambda _, x: x.sin()),
+            lambda: setattr(Scaler, "scale", lambda _, x: x.cos()),
+        ]
+        return around(changes, lambda: f(x))
+
+    as_in_eager(story, entry)
+
+
+@either_entry
+def test_a_variable_that_is_set_later(entry, monkeypatch):
+    def story(wrap):
+        monkeypatch.delenv("TEST_GAIN", raising=False)
+        f, x = wrap(lambda x: x * int(os.environ.get("TEST_GAIN", "2"))), rand(3)
+        return around([lambda: monkeypatch.setenv("TEST_GAIN", "3")], lambda: f(x))
+
+    as_in_eager(story, entry)
+
+
+@either_entry
+def test_whether_an_argument_is_a_leaf(entry):
+    def story(wrap):
+        f, x = wrap(lambda x: x * 2 if x.is_leaf else x * 3), param(3)
+        return f(x), f(x * 1)
+
+    as_in_eager(story, entry)
+
+
+class Box:
+    def __init__(self):
+        self.gain = 1
+
+
+def sets_one_and_reads_the_other(x, a, b):
+    a.gain = 5
+    return x * b.gain
+
+
+@either_entry
+@pytest.mark.parametrize(
+    ("make", "fn"),
+    [
+        (Box, sets_one_and_reads_the_other),
+        (Box, lambda x, a, b: x * 2 if a is b else x * 3),
+        (list, lambda x, a, b: a.append(1) or x * len(b)),
+        (lambda: {1: 2}, lambda x, a, b: a.update({1: 5}) or x * sum(b.values())),
+        (dict, lambda x, a, b: a.update(gain=5) or x * b.get("gain", 2)),
+    ],
+)
+def test_two_objects_that_become_one(make, fn, entry):
+    def story(wrap):
+        f, x = wrap(fn), rand(3)
+        return f(x, make(), make()), f(x, *[make()] * 2)
+
+    as_in_eager(story, entry)
+
+
+@either_entry
+def test_a_deque_keeps_its_bound(entry):
+    def story(wrap):
+        window = collections.deque([1, 2], maxlen=2)
+        f, x = wrap(lambda x: window.append(3) or x * sum(window)), rand(3)
+        return f(x), f(x), list(window)
+
+    as_in_eager(story, entry)
+
+
+@either_entry
+def test_an_ordered_dict_is_reordered(entry):
+    def story(wrap):
+        recent = collections.OrderedDict(a=1, b=2)
+        return wrap(lambda x: recent.move_to_end("a") or x * 2)(rand(3)), list(recent)
+
+    as_in_eager(story, entry)
+
+
+def test_dropout_that_is_off_gives_its_argument():
+    as_in_eager(lambda wrap: wrap(lambda x: x * 2 if F.dropout(x, 0.5, False) is x else x * 3)(rand(3)))
+
+
+def test_a_gradient_that_was_gained_through_a_view():
+    def fn(x, weight):
+        y = x * 2
+        y[0].add_(weight)
+        return y + 1 if y.requires_grad else y * 2
+
+    as_in_eager(lambda wrap: wrap(fn)(rand(2, 3), param(3)))

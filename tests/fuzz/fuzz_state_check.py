@@ -51,16 +51,12 @@ class _Exactness(TorchDispatchMode):
 
 
 class _WithinLimits(TorchFunctionMode):
-    """The gradient of a view or of an updated tensor is a documented limit. In torch 2.11 a hook there can crash."""
-
     def __torch_function__(self, func, types, args=(), kwargs=None):
         is_resized = func == torch.Tensor.data.__set__ and args[0].shape != args[1].shape
         if is_resized and (args[0].requires_grad or args[0].grad is not None):
             raise ValueError("autograd still has the old shape")
-        position = {torch.Tensor.register_hook: 0, torch.Tensor.retain_grad: 0, torch.autograd.grad: 1}.get(func)
-        for watched in () if position is None else tree_leaves(args[position]):
-            if watched.grad_fn and (watched._is_view() or watched._version):
-                raise ValueError("the gradient of a view, or of an updated tensor")
+        if func is torch.Tensor.register_hook and args[0]._is_view() and args[0]._version:
+            raise ValueError("in torch 2.11, a hook on a view whose base was updated can crash eager")
         return func(*args, **kwargs or {})
 
 
@@ -100,7 +96,7 @@ def _compare(entry, source):
             return Verdict("failed", f"only eager raises {_kind(expected.error)}", detail)
         if actual.error:
             error = getattr(actual.error, "inner_exception", actual.error)
-            detail = f"{where}: eager does not raise: {error!s:.600}"
+            detail = f"{where}: eager does not raise: {re.sub(r'fuzzed_world_[0-9]+', 'script', str(error)):.600}"
             return Verdict("refused" if _is_refusal(error) else "failed", _kind(error), detail)
         for path, aspect in expected.seen | actual.seen:
             theirs, ours = (outcome.seen.get((path, aspect), "nothing") for outcome in (expected, actual))

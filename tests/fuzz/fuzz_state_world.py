@@ -8,6 +8,7 @@ import sys
 import types
 import warnings
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -72,6 +73,11 @@ def default_dtype(dtype):
     return _setting(torch.get_default_dtype, torch.set_default_dtype, dtype)
 
 
+def _without_autocast():
+    """Inside `torch.autocast`, even if it is off, eager would keep its casts of weights from one call to the next."""
+    return _setting(lambda: False, partial(torch.set_autocast_enabled, DEVICE), False)
+
+
 def deterministic():
     return _setting(torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, True)
 
@@ -103,7 +109,7 @@ def run(source, wrap):
     sys.modules[name], linecache.cache[filename] = world, (len(source), None, lines, filename)
     try:
         # Modes that a fault leaves switched must not reach the next script.
-        with warnings.catch_warnings(action="ignore"), torch.enable_grad(), autocast(False):
+        with warnings.catch_warnings(action="ignore"), torch.enable_grad(), _without_autocast():
             for statement in ast.parse(source).body:
                 text = "".join(lines[statement.lineno - 1 : statement.end_lineno]).strip()
                 try:

@@ -26,7 +26,9 @@ def first_divergence(compiled: Compiled, inputs: Sequence[Any]) -> str:
         if fault:
             return f"The first segment that diverges is {role} {fault}"
         saved = sorted(outputs[wiring.saved :], key=lambda value: isinstance(value, torch.Tensor))
-        inputs = [*saved, *(gradient_for(outputs[n]) for n in wiring.differentiated if role == "forward")]
+        taking = enumerate(wiring.differentiated if role == "forward" else ())
+        arriving = compiled.passes[-1].flow.everything.arriving if wiring.differentiated and compiled.atens[1:] else 0
+        inputs = [*saved, *(gradient_for(outputs[at]) * (arriving >> n & 1) for n, at in taking)]
     return (
         "Every segment agrees with the ATen graph, so it is likely that a small difference of large terms is rounded."
     )

@@ -20,13 +20,17 @@ from tfuse.frontend.autograd.gradients import Flow
 from tfuse.frontend.autograd.library import rewrite_around_calls
 from tfuse.frontend.autograd.passes import Backward, Pass, planned
 from tfuse.frontend.autograd.saving import choose_saved
+from tfuse.frontend.autograd.torch_joins import Views, add_twins
 from tfuse.frontend.autograd.torch_wiring import Wiring
 from tfuse.frontend.capture import torch_streams
 from tfuse.frontend.capture.attention import simplify_masks
-from tfuse.frontend.capture.sharing import in_eager, shares_memory, while_shared_alike
-from tfuse.frontend.capture.torch_frames import drop_repeats, has_an_eager_backward, true_inputs
+from tfuse.frontend.capture.sharing import SHARED, in_eager, shares_memory, while_shared_alike
+from tfuse.frontend.capture.torch_frames import has_an_eager_backward, true_inputs
 from tfuse.frontend.capture.torch_guards import complete_guards
+from tfuse.frontend.capture.torch_misread import leave_if_misread, watch_reads_of_backward
+from tfuse.frontend.capture.torch_returned import Finish, drop_repeats, restore_grad_mode, take_out_hooks
 from tfuse.frontend.importing.importer import import_graph
+from tfuse.frontend.importing.rehearsal import RefusedUpdate
 from tfuse.frontend.lines import line_of
 from tfuse.frontend.options import Options
 from tfuse.frontend.patches.torch_table import When, patched
@@ -62,6 +66,10 @@ class Compiled(NamedTuple):
     def plans(self) -> list[Plan]:
         return [own.plan for own in self.passes]
 
+    def then(self, finish: Finish) -> Compiled:
+        run = self.run
+        return self._replace(run=lambda *args: finish(run(*args)))
+
 
 @progress.stage("tracing")
 def compile_graph(
@@ -78,17 +86,25 @@ def compile_graph(
     `function` are cached.
     With `will_run`, forward's kernels compile while backward is planned.
     """
-    if repeat := drop_repeats(module):
-        once = compile_graph(module, inputs, options, names, will_run, function)
-        return once._replace(run=lambda *args: repeat(once.run(*args)))
-    inputs = true_inputs(module, inputs)
+    leave_if_misread(module)
+    switch, hook, repeat = restore_grad_mode(module), take_out_hooks(module), drop_repeats(module)
+    views = add_twins(module)
+    has_data = not any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs)
+    compiler = _Compiler(options, names, will_run, function, views, has_data and (will_run or function is not None))
+    compiled = _compiled(module, true_inputs(module, inputs), compiler)
+    hide = (lambda results: results[: -len(views.twins)]) if views.twins else None
+    for finish in filter(None, (hide, watch_reads_of_backward(), repeat, hook, switch)):
+        compiled = compiled.then(finish)
+    return compiled._replace(wiring=compiled.wiring._replace(is_direct=False)) if hook or switch else compiled
+
+
+def _compiled(module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: _Compiler) -> Compiled:
+    options, names = compiler.options, compiler.names
     if torch_streams.uses_streams(module):
         run = torch_streams.run_in_order(module, needs_a_plan=names is not None)
         return nothing_to_compile(options)._replace(run=run, written=None)
     simplify_masks(module, options)
     complete_guards(module)
-    has_data = not any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs)
-    compiler = _Compiler(options, names, will_run, function, is_kept=has_data and (will_run or function is not None))
     rewrite = partial(rewrite_around_calls, options=options)
     key = _cache_key(module, inputs, options) if names is None else None
     try:
@@ -96,6 +112,8 @@ def compile_graph(
             run, passes, about = torch_aot.compile_with_autograd(
                 module, inputs, compiler, _decompositions(options), rewrite, choose_saved, key, options.cudagraphs
             )
+    except RefusedUpdate as refusal:
+        return _left_to_eager(module, options, str(refusal).partition("\n")[0])
     except (RuntimeError, AssertionError) as error:
         if isinstance(error, Error | torch_private.RestartAnalysis) or not shares_memory(inputs):
             raise
@@ -103,15 +121,15 @@ def compile_graph(
     if compiler.failures:  # AOTAutograd only logs a failure to compile backward.
         raise compiler.failures[0]
     written = torch_wiring.written_inputs(about, module, len(inputs))
-    if written is None and not torch_wiring.merged_soundly(about, inputs):
+    if not torch_wiring.updates_soundly(about, inputs, is_merged=written is None):
         return _left_to_eager(module, options)
     if written != []:
         run = while_shared_alike(run, module, inputs, written)
     return Compiled(run, passes, torch_wiring.wiring(about), written, compiler.atens)
 
 
-def _left_to_eager(module: torch.fx.GraphModule, options: Options) -> Compiled:
-    return nothing_to_compile(options)._replace(run=in_eager(module), written=None)
+def _left_to_eager(module: torch.fx.GraphModule, options: Options, reason: str = SHARED) -> Compiled:
+    return nothing_to_compile(options)._replace(run=in_eager(module, reason), written=None)
 
 
 def nothing_to_compile(options: Options, function: Function | None = None) -> Compiled:
@@ -128,6 +146,7 @@ class _Compiler:
     names: Mapping[sympy.Symbol, str] | None
     will_run: bool
     function: Function | None
+    views: Views
     is_kept: bool
     atens: list[torch.fx.GraphModule] = field(default_factory=list)
     failures: list[Exception] = field(default_factory=list)
@@ -160,11 +179,12 @@ class _Compiler:
 
     def _backward(self, aten: torch.fx.GraphModule, forward: Pass) -> Backward:
         graph = import_graph(aten, self.options, self.names or {}, is_backward=True)
-        flow = Flow(graph, aten.graph, *torch_wiring.gradients(aten.graph))
+        flow = Flow(graph, aten.graph, *torch_wiring.gradients(aten.graph, self.views.twins))
         inputs = aten.graph.find_nodes(op="placeholder")
         donated = frozenset(n for n, node in enumerate(inputs) if node.name in self.donated)
         capture = forward.capture and torch_cudagraphs.plan_capture(aten, graph, (), forward.capture, False)
-        backward = Backward(flow, self.options.settings(backward=True), self.is_kept, donated, capture, self.function)
+        settings = self.options.settings(backward=True)
+        backward = Backward(flow, self.views, settings, self.is_kept, donated, capture, self.function)
         first = backward[flow.likely if self.will_run else flow.everything].plan
         if self.will_run:
             first._start_compiling()

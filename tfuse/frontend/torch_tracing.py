@@ -6,16 +6,17 @@ import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.fx.experimental.symbolic_shapes import guard_or_false, sym_eq
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tfuse.frontend.torch_private import OpOverload, diverted
+from tfuse.frontend.torch_private import OpOverload, diverted, is_dense
 
 CUSTOM_BACKWARD = "tfuse_custom_backward"
 
@@ -47,6 +48,24 @@ def by_name(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
 def scalar_parameters(op: OpOverload) -> list[str]:
     """Those that take a number of any type, which the kernel converts to a dtype of its choice."""
     return [own.name for own in op._schema.arguments if str(own.type) in ("number", "Optional[number]")]
+
+
+def out_parameters(op: OpOverload) -> list[str]:
+    return [own.name for own in op._schema.arguments if own.is_out]
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> Literal["full", "partial"] | None:
+    """As far as eager's kernels look, which is only at dense tensors."""
+    if b.layout != torch.strided or a.dtype != b.dtype or not (share_memory(a, b) and is_dense(a) and is_dense(b)):
+        return None
+    (start, stop), (other_start, other_stop) = ((x.storage_offset(), x.storage_offset() + x.numel()) for x in (a, b))
+    if not all(map(guard_or_false, (start < other_stop, other_start < stop, a.numel() > 0, b.numel() > 0))):
+        return None
+    return (
+        "full"
+        if guard_or_false(sym_eq((start, stop, a.stride()), (other_start, other_stop, b.stride())))
+        else "partial"
+    )
 
 
 def may_write(op: OpOverload) -> bool:

@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import tfuse
 
 pytestmark = either_entry
+SCALE = 1
+WEIGHTS = torch.arange(6.0, device=DEVICE)
 
 
 def heads(a, b, c):
@@ -73,6 +75,46 @@ def test_a_custom_backward_runs_whole_or_not_at_all(used, entry):
         return torch.autograd.grad(result.sum(), args, allow_unused=True)
 
     as_in_eager(story, entry)
+
+
+class Sparing(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.set_materialize_grads(False)
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(context, first, second):
+        return first * 7 if second is None else first + second
+
+
+def test_a_custom_backward_that_asks_for_none_gets_it(entry):
+    def story(wrap):
+        return torch.autograd.grad(wrap(lambda x: Sparing.apply(x.sin()))(x := param(3))[0].sum(), x)
+
+    as_in_eager(story, entry)
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 2
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * SCALE
+
+
+@pytest.mark.parametrize("values", [(2.0, 3.0), (False, True), (rand(3), rand(3))], ids=["float", "bool", "tensor"])
+def test_a_global_that_a_custom_backward_reads_must_not_change_after_the_call(values, entry, monkeypatch):
+    f, x = entry(lambda x: Scaled.apply(x).sum()), param(3)
+    for value in values:
+        monkeypatch.setitem(globals(), "SCALE", value)
+        torch.testing.assert_close(torch.autograd.grad(f(x), x)[0], torch.ones_like(x) * value)
+    loss = f(x)
+    monkeypatch.setitem(globals(), "SCALE", values[0])
+    with pytest.raises(tfuse.TraceError, match="reads SCALE, which has changed"):
+        loss.backward()
 
 
 def test_an_input_that_was_cloned_may_be_updated_before_backward(entry):
@@ -157,8 +199,138 @@ def test_a_result_gets_the_gradient_of_those_computed_from_it(look, entry):
     as_in_eager(story, entry)
 
 
-def test_results_that_nobody_watches_take_one_backward(entry):
-    results = entry(chain)(param(5))
+def views_of_an_argument(x):
+    first = x.view(2, 3)
+    second = first.t()
+    return first, second, (second.sin() * first.t()).sum() + x.cos().sum()
+
+
+def views_of_a_value(x):
+    first = (value := x.exp()).view(2, 3)
+    second = first[:, 1]
+    return first, second, (second * first[:, 0]).sum() + value.sum()
+
+
+def view_of_a_result(x):
+    first = x.sin()
+    second = first[1:]
+    return first, second, (second * second).sum() + first.sum()
+
+
+def updated_argument(x):
+    first = x.mul_(x.sin().detach())
+    second = first[::2]
+    return first, second, (second * second).sum() + first.exp().sum()
+
+
+def hooks_its_results(x):
+    first = x.sin()
+    first.register_hook(lambda gradient: gradient * WEIGHTS)
+    second = first * first
+    second.register_hook(lambda gradient: gradient + 1)
+    second.register_hook(lambda gradient: gradient * 5)
+    return first, second, (second * first).sum()
+
+
+def idle_dropout(x):
+    first = x.sin()
+    second = F.dropout(first, 0.5, training=False)
+    return first, second, (second * first).sum()
+
+
+JOINED_LATER = [views_of_an_argument, views_of_a_value, view_of_a_result, updated_argument]
+
+
+@pytest.mark.parametrize("fn", [*JOINED_LATER, hooks_its_results, idle_dropout])
+def test_any_result_gets_that_gradient(fn, entry):
+    def story(wrap):
+        f, leaves = wrap(fn), [param(6) for _ in range(4)]
+        looks = retained, hooked, asked, lambda x, results: torch.autograd.grad(results[2] + results[1].sum(), x)
+        return [look(x, f(x * 2)) for look, x in zip(looks, leaves, strict=True)]
+
+    as_in_eager(story, entry)
+
+
+def test_an_updated_argument_that_is_not_returned_gets_that_gradient(entry):
+    def story(wrap):
+        y = (x := param(4)) * 2
+        loss = wrap(lambda y: y.relu_().square().sum())(y)
+        y.retain_grad()
+        loss.backward()
+        return y.grad, x.grad
+
+    as_in_eager(story, entry)
+
+
+def test_a_view_that_feeds_another_result_is_still_a_view(entry):
+    def story(wrap):
+        y = (x := param(6)) * 2
+        rows, total = wrap(lambda y: (rows := y.view(2, 3), rows.sum()))(y)
+        rows.mul_(3)
+        return y, torch.autograd.grad(y.square().sum() + total, x)
+
+    as_in_eager(story, entry)
+
+
+def test_a_result_that_leads_to_no_input_that_was_asked_for_is_skipped(entry):
+    def story(wrap):
+        x, y = param(3), param(3)
+        other, hidden, loss = wrap(lambda x, y: (x.sin(), hidden := y.exp(), hidden.sum()))(x, y)
+        hidden.retain_grad()
+        return torch.autograd.grad(loss + other.sum(), x), hidden.grad
+
+    as_in_eager(story, entry)
+
+
+def test_such_a_result_is_refused_if_its_gradient_comes_from_outside(entry):
+    x = param(3)
+    first, second = entry(lambda x, y: (x.sin(), y.exp()))(x, param(3))
+    second.retain_grad()
+    with pytest.raises(tfuse.TraceError, match="does not depend on the inputs that were asked for"):
+        torch.autograd.grad((first + second).sum(), x)
+
+
+def test_an_eager_function_behind_an_unused_result_does_not_run(entry):
+    def story(wrap):
+        a, b, c = param(3), param(3), param(3)
+        behind = Pair.apply(b, c)[1]
+        used, unused = wrap(lambda a, behind: (a * 2, behind * 3))(a, behind)
+        used.sum().backward(retain_graph=True)
+        first = b.grad, c.grad
+        unused.sum().backward()
+        return first, b.grad, c.grad
+
+    as_in_eager(story, entry)
+
+
+@pytest.mark.parametrize("fn", [lambda x, w: (x @ w) * x, lambda x, w: x * (w * 2)], ids=["saved", "recomputed"])
+def test_an_input_that_is_given_other_data_before_backward(fn, entry):
+    x, w = param(4, 4), rand(4, 4)
+    y, expected = entry(fn)(x, w).sum(), torch.autograd.grad(fn(x, w).sum(), x)
+    w.data = w.clone()
+    torch.testing.assert_close(torch.autograd.grad(y, x, retain_graph=True), expected)
+    w.data = w + 1
+    with pytest.raises(tfuse.TraceError, match=r"other \.data"):
+        y.backward()
+
+
+@pytest.mark.parametrize("start", [False, True])
+def test_a_grad_mode_outlasts_the_call(start, entry):
+    def fn(x):
+        before = x * 2
+        torch.set_grad_enabled(not start)
+        return before, x * 3
+
+    def story(wrap):
+        with torch.set_grad_enabled(start):
+            return wrap(fn)(param(3)), torch.is_grad_enabled()
+
+    as_in_eager(story, entry)
+
+
+@pytest.mark.parametrize("fn", [chain, views_of_a_value])
+def test_results_that_nobody_watches_take_one_backward(fn, entry):
+    results = entry(fn)(param(6))
     with tfuse.record() as plans:
         (results[2] + results[0].sum()).backward()
     assert len(plans) == 1

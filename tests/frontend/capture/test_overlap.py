@@ -105,3 +105,25 @@ def test_a_kernel_never_reads_what_it_has_overwritten(entry):
         return x
 
     as_in_eager(story, entry)
+
+
+def test_one_row_of_an_expanded_argument_with_a_gradient_may_be_assigned(entry):
+    def story(wrap):
+        row = (leaf := rand(1, 4, grad=True)).clone()
+        result = wrap(lambda x, y: x[:1].copy_(y * leaf[0]) + 1)(row.expand(3, 4), rand(4))
+        return row, result, torch.autograd.grad(result.sum(), leaf)
+
+    as_in_eager(story, entry)
+
+
+@pytest.mark.parametrize("updated_has_a_gradient", [False, True])
+def test_a_detached_result_beside_arguments_of_one_storage(updated_has_a_gradient, entry):
+    def fn(a, b, weight):
+        a.add_(b * 2)
+        return (first := weight.sin()).detach(), first, weight.cos(), weight.exp()
+
+    def story(wrap):
+        x = rand(4, 8, grad=updated_has_a_gradient).clone()
+        return wrap(fn)(x[:, ::2], x[:, 1::2], rand(3, grad=True))
+
+    as_in_eager(story, entry)

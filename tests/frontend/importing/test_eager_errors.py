@@ -272,3 +272,28 @@ def test_asking_eager_draws_no_random_number():
     x, state = rand(3), torch.get_rng_state()
     tfuse.explain(lambda x: torch.empty_like(x).uniform_(0.125, 7), x)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+ORDER = tensor(2, 1, 0, 3)
+TARGETS = {
+    "complex": (True, lambda x: torch.complex(x, x, out=x.new_empty(4, dtype=torch.complex128))),
+    "aminmax": (True, lambda x: torch.aminmax(x, out=tuple(x.new_empty(2, dtype=torch.float64)))[0]),
+    "take": (True, lambda x: torch.take(x, ORDER, out=x)),
+    "cat": (True, lambda x: torch.cat([x[:2], x[2:]], out=x)),
+    "shifted": (True, lambda x: x[1:].add_(x[:-1])),
+    "assigned": (True, lambda x: x[1:].copy_(x[:-1])),
+    "broadcast": (True, lambda x: x.sub_(x[2])),
+    "index_put": (True, lambda x: x.index_put_((ORDER,), x)),
+    "itself": (False, lambda x: torch.add(x, x, out=x).mul_(x)),
+    "beside": (False, lambda x: x[:2].add_(x[2:])),
+    "widened": (False, lambda x: torch.add(x, x, out=x.new_empty(4, dtype=torch.float64))),
+    "scan": (False, lambda x: torch.cumsum(x, 0, out=x)),
+}
+
+
+@pytest.mark.parametrize(("raises", "fn"), TARGETS.values(), ids=TARGETS)
+def test_the_tensor_that_an_op_writes_to(raises, fn):
+    fast = compiled(fn)
+    with tfuse.record() as plans:
+        assert assert_same_outcome(lambda x: fn(x.clone()), lambda x: fast(x.clone()), rand(4)) == raises
+    assert raises or kernels(plans[0])

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -34,8 +34,10 @@ class Case(NamedTuple):
 class Flow:
     """Which of a backward graph's nodes each gradient reaches."""
 
-    def __init__(self, graph: Graph, aten: fx.Graph, given: list[fx.Node], totals: Mapping[fx.Node, int]) -> None:
-        """`graph` was imported from `aten`, which takes the `given` gradients.
+    def __init__(
+        self, graph: Graph, aten: fx.Graph, given: list[fx.Node], totals: Mapping[fx.Node, int], hidden: Sequence[int]
+    ) -> None:
+        """`graph` was imported from `aten`, which takes the `given` gradients. The `hidden` ones never arrive.
 
         Each of the `totals` adds, to one of those, what reaches the same result from inside the graph.
         """
@@ -48,17 +50,21 @@ class Flow:
         staged = self._reach(True)
         shares = {n: _union(staged[arg] for arg in total.args) & ~(1 << n) for n, total in reached.items()}
         # For each result that is computed from others, those others.
-        self.feeders = {n: own for n in range(len(given)) if (own := tuple(m for m in shares if shares[m] >> n & 1))}
-
-    @property
-    def everything(self) -> Case:
-        return Case((1 << len(self.inputs)) - 1)
+        seen = [n for n in range(len(given)) if n not in hidden]
+        self.feeders = {n: own for n in seen if (own := tuple(m for m in shares if shares[m] >> n & 1))}
+        self.everything = Case(_union(1 << n for n in seen))
 
     @property
     def likely(self) -> Case:
         """Beside a scalar, which is likely a loss, the other results are seldom differentiated."""
         scalars = _union(1 << n for n, at in enumerate(self.inputs) if getattr(self.graph.inputs[at], "shape", 0) == ())
-        return Case(scalars) if scalars else self.everything
+        return Case(scalars & self.everything.arriving or self.everything.arriving)
+
+    @cached_property
+    def reaching(self) -> list[Gradients]:
+        """For each output."""
+        reach = self._reach(False)
+        return [reach[output] if isinstance(output, Node) else 0 for output in self.graph.outputs]
 
     def _reach(self, staged: bool) -> dict[Node, Gradients]:
         reach: dict[Node, Gradients] = {}

@@ -18,6 +18,7 @@ from tfuse.frontend import torch_private
 from tfuse.frontend.autograd import program_cache, torch_cudagraphs
 from tfuse.frontend.autograd.gradients import Case, Flow
 from tfuse.frontend.autograd.torch_cudagraphs import Capture
+from tfuse.frontend.autograd.torch_joins import Views
 from tfuse.frontend.importing.in_place import in_place
 from tfuse.frontend.torch_private import has_function_modes, in_forward_mode, is_autocasting
 from tfuse.graph.node import Graph
@@ -79,6 +80,7 @@ class Backward:
     """A pass for each case that it meets."""
 
     flow: Flow
+    views: Views
     _settings: Settings
     _is_kept: bool
     _donated: frozenset[int]

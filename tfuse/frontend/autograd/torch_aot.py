@@ -92,12 +92,15 @@ def compile_with_autograd(
     codes: list[_Code] = []
     findings: list[Any] = []
 
-    def finished(run: Any, about: Any, has_backward: bool) -> Any:
+    def finished(wrapper: Any, run: Any, about: Any) -> tuple[Any, Any, Any]:
         """The last step, also for a graph from the cache."""
         findings.append(about)
         about.bw_donated_idxs = []  # Backward would take None for some.
         update_views_of_leaves_unrecorded(about, inputs)
-        return as_eagers_nodes(run.__self__, codes[1].run) if has_backward else run  # type: ignore[arg-type]
+        if not wrapper.trace_joint:
+            return wrapper, run, about
+        run, joins = as_eagers_nodes(run.__self__, codes[1].run)  # type: ignore[arg-type]
+        return joins.sparing_inputs(wrapper), run, joins.left_to_the_wrapper()
 
     def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         rewrite(joint)

@@ -12,15 +12,21 @@ from torch import Tensor
 
 from tfuse.frontend.autograd.gradients import Case
 from tfuse.frontend.autograd.passes import Backward
-from tfuse.frontend.autograd.torch_relays import Relays, spare_hooks
+from tfuse.frontend.autograd.torch_joins import Joins
+from tfuse.frontend.autograd.torch_relays import Links, Relays, spare_hooks
+from tfuse.frontend.autograd.torch_saved import SavedInputs, check_unchanged
 from tfuse.frontend.autograd.torch_wiring import differentiated
 
 _NO_SECOND_DERIVATIVE = "tfuse has no double backward; leave uncompiled the code whose second derivative you need"
+_keeps_the_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
-def as_eagers_nodes(function: Any, backward: Backward) -> Callable[..., Any]:
-    """What to call in the place of `function.apply`, where `function` is AOTAutograd's `autograd.Function`."""
+def as_eagers_nodes(function: Any, backward: Backward) -> tuple[Callable[..., Any], Joins]:
+    """What to call in the place of AOTAutograd's `function.apply`, and what that call does of its wrapper's work."""
     node = _Node(function, backward)
+    has_relays = len(node.results) + len(backward.views.twins) > 1 and not node.subclasses
+    joins = Joins(function.metadata, backward.views if has_relays else None)
+    links = Links(backward.flow, joins, node.results, node.shares)
 
     class CompiledFunction(function):  # type: ignore[misc]  # Profiles, and compiled autograd, know it by this name.
         forward, backward = staticmethod(node.forward), staticmethod(node.backward)
@@ -28,10 +34,10 @@ def as_eagers_nodes(function: Any, backward: Backward) -> Callable[..., Any]:
     def apply(*args: Any) -> Any:
         results = CompiledFunction.apply(*args)
         context = results[node.results[0]].grad_fn
-        context.relays = Relays(backward.flow.feeders, node.shares)
-        return context.relays.linked(results, node.results)
+        context.relays = Relays(links)
+        return context.relays.linked(results, args)
 
-    return apply if len(node.results) > 1 and not node.subclasses else CompiledFunction.apply
+    return apply if has_relays else CompiledFunction.apply, joins
 
 
 class _Node:
@@ -40,6 +46,7 @@ class _Node:
         self.results = differentiated(function.metadata)
         self.is_boxed = getattr(function, "boxed_grads_call", False)  # whether gradients come in a list
         self.complete: set[Case] = set()  # those that give each input a gradient
+        self.saved_inputs = SavedInputs()
         ends = [0]
         for about in function.metadata.subclass_tangent_meta:
             ends.append(ends[-1] + _width(about))
@@ -53,16 +60,21 @@ class _Node:
             context.register_prehook(lambda gradients: given.append([g is not None or None for g in gradients]))
         else:
             context.set_materialize_grads(False)
-        return self.function.forward(context, *args)
+        outputs = self.function.forward(context, *args)
+        context.noted = self.saved_inputs.note(args, context.to_save)
+        return outputs
 
     def backward(self, context: Any, *gradients: Any) -> Any:
         given = context.given.pop() if self.subclasses else gradients[0] if self.is_boxed else gradients
         arriving = sum(bits for n, bits in zip(self.results, self.bits, strict=True) if given[n] is not None)
         del given
+        noted, context.noted = context.noted, context.noted if _keeps_the_graph() else ()
         if not arriving:
             spare_hooks([node for node, _ in context.next_functions])
             return (None,) * len(context.needs_input_grad)
-        unpacked = context.relays and context.relays.finish()
+        check_unchanged(noted)
+        del noted
+        unpacked = context.relays and context.relays.finish(context, arriving)
         case = Case(arriving, staged=bool(unpacked), zeros=bool(self.subclasses))
         with self.passes.running(case):
             found = self.function.backward(_Context(context, unpacked) if unpacked else context, *gradients)
@@ -83,6 +95,7 @@ class _Node:
 
     def shares(self, context: Any, unpacked: dict[str, Any], result: int, gradient: Tensor) -> Sequence[Any]:
         """Of one result's gradient, for the results that it is computed from."""
+        check_unchanged(context.noted)
         gradients: list[Tensor | None] = [None] * self.function.metadata.num_forward_returns
         gradients[self.results[result]] = gradient
         case = Case(1 << result, staged=True, shares=self.passes.flow.feeders[result])

@@ -13,51 +13,98 @@ from __future__ import annotations
 import sys
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import _engine_run_backward
 
+from tfuse.errors import TraceError
+from tfuse.frontend.autograd.gradients import Flow, Gradients
+from tfuse.frontend.autograd.torch_joins import Joins
+
 Shares = Callable[[Any, dict[str, Any], int, Tensor], Sequence[Any]]
+_VISITED_IN_VAIN = (
+    "a result that has a hook or retain_grad got a gradient, though it does not depend on the inputs that were asked "
+    "for; eager would have skipped it, so leave it out of what you differentiate"
+)
+_is_for_all_leaves: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+
+
+class Links:
+    """What the relays of all of a graph's calls have in common. `positions` are the outputs that take a gradient."""
+
+    def __init__(self, flow: Flow, joins: Joins, positions: Sequence[int], shares: Shares) -> None:
+        self.flow, self.joins, self.shares = flow, joins, shares
+        self.relayed = {positions[n]: (n, [joins.shown[m] for m in own]) for n, own in flow.feeders.items()}
+        order = TopologicalSorter(joins.after)
+        for at, (_, feeders) in self.relayed.items():
+            order.add(at, *feeders)
+        self.order = list(order.static_order())
+        self.fed = set[int]().union(*flow.feeders.values())
 
 
 class Relays:
     """Those of one call."""
 
-    def __init__(self, feeders: Mapping[int, Sequence[int]], shares: Shares) -> None:
-        self._feeders, self._shares = feeders, shares
+    def __init__(self, links: Links) -> None:
+        self._links = links
         self._hooks: list[_Hooks] = []
-        self._task, self._unpacked = -1, dict[str, Any]()
+        self._task, self._unpacked, self._visited = -1, dict[str, Any](), -1
 
-    def linked(self, outputs: Sequence[Any], positions: Sequence[int]) -> tuple[Any, ...]:
-        """The outputs, with relays. Those that take a gradient are at the `positions`."""
-        outputs = list(outputs)
-        for result in TopologicalSorter(self._feeders).static_order():
-            if feeders := [outputs[positions[n]] for n in self._feeders.get(result, ())]:
-                at = positions[result]
-                outputs[at] = _Relay.apply(outputs[at], self, result, *feeders)  # type: ignore[no-untyped-call]
-        hooks = [_Hooks(outputs[at]) for at in positions]
-        self._hooks = [hooks[n] for n in set().union(*self._feeders.values())]
+    def linked(self, outputs: Sequence[Any], args: Sequence[Any]) -> tuple[Any, ...]:
+        """The outputs, with relays."""
+        outputs, links = list(outputs), self._links
+        for at in links.order:
+            if at in links.relayed:
+                result, feeders = links.relayed[at]
+                edges = [outputs[own] for own in feeders]
+                outputs[at] = _Relay.apply(outputs[at], self, result, *edges)  # type: ignore[no-untyped-call]
+            if at in links.joins.after:
+                outputs[at] = links.joins.made(at, outputs, args)
+        self._hooks = [_Hooks(outputs[at]) for at in links.joins.shown]
         return tuple(outputs)
 
     def send(self, node: Any, result: int, gradient: Tensor | None) -> Sequence[Any]:
         if self._task != (task := torch._C._current_graph_task_id()):  # All of one backward must agree.
-            self._task, self._unpacked = task, {"staged": True} if self._is_watched() else {}
-        if self._unpacked and gradient is not None:
-            return self._shares(node, self._unpacked, result, gradient)
-        return [None] * len(self._feeders[result])
+            asked = self._asked()
+            is_watched = any(asked >> n & 1 or self._hooks[n].is_watched for n in self._links.fed)
+            self._task, self._unpacked = task, {"staged": True} if is_watched else {}
+            self._visited = self._visited_in_eager(node) if is_watched else -1
+        feeders = self._links.flow.feeders[result]
+        if not self._unpacked or gradient is None:
+            return [None] * len(feeders)
+        shares = self._links.shares(node, self._unpacked, result, gradient)
+        return [share if self._visited >> n & 1 else None for n, share in zip(feeders, shares, strict=True)]
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self, node: Any, arriving: Gradients) -> dict[str, Any]:
         """What the stages of this backward have unpacked. It is empty if there were none."""
+        if not _is_for_all_leaves():
+            watched = sum(hooks.is_watched << n for n, hooks in enumerate(self._hooks))
+            if arriving & watched and arriving & watched & ~self._visited_in_eager(node):
+                raise TraceError(_VISITED_IN_VAIN)
         unpacked, self._unpacked = self._unpacked, {}
         return unpacked if self._task == torch._C._current_graph_task_id() else {}
 
-    def _is_watched(self) -> bool:
-        asked = set() if torch.autograd._is_checkpoint_valid() else set(_asked_for())
-        return any(hooks or hooks.edge in asked or getattr(hooks.tensor(), "retains_grad", 0) for hooks in self._hooks)
+    def _asked(self) -> Gradients:
+        edges = () if _is_for_all_leaves() else set(_asked_for())
+        return sum(1 << n for n, hooks in enumerate(self._hooks) if hooks.edge in edges)
+
+    def _visited_in_eager(self, node: Any) -> Gradients:
+        """The results that lead to something that this backward was asked for."""
+        if _is_for_all_leaves():
+            return -1
+        flow, visited = self._links.flow, self._asked()
+        reaching = (own for own, needs in zip(flow.reaching, node.needs_input_grad, strict=False) if needs)
+        for own, edge in zip(reaching, (edge for edge, _ in node.next_functions if edge), strict=False):
+            visited |= own if _is_needed(edge) else 0
+        for n in TopologicalSorter(flow.feeders).static_order():
+            visited |= any(visited >> m & 1 for m in flow.feeders.get(n, ())) << n
+        return visited
 
 
 class _Relay(torch.autograd.Function):
@@ -77,12 +124,18 @@ class _Hooks(OrderedDict[int, Any]):
 
     def __init__(self, result: Tensor) -> None:
         super().__init__()
-        self.tensor, self.edge, self._is_known = weakref.ref(result), (id(result.grad_fn), result.output_nr), False
-        result._backward_hooks = self
+        self.tensor, self.edge, self._is_known = weakref.ref(result), _edge(result.grad_fn, result.output_nr), False
+        if not result._backward_hooks:  # An argument keeps those that it had before its update.
+            result._backward_hooks = self
+
+    @property
+    def is_watched(self) -> bool:
+        return bool(self or getattr(self.tensor(), "retains_grad", False))
 
     def __setitem__(self, key: int, hook: Any) -> None:
         result: Any = self.tensor()
         if not self._is_known and result.grad_fn is not None:  # as `register_hook` does with a first hook
+            result._backward_hooks = self  # Asking for the node of a view whose base was updated has dropped them.
             result.grad_fn._register_hook_dict(result)
         self._is_known = True
         super().__setitem__(key, _Spared(hook))
@@ -96,13 +149,41 @@ class _Spared(NamedTuple):
 
 
 def spare_hooks(nodes: Sequence[Any]) -> None:
-    """Autograd visits these nodes with no gradient, where eager would not. The leaves' hooks must not be given None."""
+    """Autograd visits these nodes with no gradient, where eager would not.
+
+    The leaves' hooks must not be given None, and an `autograd.Function` must not take it for zeros.
+    """
     pending, seen = list(nodes), {None, *nodes}
     while pending:
         hooks = getattr(getattr(node := pending.pop(), "variable", None), "_backward_hooks", None) or {}
         hooks.update({key: _Spared(hook) for key, hook in hooks.items() if not isinstance(hook, _Spared)})
+        if isinstance(node, BackwardCFunction) and vars(node).keys().isdisjoint(("relays", "is_spared")):
+            vars(node)["is_spared"] = True
+            node.register_prehook(partial(_skip_if_idle, weakref.ref(node)))
         pending += (earlier := {own for own, _ in getattr(node, "next_functions", ())} - seen)
         seen |= earlier
+
+
+def _skip_if_idle(reference: Callable[[], Any], gradients: Sequence[Any]) -> None:
+    """The engine looks for `apply` on the node itself, before it does on its class."""
+    node = reference()
+    nothing = (None,) * len(node.needs_input_grad)
+    for name in ("apply", "apply_boxed"):
+        vars(node).pop(name, None)
+        if all(gradient is None for gradient in gradients):
+            setattr(node, name, lambda *_: nothing)
+
+
+def _is_needed(node: Any) -> bool:
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # It is a leaf that `autograd.grad` was asked for.
+        return True
+
+
+def _edge(node: Any, output: int) -> tuple[int, int]:
+    """A node of torch's own gets a new Python object each time."""
+    return node and node._sequence_nr(), output
 
 
 def _asked_for() -> Iterator[tuple[int, int]]:
@@ -112,4 +193,4 @@ def _asked_for() -> Iterator[tuple[int, int]]:
         while frame is not None and frame.f_code is not _engine_run_backward.__code__:
             frame = frame.f_back
         for wanted in frame.f_locals["args"][3] if frame else ():
-            yield id(wanted.grad_fn if isinstance(wanted, Tensor) else wanted.node), wanted.output_nr
+            yield _edge(wanted.grad_fn if isinstance(wanted, Tensor) else wanted.node, wanted.output_nr)

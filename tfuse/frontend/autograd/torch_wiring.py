@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from torch._guards import TracingContext
 
 from tfuse.frontend.torch_shapes import is_expanded
 
-GRADIENT_OF = "tfuse_gradient_of"  # in a node's `meta`, the results whose whole gradient it is
+GRADIENT_OF = "tfuse_gradient_of"  # in a node's `meta`, the results whose whole gradient it is; ~n for input n
 
 
 class Wiring(NamedTuple):
@@ -49,13 +49,22 @@ def differentiated(about: Any) -> list[int]:
     ]
 
 
-def gradients(backward: torch.fx.Graph) -> tuple[list[torch.fx.Node], dict[torch.fx.Node, int]]:
-    """The gradients that the graph takes. Then the sums that complete a result's, with its position among those."""
+def gradients(
+    backward: torch.fx.Graph, twins: Mapping[int, int]
+) -> tuple[list[torch.fx.Node], dict[torch.fx.Node, int], list[int]]:
+    """The gradients that the graph takes, and the sums that complete each, with its position. Last, the twins'."""
+    about: Any = TracingContext.get().fw_metadata
     given = [node for node in backward.find_nodes(op="placeholder") if re.fullmatch(r"tangents_\d+", node.name)]
     roles = (getattr(node.meta.get("desc"), "output", None) for node in given)
     positions = {role.idx: n for n, role in enumerate(roles) if isinstance(role, PlainAOTOutput)}
+    hidden = {view: positions.pop(twin) for view, twin in twins.items() if twin in positions}
+    updated = about.mutated_inp_runtime_indices
+    positions = (
+        hidden | positions | {~updated[at]: n for n, at in enumerate(differentiated(about)) if at < len(updated)}
+    )
     sums = backward.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor)
-    return given, {node: positions[n] for node in sums for n in node.meta.get(GRADIENT_OF, ()) if n in positions}
+    totals = {node: positions[n] for node in sums for n in node.meta.get(GRADIENT_OF, ()) if n in positions}
+    return given, totals, list(hidden.values())
 
 
 def written_inputs(about: Any, module: torch.nn.Module, count: int) -> list[int] | None:
@@ -65,10 +74,17 @@ def written_inputs(about: Any, module: torch.nn.Module, count: int) -> list[int]
     return [n for n, info in enumerate(infos) if info.mutates_data] if len(infos) == count else None
 
 
-def merged_soundly(about: Any, inputs: Sequence[Any]) -> bool:
-    """Having merged inputs, AOTAutograd takes views of them wrongly, and misses an update of an expanded one."""
-    is_viewed = any(info.output_type.name in ("is_input", "alias_of_input") for info in about.output_info)
-    return not (is_viewed or any(isinstance(x, torch.Tensor) and is_expanded(x) for x in inputs))
+def updates_soundly(about: Any, inputs: Sequence[Any], is_merged: bool) -> bool:
+    """AOTAutograd cannot copy into an expanded input. Having merged inputs, it takes views and gradients wrongly."""
+    expanded = {n for n, x in enumerate(inputs) if isinstance(x, torch.Tensor) and is_expanded(x)}
+    if not is_merged:
+        first = len(about.input_info) - len(inputs)
+        return not any(
+            n - first in expanded for n in about.mutated_inp_runtime_indices if about.input_info[n].mutates_data
+        )
+    is_viewed = any(info.base_idx is not None for info in about.output_info)
+    is_recorded = any(about.input_info[n].requires_grad for n in about.mutated_inp_runtime_indices)
+    return not (expanded or is_viewed or is_recorded)
 
 
 def update_views_of_leaves_unrecorded(about: Any, inputs: Sequence[Any]) -> None:

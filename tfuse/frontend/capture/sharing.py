@@ -15,6 +15,7 @@ from tfuse.frontend.torch_shapes import has_spare_storage, hint_of, is_expanded
 from tfuse.runtime.overlap import overlapping
 
 log = logging.getLogger(__name__)
+SHARED = "it updates an argument that shares memory with something else"
 MAX_REMEMBERED = 64  # sets of addresses
 
 
@@ -64,10 +65,10 @@ def while_shared_alike(
     return run
 
 
-def in_eager(module: fx.GraphModule) -> Callable[..., Any]:
+def in_eager(module: fx.GraphModule, reason: str = SHARED) -> Callable[..., Any]:
     @cache
     def warn() -> None:
-        log.warning("a graph runs in eager, because it updates an argument that shares memory with something else")
+        log.warning("a graph runs in eager, because %s", reason)
 
     def run(*args: Any) -> Any:
         warn()

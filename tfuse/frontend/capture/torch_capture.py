@@ -30,6 +30,7 @@ from torch._dynamo.variables.torch_function import torch_function_mode_stack_sta
 from torch._guards import CompileContext, compile_context, tracing
 
 from tfuse.frontend.capture.torch_guards import complete_guards, require
+from tfuse.frontend.capture.torch_misread import leave_if_misread
 from tfuse.frontend.patches.torch_table import When, patched
 from tfuse.frontend.torch_private import compile_lock, own_errors, pytree, unobserved
 from tfuse.frontend.torch_shapes import as_traced
@@ -215,6 +216,7 @@ def capture(
             del names["scene"]
         output = found.tracer_output.output_graph
         if not compiled:
+            leave_if_misread(None, output)
             with tracing(output.tracing_context):
                 complete_guards(None)
         plain = {name: _PLAIN_UTILS for name, value in names.items() if value is utils}

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch._dynamo import eval_frame
 from torch._dynamo.source import RandomValueSource
 from torch.autograd.function import FunctionCtx
 
-from tfuse.frontend.torch_private import pytree, real_tensors
+from tfuse.frontend.torch_private import real_tensors
 
 
 def true_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> list[Any]:
@@ -42,23 +41,6 @@ def true_inputs(module: fx.GraphModule, examples: Sequence[Any]) -> list[Any]:
 
 def _dtype(node: fx.Node) -> torch.dtype | None:
     return getattr(node.meta.get("example_value"), "dtype", None)
-
-
-def drop_repeats(module: fx.GraphModule) -> Callable[[Any], Any] | None:
-    """If some results are one tensor, as `x` and `x.float()` may be, returns each once and gives what repeats them.
-
-    AOTAutograd would make them views of a base, each with a gradient of its own.
-    """
-    output = module.graph.output_node()
-    results = pytree.tree_leaves(output.args)
-    values = [getattr(node, "meta", {}).get("example_value") for node in results]
-    keys = [id(value if isinstance(value, torch.Tensor) else node) for node, value in zip(results, values, strict=True)]
-    distinct = list(dict.fromkeys(keys))
-    if len(distinct) == len(keys):
-        return None
-    output.args = (tuple(results[keys.index(key)] for key in distinct),)
-    module.recompile()
-    return operator.itemgetter(*map(distinct.index, keys))
 
 
 def has_an_eager_backward() -> bool:

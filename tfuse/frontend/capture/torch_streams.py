@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo import graph_bytecode_inputs as registry
-from torch._dynamo import symbolic_convert
 from torch._dynamo.exc import SkipFrame
 
 from tfuse.frontend.capture.torch_failures import NotWhole
+from tfuse.frontend.capture.torch_misread import may_break_the_graph
 from tfuse.frontend.lines import line_of
 from tfuse.frontend.torch_private import pytree
 
@@ -38,7 +38,7 @@ def run_in_order(module: fx.GraphModule, needs_a_plan: bool) -> Callable[..., An
     objects.remember()
     first = next(filter(_concerns_streams, _nodes(module)))
     reason = f"a function is left to PyTorch, because it uses streams or events: {line_of(first)}"
-    if _may_break_the_graph():
+    if may_break_the_graph():
         log.warning(reason)
         raise SkipFrame(reason)
     if lost := first if needs_a_plan else next(filter(_is_lost, _nodes(module)), None):
@@ -59,11 +59,6 @@ def run_in_order(module: fx.GraphModule, needs_a_plan: bool) -> Callable[..., An
             raise
 
     return run
-
-
-def _may_break_the_graph() -> bool:
-    tracer = getattr(symbolic_convert.tls, "current_tx", None)
-    return tracer is not None and not (tracer.one_graph or tracer.error_on_graph_break)
 
 
 def _is_lost(node: fx.Node) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -31,6 +31,7 @@ class _Small(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    start: int | None = None  # in a storage that it shares with others
 
 
 class _Typed(NamedTuple):
@@ -38,6 +39,32 @@ class _Typed(NamedTuple):
 
     value: Any
     kind: type
+
+
+class RefusedUpdate(Exception):
+    """Eager will raise. The update is gone from the traced graph, and so cannot be left to PyTorch alone."""
+
+
+def rehearse_update(op: OpOverload, args: Any, kwargs: Any, targets: Sequence[torch.Tensor]) -> None:
+    """Raises if eager refuses a tensor that is written: for its dtype as `out=`, or for overlapping an operand."""
+    given, outs = torch_tracing.by_name(op, args, kwargs), torch_tracing.out_parameters(op)
+    tensors = [x for x in pytree.tree_leaves(given) if isinstance(x, torch.Tensor)]
+    if not _can_be_rehearsed(op) or any(x.layout != torch.strided or x.is_nested for x in tensors):
+        return
+    starts: dict[int, int] = {}
+    for target in targets:
+        others = list(tensors)
+        del others[list(map(id, others)).index(id(target))]
+        for other in (other for other in others if not starts and torch_tracing.overlap(target, other)):
+            shift = int(torch_tracing.overlap(target, other) == "partial")
+            starts = (
+                {id(target): 0, id(other): shift} if likely(target.numel()) > 1 else {id(other): 0, id(target): shift}
+            )
+    if not (outs or starts):
+        return
+    plain = op.overloadpacket if outs else op, _shrunk({name: x for name, x in given.items() if name not in outs})
+    if all(_raises(op, _shrunk(given, starts), cpu) and not _raises(*plain, cpu) for cpu in (True, False)):
+        raise RefusedUpdate(f"eager refuses what {op} writes to")
 
 
 def is_refused(op: Any, args: Any, kwargs: Any) -> bool:
@@ -86,12 +113,13 @@ def _largest(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max
 
 
-def _shrunk(given: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
+def _shrunk(given: dict[str, Any], starts: Mapping[int, int] = {}) -> tuple[tuple[str, Any], ...]:
     """Sizes that were equal stay so. No tensor is empty, so that 0 is an index into any."""
 
     def small(value: Any, is_size: bool = False) -> Any:
         if isinstance(value, torch.Tensor):
-            return _Small(tuple(min(max(likely(n), 1), EXTENT) for n in value.shape), value.dtype, value.device)
+            shape = tuple(min(max(likely(n), 1), EXTENT) for n in value.shape)
+            return _Small(shape, value.dtype, value.device, starts.get(id(value)))
         if isinstance(value, list | tuple):
             return tuple(small(item, is_size=True) for item in value)
         if is_size and isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
@@ -104,19 +132,25 @@ def _shrunk(given: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
 
 
 @lru_cache(maxsize=4096)
-def _raises(op: OpOverload, given: tuple[tuple[str, Any], ...], on_the_cpu: bool) -> bool:
+def _raises(op: Any, given: tuple[tuple[str, Any], ...], on_the_cpu: bool) -> bool:
     """A call that tracing refuses as well shows nothing, since shrinking may be what is wrong with it."""
     on_the_cpu = on_the_cpu or not torch.cuda.is_available()
-    fill = torch.ones if torch.Tag.pointwise in op.tags or "divide" in op.__name__ else torch.zeros
+    fill = torch.ones if torch.Tag.pointwise in getattr(op, "tags", ()) or "divide" in op.__name__ else torch.zeros
+    shared: list[torch.Tensor] = []
 
     def made(value: Any) -> Any:
         if isinstance(value, _Small):
-            return fill(value.shape, dtype=value.dtype, device=_CPU if on_the_cpu else value.device)
+            like: Any = {"dtype": value.dtype, "device": _CPU if on_the_cpu else value.device}
+            if value.start is None:
+                return fill(value.shape, **like)
+            shared[:] = shared or [fill(MAX_ELEMENTS, **like)]
+            return shared[0][value.start :][: math.prod(value.shape)].view(value.shape)
         if isinstance(value, _Typed):
             return _CPU if on_the_cpu and value.kind is torch.device else value.value
         return [made(item) for item in value]
 
     def results(manner: AbstractContextManager[None]) -> list[Any] | None:
+        shared.clear()
         with manner, warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             try:
                 return list(pytree.tree_leaves(op(**{name: made(value) for name, value in given})))

@@ -12,7 +12,7 @@ ChooseSaved = Callable[[fx.Graph, set[fx.Node], set[fx.Node]], list[fx.Node]]
 
 class Hooks(NamedTuple):
     recorded: Callable[[fx.GraphModule], None]  # changes each graph before its dead code goes
-    finished: Callable[[Any, Any, bool], Any]  # takes the callable, what tracing found, and whether there is a backward
+    finished: Callable[[Any, Any, Any], Any]  # takes and gives the wrapper, what it calls, and what tracing found
     is_replayed: bool  # as a CUDA graph
 
     def create_graph(self, usual: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -20,7 +20,7 @@ class Hooks(NamedTuple):
         return module
 
     def post_compile(self, usual: Any, wrapper: Any, run: Any, config: Any, *, runtime_metadata: Any) -> Any:
-        run = self.finished(run, runtime_metadata, wrapper.trace_joint)
+        wrapper, run, runtime_metadata = self.finished(wrapper, run, runtime_metadata)
         return usual(wrapper, run, config, runtime_metadata=runtime_metadata)
 
     def gradient_layout(self, usual: Any, x: Any, *args: Any, **kwargs: Any) -> Any:

@@ -37,6 +37,11 @@ def _same_bits(builder: Any, guard: Any) -> None:
     require(builder.get_guard_manager(guard), repr, builder.get(guard), guard.name)
 
 
+def requires_grad(usual: Any, variable: Any, tracer: Any) -> Any:
+    example = variable.proxy.node.meta.get("example_value")
+    return ConstantVariable.create(True) if getattr(example, "requires_grad", False) else usual(variable, tracer)
+
+
 def refuse_to_initialize(usual: Any, module: Any, *_: Any) -> None:
     raise ForEager(f"a {type(module).__name__} has no weights yet; call the function once first")
 

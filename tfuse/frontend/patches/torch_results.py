@@ -29,8 +29,10 @@ def traced_call(usual: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) 
 
     @wraps(call)
     def traced(*args: Any, **kwargs: Any) -> Any:
+        before = [getattr(x, "grad_fn", None) for x in args]
         results = pytree.tree_map_only(FunctionalTensor, keep, call(*args, **kwargs))
-        for position, result in enumerate(results):
+        updated = [(~n, x) for n, x in enumerate(args) if getattr(x, "grad_fn", None) is not before[n]]
+        for position, result in (*enumerate(results), *updated):
             if isinstance(result, FunctionalTensor) and result.grad_fn is not None:
                 result.register_hook(partial(_mark_gradient, position))
         return results

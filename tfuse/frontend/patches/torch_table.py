@@ -56,6 +56,7 @@ _AOT, _SUBCLASSES = "torch._functorch._aot_autograd", "torch._subclasses"
 # fmt: off
 PATCHES: dict[When, list[Patch]] = {
     When.TRACING: [
+        Patch("torch:ops.aten.dropout.default", composites.dropout, "it copies the argument that eager returns"),
         Patch(f"{_SUBCLASSES}.fake_tensor:FakeTensorMode._cached_dispatch_impl", faked,
               "a changed copy of a whole storage gets other strides or another offset than eager's"),
         *(Patch(f"torch.fx.experimental.sym_node:SymNode.{name}", torch_numbers.as_written,
@@ -67,6 +68,8 @@ PATCHES: dict[When, list[Patch]] = {
               torch_reads.global_of, "after `exec` or `runpy`, globals are sought in another module", fixed_in="2.16"),
         Patch("torch._dynamo.variables.builder:VariableBuilder._wrap", torch_reads.value_of,
               "numpy's numbers are taken for tensors, which no branch may read"),
+        Patch("torch._dynamo.variables.tensor:TensorVariable.method_attr_requires_grad", torch_reads.requires_grad,
+              "it misses a gradient that the tensor has gained through an update of a view"),
         Patch("torch.nn.modules.lazy:LazyModuleMixin._infer_parameters", torch_reads.refuse_to_initialize,
               "the random state is rewound after a lazy layer draws its weights, so the next gets the same ones"),
         Patch("torch._decomp.decompositions:select_one_layer_lstm_function", lambda *_: torch_reads.lstm_layer,
@@ -83,7 +86,6 @@ PATCHES: dict[When, list[Patch]] = {
               "so must a meta tensor that the function makes"),
     ],
     When.DIFFERENTIATING: [
-        Patch("torch:ops.aten.dropout.default", composites.dropout, "it copies the argument that eager returns"),
         Patch("torch:ops.aten.one_hot.default", composites.one_hot, "a class that is too large raises nothing"),
         Patch("torch._higher_order_ops.auto_functionalize:try_use_slice", as_a_slice,
               "the start of a slice that a custom op updates is counted from that of the storage"),
@@ -110,7 +112,7 @@ PATCHES: dict[When, list[Patch]] = {
     ],
     When.UPDATING: [
         Patch(f"{_SUBCLASSES}.functional_tensor:FunctionalTensorMode.__torch_dispatch__", Updates.dispatch,
-              "an updated tensor gets the strides of the op's pure form"),
+              "an updated tensor gets the strides of the op's pure form, which also skips the checks of `out=`"),
     ],
     When.WINDOWING: [
         Patch(f"{_SUBCLASSES}.functional_tensor:FunctionalTensor.replace_", Windows.replace,

@@ -14,6 +14,7 @@ from torch._higher_order_ops import auto_functionalize
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from tfuse.errors import TraceError
+from tfuse.frontend.importing.rehearsal import rehearse_update
 from tfuse.frontend.ops.eager_strides import laid_out_like
 from tfuse.frontend.patches.torch_windows import WINDOWING, Windows
 from tfuse.frontend.torch_private import OpOverload, is_mutable, pytree
@@ -32,7 +33,10 @@ class Updates:
 
     def dispatch(self, usual: Any, mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """The op updates stand-ins. Each tensor then takes its stand-in's value, in its own layout."""
-        targets = list(filter(self._needs_a_stand_in, _updated(op, args, kwargs or {}))) if is_mutable(op) else []
+        updated = _updated(op, args, kwargs or {}) if is_mutable(op) else []
+        if updated:
+            rehearse_update(op, args, kwargs or {}, updated)
+        targets = list(filter(self._needs_a_stand_in, updated))
         if not targets:
             result = usual(mode, op, types, args, kwargs)
             if op in WINDOWING:
