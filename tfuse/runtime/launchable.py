@@ -129,7 +129,7 @@ def binaries(kernels: Sequence[Launchable], arch: int, aligned: Aligned = None) 
                 None if triton_compiler.must_compile() else disk.key(kernel.name, kernel._job(arch, aligned), settings)
             )
             if binary := key and disk.read("kernels", key):
-                kernel._binaries[arch, aligned] = found = Future()
+                kernel._binaries[arch, aligned] = found = Future[Binary]()
                 found.set_result(binary)
             else:
                 missing[kernel] = partial(kernel._build, kernel._job(arch, aligned), settings, key)
