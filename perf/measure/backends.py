@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,12 @@ def use_caches(binaries: Path, graphs: Path) -> None:
     os.environ["TRITON_CACHE_DIR"] = str(binaries)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TFUSE_CACHE_DIR"] = str(graphs)
     clear_caches()
+
+
+def copy_kernels(source: Path, target: Path) -> None:
+    """tfuse keeps its binaries beside its graphs and tuning results, and not in Triton's cache."""
+    if (source / "kernels").exists():
+        shutil.copytree(source / "kernels", target / "kernels", dirs_exist_ok=True)
 
 
 def compile_with_threads(count: int) -> None:

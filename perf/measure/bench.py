@@ -77,6 +77,7 @@ class Bench:
                 fn, warm = self._first_call(workload, job.backend, args, binaries, graphs)
         if alone or job.backend not in backends.SELF_TUNING:
             self._kept[job] = fn, args if workload.model else None
+        backends.copy_kernels(graphs, binaries)
         return Compilation(round(cold, 2), round(warm, 2), binaries, describe(plans))
 
     def measure(self, job: Job, compilation: Compilation | None) -> Result:
@@ -89,7 +90,9 @@ class Bench:
         fn, args = self._kept.pop(job, (None, None))
         if fn is None:
             # Compile again from the binaries, now tuning in quiet.
-            backends.use_caches(compilation.binaries if compilation else self._folder(), self._folder())
+            binaries, graphs = compilation.binaries if compilation else self._folder(), self._folder()
+            backends.copy_kernels(binaries, graphs)
+            backends.use_caches(binaries, graphs)
             fn = backends.compiled(workload, job.backend)
         step = Step(fn, args or workload.arguments(self._device), workload.train)
         verdict = self._check(job.entry, step)
