@@ -77,7 +77,7 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[
         else:
             network.add_edge((node, "in"), (node, "out"), capacity=round(size * 100))
         network.add_edges_from(((node, "out"), (user, "in")) for user in node.users)
-    _, (early, _) = nx.minimum_cut(network, "source", "sink")
+    _, (early, _) = nx.minimum_cut(network, "source", "sink", flow_func=nx.flow.boykov_kolmogorov)  # the fastest here
     saved = [node for node in graph.nodes if (node, "in") in early and (node, "out") not in early]
     needed = {node for node in backward if node.op != "output"}
     for node in reversed(graph.nodes):

@@ -7,10 +7,10 @@ left to PyTorch as a call. Either way its results keep the shapes, dtypes and st
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -61,6 +61,7 @@ class _Importer(Calls):
         self.lookups: list[Node] = []  # the gathers and scatters of the latest op
         self.checked_lookups: list[Node] = []  # all those whose indices eager checks
         self.bounded: set[tuple[Any, torch.dtype]] = set()  # the numbers that the host checks
+        self.tapes: dict[Hashable, _Tape] = {}
 
     def run(self, inputs_may_move: bool, aliases: Container[int] = (), first_saved: int | None = None) -> Graph:
         """The outputs among `aliases` are views of inputs in eager."""
@@ -289,7 +290,7 @@ class _Importer(Calls):
             made = LOWERINGS[op](context, *given, **named)
             self.lookups += context.lookups
         else:
-            made = _Decomposer(self).run(ops.decompositions()[op], args, kwargs)
+            made = _Decomposer(self).run(op, args, kwargs)
         base = operands[0].base or operands[0] if ops.is_view(op) else None
         pairs = zip(made if isinstance(made, list | tuple) else [made], leaves, strict=True)
         return tree.unflatten([leaf if leaf is None else self.finished(new, leaf, base) for new, leaf in pairs])
@@ -343,22 +344,58 @@ def _lacks_kernels(tensor: torch.Tensor, device: torch.device) -> str | None:
     return None
 
 
+class _Tape(NamedTuple):
+    """What a decomposition did, on the fake tensors that it ran with."""
+
+    given: list[Any]
+    ops: list[tuple[Any, Any, Any, Any]]  # each with its arguments, its keywords and its result
+    result: Any
+
+
+def _signature(leaves: list[Any]) -> Hashable | None:
+    """All that a decomposition can see of these arguments. None if it may add guards, or read a value."""
+    fakes = [leaf.fake if isinstance(leaf, Traced) else leaf for leaf in leaves]
+    first = {id(fake): n for n, fake in enumerate(fakes)}
+    seen = [
+        (first[id(x)], x.dtype, x.device, x.requires_grad, x.storage_offset(), *x.shape, *x.stride())
+        if isinstance(x, torch.Tensor)
+        else (x,)
+        for x in fakes
+    ]
+    is_open = any(isinstance(part, SYMBOLIC) for own in seen for part in own)
+    return None if is_open or any(getattr(x, "constant", None) is not None for x in fakes) else repr(seen)
+
+
 class _Decomposer(TorchDispatchMode):
-    """Runs a decomposition on fake tensors, and lowers each op that it dispatches."""
+    """Runs a decomposition on fake tensors, and lowers each op that it dispatches.
+
+    Fake tensors take most of the time, so equal layers replay the ops of the first.
+    """
 
     def __init__(self, importer: _Importer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.importer = importer
         self.traced: dict[int, Traced] = {}
+        self.ops: list[tuple[Any, Any, Any, Any]] = []
 
-    def run(self, decomposition: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         args = [list(arg) if isinstance(arg, list) else arg for arg in args]  # A graph's lists are immutable.
-        args, kwargs = pytree.tree_map_only(Traced, self.remember, (args, kwargs))
-        with torch_private.faking([traced.fake for traced in self.traced.values()]), self:
-            result = decomposition(*args, **kwargs)
-        if result is NotImplemented:
+        leaves, tree = pytree.tree_flatten((args, kwargs))
+        operands, signature = [leaf for leaf in leaves if isinstance(leaf, Traced)], _signature(leaves)
+        if tape := self.importer.tapes.get(key := (op, str(tree), signature)):
+            self.traced = dict(zip(map(id, tape.given), operands, strict=True))
+            for step in tape.ops:
+                self.lower(*step)
+        else:
+            args, kwargs = pytree.tree_map_only(Traced, self.remember, (args, kwargs))
+            fakes = [operand.fake for operand in operands]
+            with torch_private.faking(fakes), self:
+                tape = _Tape(fakes, self.ops, ops.decompositions()[op](*args, **kwargs))
+            if signature:
+                self.importer.tapes[key] = tape
+        if tape.result is NotImplemented:
             raise Unsupported("its decomposition does not cover these arguments")
-        return pytree.tree_map_only(torch.Tensor, lambda fake: self.lookup(fake).node, result)
+        return pytree.tree_map_only(torch.Tensor, lambda fake: self.lookup(fake).node, tape.result)
 
     def remember(self, traced: Traced) -> torch.Tensor:
         self.traced[id(traced.fake)] = traced
@@ -379,7 +416,10 @@ class _Decomposer(TorchDispatchMode):
             if result is NotImplemented:
                 raise Unsupported(f"its decomposition needs {op}")
             return result
-        fake = op(*args, **kwargs)
+        self.ops.append((op, args, kwargs, op(*args, **kwargs)))
+        return self.lower(*self.ops[-1])
+
+    def lower(self, op: OpOverload, args: Any, kwargs: Any, fake: Any) -> Any:
         given, named = pytree.tree_map_only(torch.Tensor, self.lookup, (args, kwargs))
         # Only the user's casts round.
         is_cast = op is aten._to_copy.default
