@@ -28,6 +28,7 @@ from torch._guards import Guard, TracingContext
 from torch.nn.modules import module as modules
 
 from tfuse.frontend.capture.torch_misread import names_in
+from tfuse.frontend.torch_private import nodes_in
 
 _ATTENTION = [getattr(torch._C, f"_get_{kind}_sdp_enabled") for kind in ("flash", "mem_efficient", "cudnn", "math")]
 _GLOBAL_HOOKS = [
@@ -54,8 +55,7 @@ class _First(Guard):
 def complete_guards(module: fx.GraphModule | None) -> None:
     """Call while Dynamo compiles a frame. `module` is its graph, if it has one."""
     if (context := TracingContext.try_get()) is not None:
-        graphs = [own.graph for own in module.modules() if isinstance(own, fx.GraphModule)] if module else []
-        attends = any("attention" in str(node.target) for graph in graphs for node in graph.nodes)
+        attends = module is not None and any("attention" in str(node.target) for node in nodes_in(module))
         context.guards_context.dynamo_guards.add(
             _First(GlobalStateSource(), partial(_complete, {*context.traced_code}, attends))
         )

@@ -7,7 +7,7 @@ nodes. So such a graph is not compiled. Autograd then records each op on its str
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from torch._dynamo.exc import SkipFrame
 from tfuse.frontend.capture.torch_failures import NotWhole
 from tfuse.frontend.capture.torch_misread import may_break_the_graph
 from tfuse.frontend.lines import line_of
-from tfuse.frontend.torch_private import pytree
+from tfuse.frontend.torch_private import nodes_in, tensors_in
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _ORDERING = "synchronize", "record_stream", "set_stream", "_synchronizeDevice", 
 
 
 def uses_streams(module: fx.GraphModule) -> bool:
-    return any(map(_concerns_streams, _nodes(module)))
+    return any(map(_concerns_streams, nodes_in(module)))
 
 
 def run_in_order(module: fx.GraphModule, needs_a_plan: bool) -> Callable[..., Any]:
@@ -36,15 +36,15 @@ def run_in_order(module: fx.GraphModule, needs_a_plan: bool) -> Callable[..., An
     """
     objects = _Objects()
     objects.remember()
-    first = next(filter(_concerns_streams, _nodes(module)))
+    first = next(filter(_concerns_streams, nodes_in(module)))
     reason = f"a function is left to PyTorch, because it uses streams or events: {line_of(first)}"
     if may_break_the_graph():
         log.warning(reason)
         raise SkipFrame(reason)
-    if lost := first if needs_a_plan else next(filter(_is_lost, _nodes(module)), None):
+    if lost := first if needs_a_plan else next(filter(_is_lost, nodes_in(module)), None):
         raise NotWhole(f"one graph cannot hold this use of a stream or an event\n  {line_of(lost)}")
     log.warning(reason)
-    for own in filter(uses_streams, _modules(module)):
+    for own in (own for own in module.modules() if isinstance(own, fx.GraphModule) and uses_streams(own)):
         _hold_shared_tensors(own.graph)
         _switch_streams(own.graph, objects.remember if own is module else objects.restore)
         own.recompile()
@@ -69,14 +69,6 @@ def _is_lost(node: fx.Node) -> bool:
 
 def _is_torchs(node: fx.Node) -> bool:
     return str(node.target).startswith("streams.")
-
-
-def _modules(module: fx.GraphModule) -> list[fx.GraphModule]:
-    return [own for own in module.modules() if isinstance(own, fx.GraphModule)]
-
-
-def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
-    return (node for own in _modules(module) for node in own.graph.nodes)
 
 
 def _is_work(node: fx.Node) -> bool:
@@ -168,7 +160,7 @@ def _hold_shared_tensors(graph: fx.Graph) -> None:
     shared = [
         node
         for node in graph.nodes
-        if any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(node.meta.get("example_value")))
+        if tensors_in(node.meta.get("example_value"))
         and any(_is_work(user) and _stream_of(user) != _stream_of(node) for user in node.users)
     ]
     with graph.inserting_before(graph.output_node()):

@@ -6,7 +6,6 @@ import torch
 from torch import fx
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
 from torch._inductor import codecache, config
-from torch._library.triton import get_triton_kernels_for_op
 from torch.fx.experimental import proxy_tensor
 
 from tfuse.frontend.torch_private import nodes_in
@@ -14,10 +13,10 @@ from tfuse.runtime import cache
 
 
 def describe(key: str, usual: Any, details: Any, module: fx.GraphModule, inputs: Any, *others: Any) -> None:
-    """Inductor's part of the key. A graph with no kernels of its own or a user's needs only what tracing reads."""
+    """Inductor's part of the key holds only what tracing reads, unless Inductor compiles `flex_attention` inside."""
     details.tfuse = key
-    is_plain = not any(str(node.target).startswith(("triton_kernel", "flex_attention")) for node in nodes_in(module))
-    if not is_plain or not isinstance(details, AOTAutogradCacheDetails):
+    attends = any(str(node.target).startswith("flex_attention") for node in nodes_in(module))
+    if attends or not isinstance(details, AOTAutogradCacheDetails):
         usual(details, module, inputs, *others)
         return
     matmul, has_tensors = torch.backends.cuda.matmul, any(isinstance(x, torch.Tensor) for x in inputs)
@@ -34,12 +33,6 @@ def describe(key: str, usual: Any, details: Any, module: fx.GraphModule, inputs:
         config.post_grad_fusion_options,
         getattr(proxy_tensor, "_coor_enabled", bool)(),  # of newer releases
     )
-
-
-def kernels(key: str, usual: Any, details: Any, module: fx.GraphModule) -> Any:
-    """The source of those that the graph's custom ops launch."""
-    ops = ("::".join(str(node.target).split(".")[:2]) for node in nodes_in(module))
-    return usual(details, module) if any(map(get_triton_kernels_for_op, ops)) else []
 
 
 def whole_entries(key: str, usual: Any, name: str) -> str:

@@ -18,13 +18,12 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from tfuse.errors import TraceError
 from tfuse.frontend.autograd.torch_wiring import GRADIENT_OF
-from tfuse.frontend.torch_private import pytree
+from tfuse.frontend.torch_private import nodes_in, pytree
 
 
 def traced_call(usual: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Callable[..., Any]:
     call = usual(module, *args, **kwargs)
-    graphs = (own.graph for own in module.modules() if isinstance(own, torch.fx.GraphModule))
-    has_hooks = any("register_hook" in str(node.target) for graph in graphs for node in graph.nodes)
+    has_hooks = any("register_hook" in str(node.target) for node in nodes_in(module))
     keep = partial(_keeping_custom_backward, has_hooks)
 
     @wraps(call)

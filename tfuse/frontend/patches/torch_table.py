@@ -132,8 +132,8 @@ PATCHES: dict[When, list[Patch]] = {
     When.CACHING: [
         Patch("torch._inductor.codecache:FxGraphHashDetails.__init__", torch_keys.describe,
               "the key leaves out the backend, and takes up to three seconds to import and to hash Inductor"),
-        Patch(f"{_AOT}.autograd_cache:AOTAutogradCacheDetails.get_triton_source_codes_from_gm", torch_keys.kernels,
-              "it imports Inductor even for a graph with no Triton kernel"),
+        Patch(f"{_AOT}.autograd_cache:AOTAutogradCacheDetails.get_triton_source_codes_from_gm", lambda *_: [],
+              "it imports Inductor, though no graph with a user's Triton kernel is kept"),
         Patch("torch._inductor.codecache:FxGraphCachePickler.debug_lines", lambda *_: [],
               "the key is hashed again, part by part, for a log that is off", fixed_in="2.16"),
         Patch(f"{_AOT}.autograd_cache:AOTAutogradCache._get_tmp_dir_for_key", torch_keys.whole_entries,
