@@ -1,7 +1,6 @@
 """A case: a random program, and one of the many ways to compile it. All must give eager's numbers."""
 
 import dataclasses
-import math
 import random
 from collections import OrderedDict
 from contextlib import contextmanager, nullcontext, suppress
@@ -27,10 +26,11 @@ from tfuse.graph.extents import hint
 from tfuse.runtime import ledger, torch_cuda
 from tfuse.sched.cost import Cost
 from tfuse.sched.device import H100
+from tfuse.sched.estimate import Estimate
 from tfuse.sched.nest import lower
 from tfuse.sched.schedule import Schedule
 from tfuse.sched.search import Stage, best_stages, stages_of
-from tfuse.segment import merging, pricing
+from tfuse.segment import pricing
 from tfuse.segment.merging import Search
 
 # What fuses, and what loops or splits, follows from the device.
@@ -110,8 +110,9 @@ def _any_legal_cuts(rng):
 
     with (
         mock.patch.object(pricing, "best_stages", free),
+        mock.patch.object(pricing, "estimate", return_value=Estimate(0, 0, 0)),
         mock.patch.object(pricing.Pricer, "_memo", OrderedDict()),
-        mock.patch.object(merging, "LEAST_SAVING", -math.inf),
+        mock.patch.object(Search, "_hope", return_value=0),
         mock.patch.object(Search, "_propose", lambda self, move: rng.random() < tried and propose(self, move)),
         mock.patch.object(Search, "_regions", Search._regions if rng.random() < 0.6 else lambda self: []),
     ):

@@ -18,7 +18,7 @@ import tfuse
 from tfuse.planning.planner import Planner
 from tfuse.runtime import cache
 from tfuse.runtime.support import execute
-from tfuse.sched import axes, schedule, search
+from tfuse.sched import axes, domain, schedule
 from tfuse.segment import pricing
 
 CHAINS = {
@@ -154,5 +154,5 @@ def test_a_schedule_past_a_limit_is_refused(change, message):
 
 def test_the_page_states_the_limits_that_the_code_has():
     stated = {int(n.replace(",", "")) for n in re.findall(r"\d[\d,]*", (ROOT / "docs/limits.md").read_text())}
-    limits = pricing.MAX_NODES, axes.MAX_POINTS, search.MAX_FOLD_KINDS, cache.MOST_BYTES >> 20
+    limits = pricing.MAX_NODES, axes.MAX_POINTS, domain.MAX_FOLD_KINDS, cache.MOST_BYTES >> 20
     assert stated >= {*limits, schedule.MAX_LANES, schedule.MAX_UNROLL, schedule.MAX_STAGES}

@@ -1,6 +1,5 @@
 """The structure of full-size plans: launches, bytes moved, vector widths. Nothing here runs or is timed."""
 
-import math
 from collections import OrderedDict
 
 import pytest
@@ -154,18 +153,36 @@ def test_a_gated_layer_does_not_save_its_activation(activation):
     assert [segment.bytes for segment in kernels(forward)] == [3 * 8192 * 3072 * 2]
 
 
-def test_recomputations_that_spare_nothing_are_not_priced_and_not_missed(monkeypatch):
-    def block(x, skip, weight, bias):
-        return (F.batch_norm(x, None, None, weight, bias, training=True) + skip).relu()
+def _normed_block(x, skip, weight, bias):
+    return (F.batch_norm(x, None, None, weight, bias, training=True) + skip).relu()
 
+
+def _planned_block():
+    images = (meta(128 * 28 * 28, 512, grad=True) for _ in range(2))
+    return plans(_normed_block, *images, meta(512, grad=True), meta(512, grad=True))
+
+
+def _predicted(found):
+    return sum(segment.predicted_seconds for plan in found for segment in plan.segments)
+
+
+def test_estimates_spare_most_schedules_and_lose_no_time(monkeypatch):
     def planned():
         monkeypatch.setattr(Pricer, "_memo", OrderedDict())
-        images = (meta(128 * 28 * 28, 512, grad=True) for _ in range(2))
-        sources = [plan.source for plan in plans(block, *images, meta(512, grad=True), meta(512, grad=True))]
-        return sources, sum(key[0] is best_stages for key in Pricer._memo)
+        return _predicted(_planned_block()), sum(key[0] is best_stages for key in Pricer._memo)
 
-    sources, priced = planned()
-    monkeypatch.setattr(Search, "_spared_seconds", lambda *_: math.inf)
-    thorough_sources, thoroughly_priced = planned()
-    assert sources == thorough_sources
-    assert priced < thoroughly_priced
+    seconds, scheduled = planned()
+    monkeypatch.setattr(Pricer, "roughly", Pricer.exactly)
+    monkeypatch.setattr(Search, "_spares_less", lambda *_: False)
+    thorough_seconds, thoroughly_scheduled = planned()
+    assert seconds < 1.01 * thorough_seconds
+    assert scheduled < thoroughly_scheduled / 2
+
+
+def test_exact_prices_mend_estimates_by_which_every_merge_wins(monkeypatch):
+    def both_ways(x):
+        return (x.softmax(0) * 2).softmax(1).softmax(0)
+
+    usual, roughly = _predicted(plans(both_ways, meta(M, N))), Pricer.roughly
+    monkeypatch.setattr(Pricer, "roughly", lambda self, own: roughly(self, own)._replace(seconds=1e-6))
+    assert _predicted(plans(both_ways, meta(M, N))) < 1.05 * usual

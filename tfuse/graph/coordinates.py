@@ -1,6 +1,7 @@
 """Which element of each operand a node reads. Views only map coordinates; they emit no code."""
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from tfuse.errors import ScheduleError
@@ -36,22 +37,26 @@ class Read(NamedTuple):
     when: Guards = ALWAYS
 
 
+@lru_cache(maxsize=1 << 12)
 def point_axes(point: Point) -> frozenset[Axis]:
     return frozenset().union(*(i.axes for c in point for i in (c.index, *(g.index for g in c.guards))))
 
 
+@lru_cache(maxsize=1 << 12)
 def point_guards(point: Point) -> Guards:
     return conjunction(c.guards for c in point)
 
 
 def offset(point: Point, strides: Shape) -> Index:
-    return Index.sum((c.index, stride) for c, stride in zip(point, strides, strict=True))
+    return Index.sum(zip([c.index for c in point], strides, strict=True))
 
 
 def broadcast(operand: Node, point: Point) -> Read:
     """The read of an operand that may lack leading dimensions, or have extent 1 where its reader does not."""
     own = point[len(point) - len(operand.shape) :]
-    return Read(operand, tuple(ORIGIN if n == 1 else c for n, c in zip(operand.shape, own, strict=True)))
+    if 1 in operand.shape:
+        own = tuple([ORIGIN if n == 1 else c for n, c in zip(operand.shape, own, strict=True)])
+    return Read(operand, own)
 
 
 def reads(node: Node, point: Point, variant: Variant, divide: Divide = Index.divmod) -> list[Read]:

@@ -6,10 +6,11 @@ truncating and flooring division agree, and elsewhere the index is never used.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
 
 from tfuse.graph.extents import Extent, bounds, canonical, exact_quotient, floor_divide, hint, known_le
 
@@ -46,32 +47,35 @@ Substitution: TypeAlias = "Callable[[Axis | Loaded], Index | None]"
 
 
 class Index:
-    """`constant + sum(coefficient * atom)`. Immutable."""
+    """`constant + sum(coefficient * atom)`. Immutable and interned, so equal indices are one object."""
 
-    def __init__(self, terms: dict[Atom, Extent] | None = None, constant: Extent = 0) -> None:
-        self.terms = terms or {}
+    terms: dict[Atom, Extent]
+    constant: Extent
+
+    _interned: ClassVar[WeakValueDictionary[Hashable, Index]] = WeakValueDictionary()
+
+    def __new__(cls, terms: Mapping[Atom, Extent] = {}, constant: Extent = 0) -> Index:
+        key = frozenset(terms.items()), constant
+        if (self := cls._interned.get(key)) is not None:
+            return self
+        self = object.__new__(cls)
+        # In one order, whichever way it was first made.
+        self.terms = {atom: terms[atom] for atom in (sorted(terms, key=_text) if len(terms) > 1 else terms)}
         self.constant = constant
-        self._hash = hash((frozenset(self.terms.items()), constant))
+        return cls._interned.setdefault(key, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Index, (self.terms, self.constant)
 
     @staticmethod
+    @lru_cache(maxsize=1 << 12)
     def of(atom: Atom) -> Index:
         return Index({atom: 1})
 
     @staticmethod
     def sum(parts: Iterable[tuple[Index, Extent]], constant: Extent = 0) -> Index:
         """`constant + sum(index * scale)`."""
-        terms: dict[Atom, Extent] = {}
-        for index, scale in parts:
-            constant += index.constant * scale
-            for atom, coefficient in index.terms.items():
-                terms[atom] = canonical(terms.get(atom, 0) + coefficient * scale)
-        return _recombine({atom: c for atom, c in terms.items() if c != 0}, canonical(constant))
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Index) and self.constant == other.constant and self.terms == other.terms
+        return _sum(tuple(parts), constant)
 
     def __repr__(self) -> str:
         return " + ".join([*(f"{_text(c)}*{_text(atom)}" for atom, c in self.terms.items()), _text(self.constant)])
@@ -128,8 +132,9 @@ class Index:
                 new = replace(atom)
             if new is not None:
                 changed[atom] = new
-        parts = ((changed.get(atom) or Index.of(atom), coefficient) for atom, coefficient in self.terms.items())
-        return Index.sum(parts, self.constant) if changed else self
+        if not changed:
+            return self
+        return Index.sum([(changed.get(atom) or Index.of(atom), c) for atom, c in self.terms.items()], self.constant)
 
     @lru_cache(maxsize=1 << 14)  # noqa: B019 - bounded, and equal indices are many
     def divmod(self, divisor: Extent) -> tuple[Index, Index]:
@@ -190,6 +195,16 @@ def _atom_range(atom: Atom) -> tuple[Extent, Extent] | None:
         ends = atom.operand.range
         return None if ends is None else (0, floor_divide(ends[1], atom.divisor))
     return 0, canonical((atom.divisor if isinstance(atom, Mod) else atom.extent) - 1)
+
+
+@lru_cache(maxsize=1 << 14)
+def _sum(parts: tuple[tuple[Index, Extent], ...], constant: Extent) -> Index:
+    terms: dict[Atom, Extent] = {}
+    for index, scale in parts:
+        constant += index.constant * scale
+        for atom, coefficient in index.terms.items():
+            terms[atom] = canonical(terms.get(atom, 0) + coefficient * scale)
+    return _recombine({atom: c for atom, c in terms.items() if c != 0}, canonical(constant))
 
 
 def _recombine(terms: dict[Atom, Extent], constant: Extent) -> Index:

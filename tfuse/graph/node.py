@@ -98,7 +98,7 @@ class Node:
             return dense_strides(self.shape)
         return dense_strides(self.shape, sorted(range(len(self.shape)), key=lambda d: -hint(like.layout[d])))
 
-    @property
+    @cached_property
     def signature(self) -> tuple[Any, ...]:
         """Equal for nodes that compute the same from the same arguments. A repr tells 0.0 from -0.0."""
         return self.op, repr(self.attr) if isinstance(self.attr, float) else self.attr, self.shape, self.dtype

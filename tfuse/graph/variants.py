@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import sympy
 
-from tfuse.graph.extents import Bounded, Extent, substitute, symbols_in
+from tfuse.graph.extents import Bounded, Extent, Shape, substitute, symbols_in
 from tfuse.graph.node import Graph
 
 # Inner extents up to here are pinned: a tile cannot be shaped around a 3 that may be a 4.
@@ -75,6 +75,7 @@ class Variant:
             self.values[symbol] = divisor * quotient
             self.quotients[quotient] = symbol, divisor
         self._memo: dict[Extent, Extent] = {}
+        self._shapes: dict[Shape, Shape] = {}
 
     def __call__(self, extent: Extent) -> Extent:
         if isinstance(extent, int):
@@ -88,5 +89,7 @@ class Variant:
         known = ((q, sizes[symbol] // divisor) for q, (symbol, divisor) in self.quotients.items() if symbol in sizes)
         return {q: min(max(value, q.low), q.high) for q, value in known}
 
-    def shape(self, extents: tuple[Extent, ...]) -> tuple[Extent, ...]:
-        return tuple(map(self, extents))
+    def shape(self, extents: Shape) -> Shape:
+        if extents not in self._shapes:
+            self._shapes[extents] = tuple(map(self, extents))
+        return self._shapes[extents]

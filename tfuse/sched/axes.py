@@ -56,6 +56,8 @@ class Inference:
         return index.substitute(self._replacement)
 
     def resolve_point(self, point: Point) -> Point:
+        if self._replaced.keys().isdisjoint(point_axes(point)):
+            return point
         return tuple(Coordinate(self.resolve(c.index), substitute_guards(c.guards, self._replacement)) for c in point)
 
     def _replacement(self, leaf: Axis | Loaded) -> Index | None:
@@ -74,7 +76,7 @@ class Inference:
 
     def _request(self, wanted: Iterable[Read]) -> None:
         for read in wanted:
-            if 0 not in self.variant.shape(read.operand.shape):
+            if read.operand.op != "constant" and 0 not in self.variant.shape(read.operand.shape):
                 self._points[read.operand].append(read.point)
 
     def _reads(self, node: Node, point: Point) -> list[Read]:
@@ -107,7 +109,10 @@ class Inference:
 
     def _distinct_points(self, node: Node) -> list[Point]:
         kept: list[Point] = []
-        for point in dict.fromkeys(self._points[node]):
+        for point in dict.fromkeys(map(self.resolve_point, self._points[node])):
+            if not kept:
+                kept = [point]
+                continue
             for other in kept[:MAX_PARTS]:
                 for ours, theirs in zip(point, other, strict=True):
                     while self._unify_one(self.resolve(ours.index), self.resolve(theirs.index)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Container, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -23,6 +23,8 @@ from tfuse.sched.fragment import Fragment, Output, target, window
 from tfuse.sched.monoids import MONOIDS
 from tfuse.sched.sums import simpler_sum
 from tfuse.sched.values import Buffer, Value
+
+MAX_FOLD_KINDS = 5
 
 # A step of the pull: it yields each read that it needs and is sent the value, so that a long chain needs no recursion.
 Pull = Generator[Read, Value, Value]
@@ -63,13 +65,30 @@ class Domain:
     def loaded(self) -> set[Buffer]:
         return {value.buffer for value in self.accesses if value.op == "load"}
 
+    @cached_property
+    def fold_kinds(self) -> list[frozenset[Axis]]:
+        """The different sets of axes that it folds along."""
+        return list(dict.fromkeys(fold.over for fold in self.folds))
+
+    def waiting_for(self, folds: Container[Value]) -> tuple[list[Value], set[Value]]:
+        """If these folds are spread over the grid: those that can start at once, and all that is unknown meanwhile."""
+        first: list[Value] = []
+        waiting: set[Value] = set()
+        for value in self.values if folds else ():
+            if not waiting.isdisjoint(value.needs):
+                waiting.add(value)
+            elif value in folds:
+                first.append(value)
+                waiting.add(value)
+        return first, waiting
+
     def binders(self, axis: Axis) -> frozenset[Value]:
         """The stores, folds and scans that run over the axis."""
         return frozenset(value for value in (*self.stores, *self.folds) if axis in value.over)
 
 
-def domains(fragment: Fragment, variant: Variant) -> list[Domain]:
-    """Raises `ScheduleError` if no kernel can compute the fragment."""
+def domains(fragment: Fragment, variant: Variant, named: bool = True) -> list[Domain]:
+    """Raises `ScheduleError` if no kernel can compute the fragment. A schedule needs `named` axes; an estimate none."""
     outputs = list(fragment.outputs(variant))
     inference = Inference(fragment, outputs, variant)
     stored = [inference.resolve_point(point) for point in inference.stored]
@@ -77,7 +96,9 @@ def domains(fragment: Fragment, variant: Variant) -> list[Domain]:
     puller = _Puller(fragment, variant, folded)
     stores = [puller.store(output, point) for output, point in zip(outputs, stored, strict=True)]
     points = [*stored, *puller.fold_points]
-    result = [_named(group, points) for group in _sharing_axes(stores)]
+    result = [_named(group, points) if named else Domain((), tuple(group)) for group in _sharing_axes(stores)]
+    if any(len(domain.fold_kinds) > MAX_FOLD_KINDS for domain in result):
+        raise ScheduleError(f"one kernel folds along at most {MAX_FOLD_KINDS} different sets of axes")
     _check_overwrites(fragment, result)
     return result
 
@@ -238,6 +259,8 @@ def _map(node: Node, operands: list[Value]) -> Value:
 
 def _sharing_axes(stores: list[Value]) -> list[list[Value]]:
     """Group each store with one that spans its axes, and with which it has work in common."""
+    if len(stores) == 1:
+        return [stores]
     below = {store: values.in_order([store]) for store in stores}
     spans = {store: store.over.union(*(value.over for value in below[store])) for store in stores}
     bound = values.NO_AXES.union(*(value.over for found in below.values() for value in found if value.op == "fold"))
@@ -289,6 +312,8 @@ def _letters() -> Iterator[str]:
 def _check_overwrites(fragment: Fragment, found: list[Domain]) -> None:
     """A store may overwrite what the kernel reads only if each element is read by the store's own point."""
     owner = [node.storage for node in fragment.buffers]
+    if not any(root.overwrites for root in fragment.roots):
+        return
     loads = [(domain, access) for domain in found for access in domain.accesses if access.op == "load"]
     for domain in found:
         for store in domain.stores:

@@ -40,16 +40,20 @@ class Fragment:
         body: dict[Node, None] = {}
         loads: dict[Node, None] = {}
         own = set(self.roots)
-        stack = [(root, False) for root in reversed(self.roots)]
-        while stack:
-            node, expanded = stack.pop()
-            if expanded:
-                body[node] = None
-            elif node not in own and is_stored(node):
-                loads[node] = None
-            elif node not in body:
-                stack.append((node, True))
-                stack.extend((arg, False) for arg in reversed(operands(node)))
+        path: list[Node] = []
+        pending = [iter(self.roots)]
+        while pending:
+            for node in pending[-1]:
+                if node not in own and is_stored(node):
+                    loads[node] = None
+                elif node not in body:
+                    path.append(node)
+                    pending.append(iter(operands(node)))
+                    break
+            else:
+                pending.pop()
+                if path:
+                    body[path.pop()] = None
         self.body = tuple(body)  # each node after its operands
         self.loads = tuple(loads)
         # The nodes that name its buffers. A write or a scatter goes to the buffer of its target.
@@ -63,7 +67,7 @@ class Fragment:
         return (
             tuple((n.shape, n.buffer_dtype, n.layout, owners.index(n.storage)) for n in self.buffers),
             tuple((number[root], self.buffers.index(target(root))) for root in self.roots),
-            tuple((*n.signature, n.buffer_dtype, *(number[arg] for arg in operands(n))) for n in self.body),
+            tuple([(n.signature, n.widened, *map(number.get, operands(n))) for n in self.body]),
         )
 
     @cached_property
@@ -73,7 +77,7 @@ class Fragment:
     @cached_property
     def size_symbols(self) -> frozenset[sympy.Symbol]:
         """The symbols that shape the kernel. Others are only operands of its arithmetic."""
-        inside = [(node.shape, node.attr) for node in self.body if node.op != "constant"]
+        inside = [(node.shape, node.attr) for node in self.body if node.symbols and node.op != "constant"]
         return frozenset(symbols_in(inside, [(node.shape, node.layout) for node in self.buffers]))
 
     def buffer(self, node: Node, variant: Variant) -> Buffer:

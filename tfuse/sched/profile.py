@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -80,17 +81,17 @@ class Profile(NamedTuple):
     doubles: frozenset[Names]  # the lanes of the 64-bit values that may have to change their layout
 
 
-def footprints(domain: Domain) -> dict[tuple[Buffer, bool], float]:
-    """The bytes that the domain must move whatever its schedule, by buffer and by whether they are stored."""
+def footprints(accesses: Iterable[Value]) -> dict[tuple[Buffer, bool], float]:
+    """The bytes that the accesses move whatever the schedule, by buffer and by whether they are stored."""
     touched: dict[tuple[Buffer, bool], float] = defaultdict(float)
-    for access in domain.accesses:
+    for access in accesses:
         elements = math.prod(hint(axis.extent) for axis in access.index.axes) * _share(access)
         touched[access.buffer, access.op == "store"] += elements
     return {key: min(n, max(hint(key[0].span), 0)) * key[0].dtype.itemsize for key, n in touched.items()}
 
 
 def floor_bytes(domain: Domain) -> float:
-    return sum(footprints(domain).values())
+    return sum(footprints(domain.accesses).values())
 
 
 def profile(nest: Nest) -> Profile:
@@ -112,7 +113,7 @@ def profile(nest: Nest) -> Profile:
     edge = nest.schedule._domain.edge
     for (value, around), sweep in zip(steps, sweep_of, strict=True):
         loops = tuple(axis.name for axis in around)
-        work[lanes(value.axes), loops] += _instructions(value)
+        work[lanes(value.axes), loops] += instructions(value)
         for part in (*value.guards, *(a for a in value.index.terms if isinstance(a, Div | Mod))):
             if (part, loops) not in seen:
                 seen.add((part, loops))
@@ -129,7 +130,7 @@ def profile(nest: Nest) -> Profile:
             over = lanes(value.over)
             reductions.append(Reduction(over, lanes(value.axes - value.over), loops, value.op == "scan"))
     folded = NO_AXES.union(*(value.over for value, _ in steps if value.op == "reduce"))
-    distinct = footprints(nest.schedule._domain)
+    distinct = footprints(nest.schedule._domain.accesses)
     streams = (
         Stream(
             distinct.get((buffer, is_store)),
@@ -167,7 +168,7 @@ def _is_access(value: Value) -> bool:
     return value.op in ("load", "store")
 
 
-def _instructions(value: Value) -> float:
+def instructions(value: Value) -> float:
     if value.op == "map":
         doubled = 3 if value.sources[-1].dtype.itemsize == 8 else 1
         if value.arg == "div" and value.sources[1].axes < value.axes:  # The assembler hoists the reciprocal.

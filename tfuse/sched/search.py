@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from tfuse.errors import ScheduleError
@@ -20,6 +20,7 @@ from tfuse.sched.arrangement import arrangements
 from tfuse.sched.cost import Cost, cost_of
 from tfuse.sched.device import WARP, Device
 from tfuse.sched.domain import Domain
+from tfuse.sched.estimate import estimate_with
 from tfuse.sched.monoids import is_pairwise
 from tfuse.sched.nest import Nest, lower
 from tfuse.sched.profile import floor_bytes
@@ -29,9 +30,9 @@ from tfuse.sched.structure import Mode, Structure, Tiling, unrolling
 MAX_STRUCTURES = 24
 SEEDED_VALUES = 1500  # in all the loop nests that are lowered for one domain
 HOPELESSLY_IDLE = 4
-MAX_FOLD_KINDS = 5
 DESCENTS = 3  # how many of the most promising structures are tuned
 GOOD_ENOUGH = 1.07  # times the floor; no further structure is tried then
+HOPELESS = 1.6  # times the best price so far; a structure that is estimated at more is not lowered
 MAX_UNROLLED = 8
 WORTH_TUNING = 1.5  # times the best estimate
 
@@ -56,15 +57,16 @@ def stages_of(schedule: Schedule, device: Device) -> tuple[Stage, ...]:
 @lru_cache(maxsize=4096)
 def best_stages(domain: Domain, device: Device) -> tuple[Stage, ...]:
     """Raises `ScheduleError` if no structure computes the domain."""
-    if len({fold.over for fold in domain.folds}) > MAX_FOLD_KINDS:
-        raise ScheduleError(f"one kernel folds along at most {MAX_FOLD_KINDS} different sets of axes")
     floor = floor_bytes(domain) / device.bandwidth + device.launch_seconds
     tuned: list[tuple[float, Structure, Tiling]] = []
     seeded: list[tuple[float, Structure, Tiling]] = []
     refusal = ScheduleError("no tile of it fits in registers")
+    roughly = cache(lambda local: estimate_with(domain, local, device).total(device))
     hope, good_enough = math.inf, floor * GOOD_ENOUGH + device.launch_seconds
     for structure in structures(domain, device):
         if (floor - device.launch_seconds) * structure.idleness > hope:
+            continue
+        if hope < math.inf and structure.arranged._domain is domain and roughly(structure.local) > hope * HOPELESS:
             continue
         try:
             seed = structure.seed()

@@ -9,15 +9,18 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import bounds, hint, power_of_two
+from tfuse.graph.index import Axis
 from tfuse.sched.cost import Shape, interior_fraction, price
 from tfuse.sched.device import VECTOR_BYTES, WARP, Device
 from tfuse.sched.nest import lower
 from tfuse.sched.profile import Profile, footprints, profile
 from tfuse.sched.schedule import Schedule
+from tfuse.sched.values import NO_AXES
 
 # grid: grid x lane.  resident: [unroll x] lane.  loop: loop x lane.  shared: loop x grid x lane.
 # spread: a fold as grid x lane.  edge: lanes that never meet the body's, and so add nothing to the tile.
@@ -74,6 +77,12 @@ class Structure:
         self._finishing = self._each_share = 0.0
         self._estimates: dict[Tiling, float] = {}
 
+    @cached_property
+    def local(self) -> frozenset[Axis]:
+        """The axes of the domain that each program runs over whole."""
+        leaves = zip(self.arranged._leaves, self.modes, strict=True)
+        return NO_AXES.union(*(leaf.roots for leaf, mode in leaves if mode not in ("grid", "shared", "spread")))
+
     @property
     def idleness(self) -> float:
         """The least time over a copy's that its few programs allow. A third of the processors can saturate DRAM."""
@@ -93,7 +102,7 @@ class Structure:
         nest = lower(self.schedule(Tiling(tuple(typical), USUAL_WARPS, 0), typical=True), keep_units=True)
         self._profile = profile(nest)
         if nest.rest is not None:
-            own = sum(size for (buffer, _), size in footprints(nest.rest).items() if isinstance(buffer.slot, int))
+            own = sum(footprints(a for a in nest.rest.accesses if isinstance(a.buffer.slot, int)).values())
             self._finishing = own / self.device.bandwidth + 1.5 * self.device.launch_seconds
             self._each_share = own / self.device.bandwidth / SHARES_OF_EQUAL_COST
 

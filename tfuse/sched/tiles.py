@@ -75,14 +75,8 @@ class _Tiler:
         return conjunction(guards for limited, guards in self.limits if guards and limited & roots)
 
     def run(self) -> Tiled:
-        spread: list[Value] = []
-        waiting: set[Value] = set()
-        for value in self.domain.values:
-            if any(needed in waiting for needed in value.needs):
-                waiting.add(value)
-            elif value.op == "fold" and self.parts(value.over, "grid"):
-                spread.append(value)
-                waiting.add(value)
+        over_grid = {fold for fold in self.domain.folds if fold.op == "fold" and self.parts(fold.over, "grid")}
+        spread, waiting = self.domain.waiting_for(over_grid)
         now = [store for store in self.domain.stores if store not in waiting]
         for value in values.in_order([*now, *spread]):
             self.lower(value)

@@ -79,14 +79,16 @@ class Value:
         guards: Guards = ALWAYS,
         over: frozenset[Axis] = NO_AXES,
     ) -> Value:
-        key = (op, dtype, repr(arg) if isinstance(arg, float) else arg, sources, index, guards, over)
+        key = (op, dtype, arg.hex() if isinstance(arg, float) else arg, sources, index, guards, over)
         self = cls._interned.get(key)
         if self is not None:
             return self
         self = object.__new__(cls)
         self.op, self.dtype, self.arg, self.sources = op, dtype, arg, sources
         self.index, self.guards, self.over, self.needs = index, guards, over, sources
-        axes = NO_AXES.union(*(source.axes for source in sources))
+        axes = NO_AXES
+        for source in sources:
+            axes = source.axes if axes <= source.axes else axes | source.axes
         if index.terms or guards:
             indices = [index, *(g.index for g in (sorted(guards, key=str) if len(guards) > 1 else guards))]
             self.needs += tuple(leaf.value for i in indices for leaf in i.leaves if isinstance(leaf, Loaded))
@@ -123,13 +125,13 @@ def const(value: Any, dtype: torch.dtype) -> Value:
 
 
 def _rounded(value: float, dtype: torch.dtype) -> float:
-    return _rounded_text(repr(float(value)), dtype)
+    return _rounded_text(float(value).hex(), dtype)
 
 
 @lru_cache(maxsize=4096)
 def _rounded_text(text: str, dtype: torch.dtype) -> float:
     """Keyed by text, because -0.0 equals 0.0."""
-    return float(torch.tensor(float(text), dtype=torch.float64, device="cpu").to(dtype))
+    return float(torch.tensor(float.fromhex(text), dtype=torch.float64, device="cpu").to(dtype))
 
 
 def is_const(value: Value, number: float) -> bool:
@@ -143,7 +145,7 @@ def _is_number(value: Value) -> bool:
 def apply(op: str, *sources: Value) -> Value:
     if op == "where" and _is_number(sources[0]):
         return sources[1] if sources[0].arg else sources[2]
-    if op in _FOLDED and all(_is_number(source) and math.isfinite(source.arg) for source in sources):
+    if op in _FOLDED and sources[0].op == "const" and all(_is_number(s) and math.isfinite(s.arg) for s in sources):
         return const(_FOLDED[op](*(source.arg for source in sources)), sources[0].dtype)
     if op == "mul" and (is_const(sources[0], 1) or is_const(sources[1], 1)):
         return sources[is_const(sources[0], 1)]
@@ -252,12 +254,16 @@ def rebuild(
 def in_order(roots: Iterable[Value], known: Container[Value] = ()) -> list[Value]:
     """The roots and all that they need, each after what it needs. The walk stops at `known` values."""
     order: dict[Value, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        value, expanded = stack.pop()
-        if expanded:
-            order[value] = None
-        elif value not in order and value not in known:
-            stack.append((value, True))
-            stack.extend((needed, False) for needed in reversed(value.needs))
+    path: list[Value] = []
+    pending = [iter(roots)]
+    while pending:
+        for value in pending[-1]:
+            if value not in order and value not in known:
+                path.append(value)
+                pending.append(iter(value.needs))
+                break
+        else:
+            pending.pop()
+            if path:
+                order[path.pop()] = None
     return list(order)

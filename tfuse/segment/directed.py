@@ -12,7 +12,8 @@ from tfuse.errors import ScheduleError
 from tfuse.graph.node import Graph, Node
 from tfuse.graph.rewrite import pinned_nodes
 from tfuse.sched.fragment import Fragment
-from tfuse.segment.merging import Move, Search
+from tfuse.segment.cuts import Cuts, Move
+from tfuse.segment.merging import Search
 from tfuse.segment.pricing import Pricer
 
 
@@ -34,27 +35,27 @@ def refusing(what: str) -> Iterator[None]:
         raise ScheduleError(f"{what}: {refusal}") from refusal.__cause__
 
 
-def directed_search(graph: Graph, price: Pricer, directions: Directions) -> Search:
+def directed_cuts(graph: Graph, price: Pricer, directions: Directions) -> Cuts:
     """A given kernel computes all that it needs, back to the values that must be in memory or are directed there."""
     listed = {root for roots in directions.kernels for root in roots}
     pinned = pinned_nodes(graph) | listed | set(directions.cut)
     left = pinned - listed
     for node in reversed(graph.nodes):
         left.update(arg for arg in node.args if node in left and arg not in listed)
-    search = Search(graph, [node for node in graph.nodes if node in left], pinned, listed, price, directions.cut)
+    cuts = Cuts(graph, [node for node in graph.nodes if node in left], pinned, listed, price, directions.cut)
     for roots in directions.kernels:
         with refusing(f"no kernel can store {directions.label(roots)}"):
-            search.fix(Fragment(sorted(roots, key=graph.position.__getitem__), pinned.__contains__))
-    search.run()
+            cuts.fix(Fragment(sorted(roots, key=graph.position.__getitem__), pinned.__contains__))
+    Search(cuts).run()
     for node in directions.join:
         with refusing(f"{directions.names[node]} cannot share a kernel with its readers"):
-            _join(search, node)
-    return search
+            _join(cuts, node)
+    return cuts
 
 
-def _join(search: Search, node: Node) -> None:
+def _join(cuts: Cuts, node: Node) -> None:
     """Whatever must run between them joins too."""
-    partition = search.partition
+    partition = cuts.partition
     if not (readers := partition.readers[node]):
         return
     dag, maker = partition.dag(), partition.maker[node]
@@ -62,6 +63,6 @@ def _join(search: Search, node: Node) -> None:
     groups = sorted({maker, *readers, *between}, key=partition.rank)
     if call := next((group.call for group in groups if group.call), None):
         raise ScheduleError(f"PyTorch runs {call.origin.op}, which needs it in memory")
-    if not search.fixed.isdisjoint(groups):
+    if not cuts.fixed.isdisjoint(groups):
         raise ScheduleError("the recipe gives one of those kernels whole")
-    search.force(Move(tuple(groups)))
+    cuts.force(Move(tuple(groups)))

@@ -4,38 +4,49 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import networkx as nx
 
 from tfuse.graph.node import Graph, Node
-from tfuse.sched.fragment import target
-from tfuse.segment.pricing import Part
+from tfuse.sched.fragment import Fragment, target
+from tfuse.segment.pricing import Price
+
+FREE = Price(0.0, 0.0, 0)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Group:
-    """A kernel (`part`), or a call."""
+    """A fragment or a call, with its place among the others."""
 
     roots: tuple[Node, ...]  # the buffers that it makes
     needs: tuple[Node, ...]  # the buffers that must be there first
-    part: Part | None = None
+    fragment: Fragment | None = None
     call: Node | None = None
-    seconds: float = 0.0
+    price: Price = FREE
+
+    @property
+    def body(self) -> tuple[Node, ...]:
+        return self.fragment.body if self.fragment else ()
 
     @property
     def awaits(self) -> bool:
         return self.call is not None and self.call.attr.transfer == "awaits"
 
-    @property
+    @cached_property
     def overwrites(self) -> list[Node]:
         return [old for node in ([self.call] if self.call else self.roots) for old in node.overwrites]
 
 
-def needs_of(graph: Graph, part: Part) -> tuple[Node, ...]:
-    fragment = part.fragment
-    sizes = (source for node in (*fragment.body, *fragment.loads) for source in graph.definitions(node))
+def seconds(groups: Iterable[Group]) -> float:
+    return sum(group.price.seconds for group in groups)
+
+
+def needs_of(graph: Graph, fragment: Fragment) -> tuple[Node, ...]:
+    sized = (*fragment.body, *fragment.loads) if graph.defined else ()
+    sizes = (source for node in sized for source in graph.definitions(node))
     places = (target(root) for root in fragment.roots if root.op == "scatter")
     return tuple(dict.fromkeys([*fragment.loads, *places, *sizes]))
 
@@ -100,14 +111,18 @@ class Partition:
         for group in new:
             self.add(group)
 
-    def before(self, group: Group) -> Iterator[Group]:
-        yield from (self.maker[node] for node in group.needs if node in self.maker)
-        yield from (g for contents in group.overwrites for g in self._content_readers[contents] if g is not group)
+    def before(self, group: Group) -> list[Group]:
+        found = [self.maker[node] for node in group.needs if node in self.maker]
+        for contents in group.overwrites:
+            found += [reader for reader in self._content_readers[contents] if reader is not group]
+        return found
 
-    def after(self, group: Group) -> Iterator[Group]:
-        yield from (reader for root in group.roots for reader in self.readers[root])
-        writers = (self._writer.get(node.contents) for node in group.needs)
-        yield from (writer for writer in writers if writer is not None and writer is not group)
+    def after(self, group: Group) -> list[Group]:
+        found = [reader for root in group.roots for reader in self.readers[root]]
+        for node in group.needs if self._writer else ():
+            if (writer := self._writer.get(node.contents, group)) is not group:
+                found.append(writer)
+        return found
 
     def on_a_cycle(self, group: Group) -> bool:
         later = self._reach(group, self.after)
@@ -118,7 +133,7 @@ class Partition:
             _is_ordered(g) and self.rank(g) >= first_after for g in self._reach(group, self.before)
         )
 
-    def _reach(self, group: Group, step: Callable[[Group], Iterator[Group]]) -> set[Group]:
+    def _reach(self, group: Group, step: Callable[[Group], list[Group]]) -> set[Group]:
         found: set[Group] = set()
         pending = [group]
         while pending:
@@ -139,6 +154,19 @@ class Partition:
         dag.add_edges_from((earlier, group) for group in self.groups for earlier in self.before(group))
         nx.add_path(dag, sorted(filter(_is_ordered, self.groups), key=self.rank))
         return dag
+
+    def regions(self, left_out: Container[Group]) -> list[tuple[Group, ...]]:
+        """The sets of three or more fragments that pass data to each other with no call in between."""
+        dag = self.dag()
+        last_call: dict[Group, float] = {}
+        for group in nx.topological_sort(dag):
+            own = self.rank(group) if group.call else -math.inf
+            last_call[group] = max([own, *(last_call[earlier] for earlier in dag.predecessors(group))])
+        joined: nx.Graph[Group] = nx.Graph()
+        free = {group for group in dag if group.fragment and group not in left_out}
+        joined.add_edges_from((a, b) for a, b in dag.edges if {a, b} <= free and last_call[a] == last_call[b])
+        regions = (sorted(region, key=self.rank) for region in nx.connected_components(joined))
+        return [tuple(region) for region in regions if len(region) > 2]
 
     def in_order(self, dag: nx.DiGraph[Group]) -> list[Group]:
         """As in the user's program, with two exceptions.

@@ -1,9 +1,9 @@
-"""What a fragment costs: its domains, each under the best schedule that `sched` finds."""
+"""What a fragment costs: roughly, or with each of its domains under the best schedule that `sched` finds."""
 
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -12,7 +12,8 @@ import sympy
 from tfuse.errors import ScheduleError
 from tfuse.graph.variants import Variant
 from tfuse.sched.device import Device
-from tfuse.sched.domain import domains
+from tfuse.sched.domain import Domain, domains
+from tfuse.sched.estimate import Estimate, estimate
 from tfuse.sched.fragment import Fragment
 from tfuse.sched.profile import floor_bytes
 from tfuse.sched.search import Stage, best_stages
@@ -23,7 +24,7 @@ Found = TypeVar("Found")
 
 # Triton's compile time grows faster than a kernel's length.
 MAX_NODES = 600
-MEMO_SIZE = 4096
+MEMO_SIZE = 8192
 
 
 class Part(NamedTuple):
@@ -31,6 +32,12 @@ class Part(NamedTuple):
 
     fragment: Fragment
     chains: Chains
+
+
+class Price(NamedTuple):
+    seconds: float  # launches included
+    bytes: float
+    domains: int
 
 
 class Slice(NamedTuple):
@@ -90,21 +97,30 @@ class Pricer:
 
     def __call__(self, fragment: Fragment) -> Part:
         """Raises `ScheduleError` if no kernel can compute the fragment."""
-        return Part(fragment, self._for_each_domain(fragment, best_stages, self.device))
+        return Part(fragment, self._for_each_domain(fragment, best_stages, named=True))
 
-    def least_bytes(self, fragment: Fragment) -> float:
-        """Found without scheduling, in a tenth of the time."""
-        return sum(self._for_each_domain(fragment, floor_bytes))
+    def exactly(self, fragment: Fragment) -> Price:
+        part = self(fragment)
+        return Price(predicted_seconds([part], self.device), bytes_moved([part]), len(part.chains))
 
-    def _for_each_domain(self, fragment: Fragment, find: Callable[..., Found], *args: Hashable) -> tuple[Found, ...]:
+    def roughly(self, fragment: Fragment) -> Price:
+        """Found without scheduling. It accepts a few fragments that no kernel can compute."""
+        found = self._for_each_domain(fragment, estimate, named=False)
+        launches = max((own.launches for own in found), default=0)
+        together = Estimate(sum(own.seconds for own in found), launches, sum(own.bytes for own in found))
+        return Price(together.total(self.device), together.bytes, len(found))
+
+    def _for_each_domain(
+        self, fragment: Fragment, find: Callable[[Domain, Device], Found], named: bool
+    ) -> tuple[Found, ...]:
         if len(fragment.body) > MAX_NODES and sum(node.op == "map" for node in fragment.body) > MAX_NODES:
             raise ScheduleError(f"a kernel holds at most {MAX_NODES} operations")
         classes = frozenset((s, self.classes[s]) for s in fragment.size_symbols if s in self.classes)
-        key = find, fragment.key, classes, *args
+        key = find, fragment.key, classes, self.device
         found = self._memo.get(key)
         if found is None:
             try:
-                found = tuple(find(domain, *args) for domain in domains(fragment, _variant(classes)))
+                found = tuple(find(domain, self.device) for domain in domains(fragment, _variant(classes), named))
             except ScheduleError as refusal:
                 found = str(refusal)
             self._memo[key] = found

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.node import RETURNED_VIEW, Graph, Node
-from tfuse.segment.directed import Directions, directed_search
+from tfuse.segment.cuts import Cuts
+from tfuse.segment.directed import Directions, directed_cuts
 from tfuse.segment.groups import Group
 from tfuse.segment.merging import AT_THE_FLOOR, Search
 from tfuse.segment.pricing import Part, Pricer, launches, least_bytes, predicted_seconds
@@ -42,7 +43,7 @@ class Step:
 
 
 def segment(graph: Graph, price: Pricer, directions: Directions, reschedule: Reschedule) -> list[Step]:
-    return _steps(directed_search(graph, price, directions), directions, reschedule)
+    return _steps(directed_cuts(graph, price, directions), directions, reschedule)
 
 
 def variant_steps(
@@ -57,28 +58,28 @@ def variant_steps(
     floor = least_bytes(parts) / device.bandwidth + 3 * device.launch_seconds
     if not parts or (not is_directed and seconds > FAR_FROM_THE_FLOOR * floor):
         nodes = sorted(set(step.nodes), key=graph.position.__getitem__)
-        search = Search(graph, nodes, set(step.roots), set(step.needs), price)
-        search.run()
-        if sum(group.seconds for group in search.partition.groups) < seconds / AT_THE_FLOOR:
-            return _steps(search, directions, reschedule)
+        cuts = Cuts(graph, nodes, set(step.roots), set(step.needs), price)
+        Search(cuts).run()
+        if sum(group.price.seconds for group in cuts.partition.groups) < seconds / AT_THE_FLOOR:
+            return _steps(cuts, directions, reschedule)
     return [replace(step, parts=tuple(reschedule(part, step.reason) for part in parts))]
 
 
-def _steps(search: Search, directions: Directions, reschedule: Reschedule) -> list[Step]:
+def _steps(cuts: Cuts, directions: Directions, reschedule: Reschedule) -> list[Step]:
     """Packing comes after the queue: it only saves a launch, and an early pack would block better moves."""
-    dag = search.partition.dag()
+    dag = cuts.partition.dag()
     steps: list[Step] = []
     position: dict[Group, int] = {}
     after_call = 0  # Nothing moves up across a call, which would lengthen the lives of buffers.
-    for group in search.partition.in_order(dag):
-        if group.part is None:
+    for group in cuts.partition.in_order(dag):
+        if group.fragment is None:
             assert group.call is not None
             step = Step((), group.call, group.roots, group.needs, group.call.attr.reason)
             after_call = after_call if group.call.attr.kind == "no_op" else len(steps) + 1
             host = None
         else:
-            reason = _reason(search, directions, group, group.part)
-            step = Step((reschedule(group.part, reason),), None, group.roots, group.needs, reason)
+            reason = _reason(cuts, directions, group)
+            step = Step((reschedule(cuts.price(group.fragment), reason),), None, group.roots, group.needs, reason)
             earliest = max([after_call, *(position[earlier] + 1 for earlier in dag.predecessors(group))])
             host = next((n for n in range(earliest, len(steps)) if _packs_well(steps[n], step)), None)
         if host is None:
@@ -113,15 +114,15 @@ def _packed(host: Step, guest: Step) -> Step:
     return Step((*host.parts, *guest.parts), None, (*host.roots, *guest.roots), needs, note + " | ".join(reasons))
 
 
-def _reason(search: Search, directions: Directions, group: Group, part: Part) -> str:
+def _reason(cuts: Cuts, directions: Directions, group: Group) -> str:
     """Why the group is a kernel, and why it ends where it does."""
-    if not part.chains:
+    if not group.price.domains:
         return "its results have no elements"
 
-    graph = search.graph
+    graph = cuts.graph
 
     def why_stored(root: Node) -> str:
-        readers = search.partition.readers[root]
+        readers = cuts.partition.readers[root]
         if root.storage.op == "input":
             return "it updates an input"
         if root.op in ("cut", "scatter"):
@@ -134,11 +135,11 @@ def _reason(search: Search, directions: Directions, group: Group, part: Part) ->
             )
         if calls:
             return f"{calls[0].origin.op} needs it in memory"
-        if root in directions.cut or group in search.fixed:
+        if root in directions.cut or group in cuts.fixed:
             return "the recipe says so"
-        if root in search.pinned:
+        if root in cuts.pinned:
             return "a scatter updates it"
-        return search.refusals.get(root, "several kernels read it")
+        return cuts.refusals.get(root, "several kernels read it")
 
     reasons: dict[str, list[str]] = {}
     for root in group.roots:

@@ -135,7 +135,8 @@ def _shrunk(given: dict[str, Any], starts: Mapping[int, int] = {}) -> tuple[tupl
 def _raises(op: Any, given: tuple[tuple[str, Any], ...], on_the_cpu: bool) -> bool:
     """A call that tracing refuses as well shows nothing, since shrinking may be what is wrong with it."""
     on_the_cpu = on_the_cpu or not torch.cuda.is_available()
-    fill = torch.ones if torch.Tag.pointwise in getattr(op, "tags", ()) or "divide" in op.__name__ else torch.zeros
+    is_pointwise = torch.Tag.pointwise in getattr(op, "tags", ())
+    fill = torch.ones if is_pointwise or "divide" in op.__name__ else torch.zeros
     shared: list[torch.Tensor] = []
 
     def made(value: Any) -> Any:
@@ -157,6 +158,8 @@ def _raises(op: Any, given: tuple[tuple[str, Any], ...], on_the_cpu: bool) -> bo
             except Exception:
                 return None
 
+    if is_pointwise and results(torch_tracing.untraced()) is not None:  # It is small, and tracing takes far longer.
+        return False
     traced = results(torch_tracing.faking_afresh())
     if traced is None or any(x.numel() > MAX_ELEMENTS for x in traced if isinstance(x, torch.Tensor)):
         return False
