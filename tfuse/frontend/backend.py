@@ -105,6 +105,8 @@ def _compiled(module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: _Co
         return nothing_to_compile(options)._replace(run=run, written=None)
     simplify_masks(module, options)
     complete_guards(module)
+    if not compiler.views.is_sound:
+        return _left_to_eager(module, options, "one result is a view of another that is expanded or has another dtype")
     rewrite = partial(rewrite_around_calls, options=options)
     key = _cache_key(module, inputs, options) if names is None else None
     try:

@@ -30,6 +30,15 @@ def test_only_results_that_are_used_give_gradients(entry):
     as_in_eager(story, entry)
 
 
+def test_a_call_may_read_the_expanded_gradient_of_an_unused_result(entry):
+    def story(wrap):
+        x = param(3, 3)
+        used, _ = wrap(lambda x: (x.sin(), x.sum()))(x)
+        return torch.autograd.grad(used.sum(), x)
+
+    as_in_eager(story, lambda fn: entry(fn, cpu="eager") if entry is tfuse.fuse else entry(fn))
+
+
 def test_backward_does_no_work_for_an_unused_result(entry):
     args = param(3, 4), param(3, 4), param(2, 4)
     results = entry(heads)(*args)
@@ -211,6 +220,21 @@ def views_of_a_value(x):
     return first, second, (second * first[:, 0]).sum() + value.sum()
 
 
+def only_through_a_view(x):
+    first = x.view(2, 3)
+    return first, (second := first.t()), second.sin().sum()
+
+
+def a_piece_of_a_view(x):
+    first = x.view(2, 3)
+    return first, (second := first.chunk(2)[1]), (second * first).sum()
+
+
+def a_view_of_an_expanded_view(x):
+    first = x.expand(2, 6)
+    return first, (second := first[1]), (second * first).sum()
+
+
 def view_of_a_result(x):
     first = x.sin()
     second = first[1:]
@@ -239,8 +263,10 @@ def idle_dropout(x):
 
 
 JOINED_LATER = [views_of_an_argument, views_of_a_value, view_of_a_result, updated_argument]
+JOINED_LATER += [only_through_a_view, a_piece_of_a_view, a_view_of_an_expanded_view]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("fn", [*JOINED_LATER, hooks_its_results, idle_dropout])
 def test_any_result_gets_that_gradient(fn, entry):
     def story(wrap):

@@ -17,6 +17,7 @@ from torch import fx
 
 from tfuse.frontend.torch_shapes import SYMBOLIC
 from tfuse.frontend.torch_tracing import CUSTOM_BACKWARD
+from tfuse.graph.extents import dense_strides
 from tfuse.graph.node import Graph, Node
 
 Gradients = int  # a set of the gradients that backward takes, with a bit for each
@@ -50,9 +51,8 @@ class Flow:
         staged = self._reach(True)
         shares = {n: _union(staged[arg] for arg in total.args) & ~(1 << n) for n, total in reached.items()}
         # For each result that is computed from others, those others.
-        seen = [n for n in range(len(given)) if n not in hidden]
-        self.feeders = {n: own for n in seen if (own := tuple(m for m in shares if shares[m] >> n & 1))}
-        self.everything = Case(_union(1 << n for n in seen))
+        self.feeders = {n: own for n in range(len(given)) if (own := tuple(m for m in shares if shares[m] >> n & 1))}
+        self.everything = Case(_union(1 << n for n in range(len(given)) if n not in hidden))
 
     @property
     def likely(self) -> Case:
@@ -137,7 +137,9 @@ def _in_place_of(node: Node, value: Any) -> Node:
 
 def _zeros_like(node: Node) -> Node:
     zero = Node("constant", (), 0, (), node.dtype, node.device, node.origin, serial=node.serial)
-    return replace(node, op="map", attr="copy", args=(zero,))
+    is_expanded = node.strides is not None and 0 in node.strides  # Many lanes would store each element.
+    strides = dense_strides(node.shape) if is_expanded else node.strides
+    return replace(node, op="map", attr="copy", args=(zero,), strides=strides)
 
 
 def _is_pure(node: Node) -> bool:

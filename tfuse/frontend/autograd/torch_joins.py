@@ -24,6 +24,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from tfuse.frontend.autograd.torch_wiring import differentiated
 from tfuse.frontend.capture.torch_returned import example_of, results_of, set_results
 from tfuse.frontend.torch_private import pytree
+from tfuse.frontend.torch_shapes import may_overlap
 
 Edge = tuple[Any, int]  # a node of autograd's, and one of its outputs
 
@@ -33,6 +34,7 @@ class Views(NamedTuple):
 
     twins: Mapping[int, int] = {}  # of each view that other results are computed from
     parents: Mapping[int, int] = {}  # of each view that is taken from one of those
+    is_sound: bool = True  # whether strides alone say how each is taken from its parent
 
 
 def add_twins(module: fx.GraphModule) -> Views:
@@ -53,16 +55,21 @@ def add_twins(module: fx.GraphModule) -> Views:
     if twins:
         set_results(module, results)
     parents = {n: next((views[edge] for edge in _viewed(values[n]) if edge in views), n) for n in views.values()}
-    return Views(twins, {n: m for n, m in parents.items() if n != m and values[n].dtype == values[m].dtype})
+    parents = {n: m for n, m in parents.items() if n != m}
+    is_sound = not any(values[n].dtype != values[m].dtype or may_overlap(values[m]) for n, m in parents.items())
+    return Views(twins, parents, is_sound)
 
 
 def _taken_anew(values: Sequence[Any], inputs: Sequence[Any]) -> Iterator[int]:
-    """The views with a gradient that share memory with an input or a result. The pieces of a `split` do not count."""
-    own = {n: x for n, x in enumerate(values) if isinstance(x, Tensor) and not _is_a_piece(x)}
-    given = [x for x in inputs if isinstance(x, Tensor)]
-    users, ids = Counter(x.untyped_storage() for x in (*own.values(), *given)), set(map(id, given))
+    """The views with a gradient whose memory two inputs or results share. The pieces of a `split` count for none."""
+    own, given = (
+        {n: x for n, x in enumerate(values) if isinstance(x, Tensor)},
+        [x for x in inputs if isinstance(x, Tensor)],
+    )
+    users = Counter(x.untyped_storage() for x in own.values() if not _is_a_piece(x))
+    users.update({x.untyped_storage() for x in given})
     for n, x in own.items():
-        if x._is_view() and x.grad_fn and id(x) not in ids and users[x.untyped_storage()] > 1:
+        if x._is_view() and x.grad_fn and not any(x is other for other in given) and users[x.untyped_storage()] > 1:
             yield n
 
 

@@ -40,7 +40,8 @@ class Links:
 
     def __init__(self, flow: Flow, joins: Joins, positions: Sequence[int], shares: Shares) -> None:
         self.flow, self.joins, self.shares = flow, joins, shares
-        self.relayed = {positions[n]: (n, [joins.shown[m] for m in own]) for n, own in flow.feeders.items()}
+        seen = {n: own for n, own in flow.feeders.items() if flow.everything.arriving >> n & 1}
+        self.relayed = {positions[n]: (n, [joins.shown[m] for m in own]) for n, own in seen.items()}
         order = TopologicalSorter(joins.after)
         for at, (_, feeders) in self.relayed.items():
             order.add(at, *feeders)
