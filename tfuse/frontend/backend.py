@@ -28,7 +28,7 @@ from tfuse.frontend.capture.sharing import SHARED, in_eager, shares_memory, whil
 from tfuse.frontend.capture.torch_frames import has_an_eager_backward, true_inputs
 from tfuse.frontend.capture.torch_guards import complete_guards
 from tfuse.frontend.capture.torch_misread import leave_if_misread, watch_reads_of_backward
-from tfuse.frontend.capture.torch_returned import Finish, drop_repeats, restore_grad_mode, take_out_hooks
+from tfuse.frontend.capture.torch_returned import Finish, drop_repeats, order_hooks, restore_grad_mode, take_out_hooks
 from tfuse.frontend.importing.importer import import_graph
 from tfuse.frontend.importing.rehearsal import RefusedUpdate
 from tfuse.frontend.lines import line_of
@@ -88,6 +88,7 @@ def compile_graph(
     """
     leave_if_misread(module)
     switch, hook, repeat = restore_grad_mode(module), take_out_hooks(module), drop_repeats(module)
+    order_hooks(module)
     views = add_twins(module)
     has_data = not any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs)
     compiler = _Compiler(options, names, will_run, function, views, has_data and (will_run or function is not None))

@@ -377,7 +377,16 @@ def hooks_a_value(x):
     return y * y
 
 
-@pytest.mark.parametrize("fn", [hooks_its_argument, hooks_a_view, hooks_a_value, lambda x: x.detach_() * 2])
+def hooks_a_value_thrice(x):
+    (y := x.exp()).register_hook(lambda gradient: gradient + 1)
+    y.register_hook(lambda gradient: gradient * WEIGHTS)
+    y.register_hook(lambda gradient: gradient.sin())
+    return y * y
+
+
+@pytest.mark.parametrize(
+    "fn", [hooks_its_argument, hooks_a_view, hooks_a_value, hooks_a_value_thrice, lambda x: x.detach_() * 2]
+)
 def test_what_the_function_does_to_autograds_graph(fn, entry):
     def story(wrap):
         x = param(6)

@@ -106,6 +106,24 @@ def take_out_hooks(module: fx.GraphModule) -> Finish | None:
     return finish
 
 
+def order_hooks(module: fx.GraphModule) -> None:
+    """Torch 2.11 chains a tensor's hooks in the order of forward, so that backward would run the latest first."""
+    chains: dict[fx.Node, list[_Hook]] = {}  # by the last result
+    for node in module.graph.nodes:
+        if (hook := _hook(module, node)) and hook.call is not hook.result:
+            chains[hook.result] = [*chains.pop(hook.operand, ()), hook]
+    for chain in (chain for chain in chains.values() if len(chain) > 1):
+        operand, last = chain[0].operand, chain[-1].result
+        last.replace_all_uses_with(chain[0].result)
+        for hook in reversed(chain):
+            hook.call.replace_input_with(hook.operand, operand)
+            if hook is not chain[-1]:
+                operand.append(hook.call)
+                hook.call.append(hook.result)
+            operand = hook.result
+        module.recompile()
+
+
 class _Hook(NamedTuple):
     call: fx.Node
     operand: Any
