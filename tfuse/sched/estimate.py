@@ -23,7 +23,7 @@ from tfuse.sched.values import NO_AXES, Value, in_order
 Axes = frozenset[Axis]
 
 # Fitted to the exact prices of the 6,700 fragments that ten models and the benchmarks price. Half of those come within
-# 5% of their estimates, and 80% within this factor.
+# 5% of their estimates, and 85% within this factor.
 ERROR = 1.15
 LATENCY = 1.5e-6  # of a kernel that does next to nothing
 SATURATING = 1 / 4  # the share of the processors that can keep DRAM busy

@@ -12,6 +12,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import logging
+import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -48,7 +49,8 @@ class Search:
         self._serial = itertools.count()
         self._only_small = self._is_exact = False
         self._lost: list[Move] = []  # by their estimates
-        self._stakes: dict[Group, float] = {}  # of each survivor, the least saving that is worth an exact price
+        self._settled: dict[Group, int] = {}  # the survivors in no doubt, and how many are like each
+        self._stake = 0.0  # the least saving that is worth an exact price
 
     def run(self) -> None:
         for region in self._regions():
@@ -66,7 +68,7 @@ class Search:
         # Small kernels join each other first. Otherwise each step of their growth would price a large neighbour again.
         for self._only_small in (True, False):
             self._queue.clear()
-            for group in [group for group in self.partition.groups if group not in self._stakes]:
+            for group in [group for group in self.partition.groups if group not in self._settled]:
                 self._propose_around(group, only_earlier=not self._is_exact)
             self._drain()
         for region in self._regions():  # Half a norm can price worse than none of it.
@@ -77,20 +79,19 @@ class Search:
         """Give them their exact prices. Returns those that no kernel computes, or that other cuts may well beat."""
         survivors = {g: g.fragment for g in self.partition.groups if g.fragment and g not in self.cuts.fixed}
         alike = Counter(fragment.key for fragment in survivors.values())
-        total = seconds(survivors)
+        self._stake = STAKE * seconds(survivors)
         for group, fragment in survivors.items():
             with suppress(ScheduleError):
                 exact = self.cuts.group(fragment, self.cuts.price.exactly).price
-                stake = STAKE * total / alike[fragment.key]
-                if self._hope(exact.seconds, [group], ERROR) < stake:
-                    group.price, self._stakes[group] = exact, stake
-        return [group for group in survivors if group not in self._stakes]
+                if not self._may_beat(exact.seconds, [group], ERROR, alike[fragment.key]):
+                    group.price, self._settled[group] = exact, alike[fragment.key]
+        return [group for group in survivors if group not in self._settled]
 
-    def _hope(self, exact: float, estimated: Sequence[Group], error: float) -> float:
-        """What may be saved of an exact price, going by groups whose estimates are off by the factor `error`."""
+    def _may_beat(self, exact: float, estimated: Sequence[Group], error: float, copies: float) -> bool:
+        """Whether an exact price may fall by what is at stake, going by estimates that are off by this factor."""
         moved = sum(group.price.bytes for group in estimated)
         floor = self.cuts.seconds_to_move(moved) + 2 * self.device.launch_seconds
-        return max(exact - seconds(estimated) * error, (exact - floor) * FLUKE)
+        return max((exact - seconds(estimated) * error) * copies, (exact - floor) * FLUKE) > self._stake
 
     def _take_if_at_the_floor(self, move: Move) -> None:
         """No other cuts of a region can beat one kernel that moves each byte once, so none need be priced."""
@@ -137,7 +138,8 @@ class Search:
         cuts.check_order(move.old, fragments)
         move.new = tuple(cuts.group(fragment, cuts.price.roughly) for fragment in fragments)
         if self._is_exact:
-            if self._hope(before, move.new, 1 / ERROR) < least + min(self._stakes.get(group, 0) for group in move.old):
+            copies = max(self._settled.get(group, math.inf) for group in move.old)
+            if not self._may_beat(before - least, move.new, 1 / ERROR, copies):
                 raise _too_little(before - seconds(move.new))
             move.new = tuple(cuts.group(fragment, cuts.price.exactly) for fragment in fragments)
         saving = before - seconds(move.new)
@@ -199,7 +201,7 @@ class Search:
         return any(sum(other.fragment is not None for other in side) > MAX_FAN for side in sides)
 
     def _regions(self) -> list[tuple[Group, ...]]:
-        return self.partition.regions({*self.cuts.fixed, *self._stakes})
+        return self.partition.regions({*self.cuts.fixed, *self._settled})
 
 
 def _too_little(saving: float) -> ScheduleError:
