@@ -69,6 +69,41 @@ def test_a_cached_graph_plans_new_classes_of_sizes(compiled_afresh):
     assert compiled_afresh(fn, (rand(12, 5),), (rand(40, 33),), dynamic=True) == 0
 
 
+@pytest.mark.parametrize("make", [rand, param])
+def test_a_graph_with_a_constant_tensor_is_cached_with_its_value(compiled_afresh, monkeypatch, make):
+    def through_the_host(storage, *args):
+        """As torch writes a storage of a GPU."""
+        torch.empty(0, dtype=torch.uint8).set_(storage).clone().tolist()
+        return write(storage, *args)
+
+    def masked(fill):
+        return lambda x: (x * torch.where(x > 0, torch.tensor(fill, device=x.device), -1.0)).softmax(0)
+
+    write, args = torch.UntypedStorage._write_file, (make(3),)
+    if DEVICE == "cpu":
+        monkeypatch.setattr(torch.UntypedStorage, "_write_file", through_the_host)
+    for fill in ([1, 2, 3], [1, 2, 4]):
+        assert compiled_afresh(masked(fill), args) > 0
+        assert compiled_afresh(masked(fill), args) == 0
+
+
+@torch.compiler.allow_in_graph
+def of_the_user(x):
+    return x.sin()
+
+
+@pytest.mark.parametrize(
+    ("fn", "freezing", "reason"), [(of_the_user, False, "of_the_user"), (torch.sin, True, "with freezing enabled")]
+)
+def test_the_log_says_why_a_graph_is_not_cached(compiled_afresh, monkeypatch, fn, freezing, reason):
+    records = []
+    monkeypatch.setattr(cache.log, "isEnabledFor", lambda level: True)
+    monkeypatch.setattr(cache.log, "handle", records.append)
+    with torch._inductor.config.patch(freezing=freezing):
+        compiled_afresh(lambda x: fn(x), (rand(3),))
+    assert any(reason in record.getMessage() for record in records)
+
+
 def test_the_key_covers_options_source_and_device(compiled_afresh, monkeypatch, request):
     args = rand(8, 5), rand(8)
     assert compiled_afresh(norm, args) == 1

@@ -217,7 +217,10 @@ def _cache_key(module: Any, inputs: Sequence[Any], options: Options) -> torch_ao
     """What a plan depends on besides the graph. A `schedule` function may do anything, and so is never cached."""
     assumed = torch_aot_cache.assumptions(module, inputs)
     recipes = [recipe._fingerprint for recipe in options.recipes]
-    if options.schedule is not None or None in recipes or assumed is None:
+    if assumed is None:
+        return None
+    if options.schedule is not None or None in recipes:
+        disk.log.info("a graph is not cached, since its options hold a function")
         return None
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     gpus = (torch.device("cuda", index) for index in range(count))

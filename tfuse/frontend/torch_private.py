@@ -184,19 +184,23 @@ def unobserved() -> Iterator[None]:
 
 
 @contextmanager
-def diverted(log: logging.Logger, to: Callable[[str], None]) -> Iterator[None]:
-    """The warnings and errors that this thread logs there."""
-    thread = threading.get_ident()
+def diverted(log: logging.Logger, to: Callable[[str], None], level: int = logging.WARNING) -> Iterator[None]:
+    """What this thread logs there, from that level up."""
+    thread, usual = threading.get_ident(), log.level
 
     def passes(record: logging.LogRecord) -> bool:
-        if is_diverted := threading.get_ident() == thread and record.levelno >= logging.WARNING:
+        if is_diverted := threading.get_ident() == thread and record.levelno >= level:
             to(record.getMessage())
         return not is_diverted
 
     log.addFilter(passes)
+    if is_lowered := not log.isEnabledFor(level):
+        log.setLevel(level)
     try:
         yield
     finally:
+        if is_lowered:
+            log.setLevel(usual)
         log.removeFilter(passes)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -43,7 +44,8 @@ def assumptions(module: torch.nn.Module, inputs: Sequence[Any]) -> tuple[object,
         return None
     nodes = nodes_in(module)
     custom = [_custom_call(node) for node in nodes]
-    if None in custom or any(map(_calls_the_user, nodes)):
+    if unknown := [node for node, call in zip(nodes, custom, strict=True) if call is None or _calls_the_user(node)]:
+        cache.log.info("a graph is not cached, since tracing runs the code of %s", unknown[0].target)
         return None
     attention = (attention_switches(), torch._C._get_sdp_priority_order()) if any(map(_may_attend, nodes)) else None
     symbols = repr(_shapes().var_to_range), _known_of_floats()
@@ -105,12 +107,14 @@ def caching(key: Key, inputs: Sequence[Any]) -> Iterator[None]:
             return False
         return _known_of_floats() == known_of_floats  # Otherwise tracing has looked at a float's value.
 
+    # Torch tells of hits, misses and its reasons to bypass only at the lower level.
+    level = logging.INFO if cache.log.isEnabledFor(logging.DEBUG) else logging.WARNING
     token = _entry.set((key.left_out, can_be_kept))
     try:
         with (
             patched(When.CACHING, key.name),
             torch._functorch.config.patch(bundled_autograd_cache=True),
-            diverted(autograd_cache.log, partial(cache.log.info, "a graph is not cached: %s")),
+            diverted(autograd_cache.log, partial(cache.log.info, "the cache of graphs: %s"), level),
         ):
             yield
     finally:

@@ -1,4 +1,4 @@
-"""Adapts how AOTAutograd's cache names and finds its entries. `key` has the versions of torch and Triton."""
+"""Adapts how AOTAutograd's cache names, saves and finds its entries. `key` has the versions of torch and Triton."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetail
 from torch._inductor import codecache, config
 from torch.fx.experimental import proxy_tensor
 
-from tfuse.frontend.torch_private import nodes_in
+from tfuse.frontend.torch_private import nodes_in, real_tensors
 from tfuse.runtime import cache
 
 
@@ -33,6 +33,11 @@ def describe(key: str, usual: Any, details: Any, module: fx.GraphModule, inputs:
         config.post_grad_fusion_options,
         getattr(proxy_tensor, "_coor_enabled", bool)(),  # of newer releases
     )
+
+
+def save(key: str, usual: Any, *args: Any, **kwargs: Any) -> None:
+    with real_tensors():
+        usual(*args, **kwargs)
 
 
 def whole_entries(key: str, usual: Any, name: str) -> str:

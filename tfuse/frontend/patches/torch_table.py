@@ -136,6 +136,8 @@ PATCHES: dict[When, list[Patch]] = {
               "it imports Inductor, though no graph with a user's Triton kernel is kept"),
         Patch("torch._inductor.codecache:FxGraphCachePickler.debug_lines", lambda *_: [],
               "the key is hashed again, part by part, for a log that is off", fixed_in="2.16"),
+        Patch(f"{_AOT}.autograd_cache:AOTAutogradCache.save", torch_keys.save,
+              "a constant on a GPU is pickled by a copy to the host, which has no data while tensors are fake"),
         Patch(f"{_AOT}.autograd_cache:AOTAutogradCache._get_tmp_dir_for_key", torch_keys.whole_entries,
               "entries belong in tfuse's folder, and a damaged one must not be loaded"),
     ],
