@@ -161,3 +161,18 @@ def test_equal_layers_in_different_graphs_are_scheduled_and_compiled_once(monkey
         torch.compile(second, backend="tfuse")(rand(24), rand(3, 5), rand(5, 24))
     kernels = [{own for own in plan._namespace.values() if isinstance(own, Launchable)} for plan in plans]
     assert kernels[0] == kernels[1] != set()
+
+
+@pytest.mark.parametrize("is_a_model", [False, True])
+def test_no_backward_is_planned_in_vain(monkeypatch, is_a_model):
+    def layers(x):
+        hidden = x.sin()
+        return hidden, hidden.exp()
+
+    planned, original = [], passes.compile_program
+    monkeypatch.setattr(passes, "compile_program", lambda *args: planned.append(1) or original(*args))
+    if is_a_model:
+        monkeypatch.setattr("tfuse.frontend.autograd.gradients.NODES_OF_A_MODEL", 0)
+    hidden, logits = torch.compile(layers, backend="tfuse")(param(3))
+    (logits if is_a_model else hidden + logits).sum().backward()
+    assert len(planned) == 2

@@ -22,6 +22,9 @@ from tfuse.graph.node import Graph, Node
 
 Gradients = int  # a set of the gradients that backward takes, with a bit for each
 
+# A transformer layer's backward has about 300. A smaller graph may end inside a layer, where all its results live on.
+NODES_OF_A_MODEL = 500
+
 
 class Case(NamedTuple):
     """What one run of backward is given, and what it must give."""
@@ -56,9 +59,14 @@ class Flow:
 
     @property
     def likely(self) -> Case:
-        """Beside a scalar, which is likely a loss, the other results are seldom differentiated."""
+        """Beside a scalar, which is likely a loss, the other results are seldom differentiated.
+
+        Nor are the hidden states, keys and values that a whole model returns beside what it computes from them.
+        """
+        shown = self.everything.arriving
         scalars = _union(1 << n for n, at in enumerate(self.inputs) if getattr(self.graph.inputs[at], "shape", 0) == ())
-        return Case(scalars & self.everything.arriving or self.everything.arriving)
+        inner = _union(1 << m for n, own in self.feeders.items() if shown >> n & 1 for m in own)
+        return Case(scalars & shown or (len(self.graph.nodes) > NODES_OF_A_MODEL and shown & ~inner) or shown)
 
     @cached_property
     def reaching(self) -> list[Gradients]:
