@@ -94,13 +94,18 @@ def unpickled(data: bytes, left_out: Sequence[object]) -> Any:
     return _Unpickler(io.BytesIO(data), left_out).load()
 
 
+class _LeftOut(int):
+    """An object's position among those that a pickle leaves out."""
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, stream: io.BytesIO, left_out: Sequence[object]) -> None:
         super().__init__(stream)
         self._left_out = left_out
 
-    def persistent_load(self, position: int) -> object:
-        return self._left_out[position]
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._left_out.__getitem__ if found is _LeftOut else found
 
 
 class _Pickler(pickle.Pickler):
@@ -108,10 +113,9 @@ class _Pickler(pickle.Pickler):
         super().__init__(stream)
         self._positions = {id(value): n for n, value in enumerate(left_out)}
 
-    def persistent_id(self, value: Any) -> int | None:
-        return self._positions.get(id(value))
-
     def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._positions:  # `persistent_id` would be called for each number and tuple too.
+            return _LeftOut, (self._positions[id(value)],)
         return (_operator, tuple(str(value).split("."))) if isinstance(value, OpOverload) else NotImplemented
 
 

@@ -1,9 +1,12 @@
 """The hooks that AOTAutograd lacks."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import fx
+from torch._functorch._aot_autograd.graph_compile import aot_graphs_log, aot_joint_log
+from torch._logging._internal import trace_log
 
 from tfuse.frontend.patches import torch_tangents
 
@@ -29,3 +32,8 @@ class Hooks(NamedTuple):
 
 def saved_values(choose: ChooseSaved, _: Any, graph: fx.Graph, info: Any, **__: Any) -> list[fx.Node]:
     return choose(graph, set(info.required_fw_nodes), set(info.required_bw_nodes))
+
+
+def configured(usual: Any, **settings: Any) -> Any:
+    is_read = bool(trace_log.handlers) or any(log.isEnabledFor(logging.INFO) for log in (aot_graphs_log, aot_joint_log))
+    return usual(**settings if is_read else settings | {"enable_log": False})

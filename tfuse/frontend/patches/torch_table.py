@@ -18,7 +18,7 @@ from torch._C import DispatchKey
 from tfuse.frontend.custom_ops import MODES
 from tfuse.frontend.ops import composites, interpolation
 from tfuse.frontend.patches import torch_keys, torch_meta, torch_numbers, torch_reads, torch_results, torch_tangents
-from tfuse.frontend.patches.torch_hooks import Hooks, saved_values
+from tfuse.frontend.patches.torch_hooks import Hooks, configured, saved_values
 from tfuse.frontend.patches.torch_updates import Updates, as_a_slice, faked
 from tfuse.frontend.patches.torch_windows import Windows
 from tfuse.frontend.torch_private import OpOverload, compile_lock
@@ -99,6 +99,7 @@ PATCHES: dict[When, list[Patch]] = {
               "a result that is an updated argument lands in the wrong output, and a view of a reshaped one is wrong"),
         Patch(f"{_AOT}.collect_metadata_analysis:coerce_tangent_and_suggest_memory_format", torch_tangents.stand_in,
               "the gradient of an output with gaps is taken to be contiguous, which costs a copy"),
+        Patch("torch._functorch.aot_autograd:AOTConfig", configured, "each graph is printed, for logs that are off"),
         Patch(f"{_AOT}.graph_compile:tensorify_python_scalars", lambda *_: None,
               "traced floats become CPU tensors, where a kernel can take them as they are"),
     ],
