@@ -41,7 +41,7 @@ def evaluator(axes, memory):
         if value.op == "part":
             fold = value.sources[0]
             state = MONOIDS[fold.arg].reduce(
-                fold.sources, lambda op, x: Value("reduce", x.dtype, op, (x,), over=fold.over)
+                fold.sources, lambda op, x: Value("reduce", x.dtype, values.Join(op), (x,), over=fold.over)
             )
             return evaluate(state[value.arg])
         sources = list(map(evaluate, value.sources))
@@ -61,7 +61,9 @@ def evaluator(axes, memory):
                 return list(zip(address.flatten().tolist(), stored.flatten().tolist(), strict=True))
         whole = torch.broadcast_tensors(*sources, *map(at.get, value.over))[0]
         return reduce(
-            lambda x, axis: FOLDS[value.arg.removeprefix("pairwise_")](x, axes.index(axis), True), value.over, whole
+            lambda x, axis: FOLDS[value.arg.op if value.op == "reduce" else value.name](x, axes.index(axis), True),
+            value.over,
+            whole,
         )
 
     return evaluate

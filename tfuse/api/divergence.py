@@ -49,7 +49,7 @@ class _Reference(fx.Interpreter):
         with same_random_state(), mode:
             self.run(*copies)
         last_updates = {root.storage: root for root in roots if root.storage.op == "input" and root.previous}
-        self.kept |= {root.serial: copies[given.attr] for given, root in last_updates.items()}
+        self.kept |= {root.serial: copies[given.attr_as(int)] for given, root in last_updates.items()}
 
     def run_node(self, node: fx.Node) -> Any:
         value = super().run_node(node)

@@ -74,7 +74,8 @@ def _draw(frame: Any, prefix: str, panel: Panel) -> None:
 
     stored = {node: f"{prefix}_in{node.attr}" for node in plan._program.graph.nodes if node.op == "input"}
     for node, name in stored.items():
-        terminal(name, panel.inputs[node.attr] if node.attr < len(panel.inputs) else f"input {node.attr}", node)
+        position = node.attr_as(int)
+        terminal(name, panel.inputs[position] if position < len(panel.inputs) else f"input {position}", node)
     edges: dict[tuple[str, str], str] = {}  # with what passes through memory, where that is a cut
     tints = itertools.cycle(_TINTS)
     for number, (step, segment) in enumerate(zip(plan._program.steps, plan.segments, strict=True)):

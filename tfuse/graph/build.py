@@ -1,13 +1,13 @@
 """Constructors of nodes. Each works out its result's shape and dtype."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import sympy
 import torch
 
 from tfuse.graph.extents import Extent, Shape, canonical
-from tfuse.graph.node import Indexing, Node, Origin
+from tfuse.graph.node import Attr, Fold, Indexing, Node, Op, Origin, Scan, Span
 from tfuse.graph.pointwise import OPS
 
 Scalar: TypeAlias = bool | int | float | sympy.Expr
@@ -31,7 +31,7 @@ class Builder:
         self.device = device
         self.origin = origin
 
-    def node(self, op: str, args: Sequence[Node], attr: Any, shape: Shape, dtype: torch.dtype | None = None) -> Node:
+    def node(self, op: Op, args: Sequence[Node], attr: Attr, shape: Shape, dtype: torch.dtype | None = None) -> Node:
         return Node(op, tuple(args), attr, tuple(shape), dtype or args[0].dtype, self.device, self.origin)
 
     def constant(self, value: Scalar, dtype: torch.dtype) -> Node:
@@ -78,11 +78,13 @@ class Builder:
     def slice(self, source: Node, dim: int, start: Extent, length: Extent, step: Extent = 1) -> Node:
         if start == 0 and step == 1 and length == source.shape[dim]:
             return source
-        return self.node("slice", [source], (dim, canonical(start), step), _with(source.shape, dim, length))
+        return self.node("slice", [source], Span(dim, canonical(start), step), _with(source.shape, dim, length))
 
     def pad(self, source: Node, background: Node, dim: int, start: Extent, length: Extent, step: Extent = 1) -> Node:
         """`length` elements of the background along `dim`, with the source laid over them from `start`."""
-        return self.node("pad", [source, background], (dim, canonical(start), step), _with(source.shape, dim, length))
+        return self.node(
+            "pad", [source, background], Span(dim, canonical(start), step), _with(source.shape, dim, length)
+        )
 
     def cat(self, pieces: Sequence[Node], dim: int) -> Node:
         if len(pieces) == 1:
@@ -110,10 +112,10 @@ class Builder:
 
     def fold(self, monoid: str, operands: Sequence[Node], dims: Sequence[int]) -> Node:
         shape = tuple(1 if dim in dims else n for dim, n in enumerate(operands[0].shape))
-        return self.node("fold", operands, (monoid, tuple(sorted(dims))), shape)
+        return self.node("fold", operands, Fold(monoid, tuple(sorted(dims))), shape)
 
     def part(self, fold: Node, position: int, dtype: torch.dtype | None = None) -> Node:
         return self.node("part", [fold], position, fold.shape, dtype)
 
     def scan(self, op: str, source: Node, dim: int) -> Node:
-        return self.node("scan", [source], (op, dim), source.shape)
+        return self.node("scan", [source], Scan(op, dim), source.shape)

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import Extent, Shape, canonical, dense_strides, exact_quotient, floor_divide, known_le, product
 from tfuse.graph.index import ALWAYS, ZERO, Axis, Guards, Index, conjunction, guard
-from tfuse.graph.node import Node
+from tfuse.graph.node import Node, Span
 from tfuse.graph.variants import Variant
 
 # A dimension cut into at most this many equal pieces computes them all and selects one. Unrolling the
@@ -70,19 +70,19 @@ def reads(node: Node, point: Point, variant: Variant, divide: Divide = Index.div
         case "reshape":
             return [Read(source, reshape(point, variant.shape(node.shape), variant.shape(source.shape), divide))]
         case "permute":
-            return [Read(source, tuple(point[node.attr.index(dim)] for dim in range(len(point))))]
+            return [Read(source, tuple(point[node.attr_as(tuple).index(dim)] for dim in range(len(point))))]
         case "slice":
-            dim, start, step = node.attr
+            dim, start, step = node.attr_as(Span)
             return [
                 Read(source, moved(dim, point[dim]._replace(index=point[dim].index * variant(step) + variant(start))))
             ]
         case "pad":
-            dim, start, step = node.attr
+            dim, start, step = node.attr_as(Span)
             extents = variant(start), variant(source.shape[dim]), variant(node.shape[dim])
             inside, when = _window(point[dim], *extents, variant(step), divide)
             return [Read(source, moved(dim, inside), when), broadcast(node.args[1], point)]
         case "cat":
-            dim, start, pieces = node.attr, 0, []
+            dim, start, pieces = node.attr_as(int), 0, []
             for piece in node.args:
                 length = variant(piece.shape[dim])
                 inside, when = _window(point[dim], start, length, variant(node.shape[dim]), 1, divide)

@@ -13,9 +13,9 @@ import torch
 
 from tfuse.graph.build import Builder
 from tfuse.graph.extents import product
-from tfuse.graph.node import Graph, Node
+from tfuse.graph.node import Fold, Graph, Node
 
-PAIRWISE = "pairwise_"  # before the name of a monoid that joins neighbours first
+PAIRWISE = {"add": "pairwise_add", "mul": "pairwise_mul"}  # the monoids that join neighbours first
 
 
 def invariant(graph: Graph) -> Graph:
@@ -25,29 +25,29 @@ def invariant(graph: Graph) -> Graph:
         if old.op == "input":
             return old
         if old.op == "part" and old.args[0] in parts:
-            return parts[old.args[0]][int(old.attr)]
+            return parts[old.args[0]][old.attr_as(int)]
         # As a value that two passes compute, it is not rounded where it crosses a cut.
         node = replace(old, args=args, origin=old.origin._replace(recomputed=True))
         if node.op == "map" and node.attr == "div":
             return replace(node, attr="exact_div")
-        if node.op == "fold" and node.attr[0] in ("moments", "exponentials"):
+        if node.op == "fold" and node.attr_as(Fold).monoid in ("moments", "exponentials"):
             parts[old] = _in_two_sweeps(node)
-        elif node.op == "fold" and node.attr[0] in ("add", "mul") and node.dtype.is_floating_point:
-            return _pairwise(node, node.attr[0], node.args[0])
+        elif node.op == "fold" and node.attr_as(Fold).monoid in PAIRWISE and node.dtype.is_floating_point:
+            return _pairwise(node, node.attr_as(Fold).monoid, node.args[0])
         return node
 
     return graph.rebuilt(rewritten)
 
 
 def _pairwise(fold: Node, op: str, x: Node) -> Node:
-    for dim in reversed(fold.attr[1]):
-        x = replace(Builder(fold.device, fold.origin).fold(PAIRWISE + op, [x], [dim]), serial=fold.serial)
+    for dim in reversed(fold.attr_as(Fold).dims):
+        x = replace(Builder(fold.device, fold.origin).fold(PAIRWISE[op], [x], [dim]), serial=fold.serial)
     return x
 
 
 def _in_two_sweeps(fold: Node) -> list[Node]:
     """The parts of a fold over tuples, whose one-sweep forms depend on the tile."""
-    (x,), (name, dims), build = fold.args, fold.attr, Builder(fold.device, fold.origin)
+    (x,), (name, dims), build = fold.args, fold.attr_as(Fold), Builder(fold.device, fold.origin)
 
     def made(node: Node) -> Node:
         return replace(node, serial=fold.serial)

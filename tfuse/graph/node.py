@@ -9,14 +9,14 @@
 | `reshape`  | source                    |                                                             |
 | `permute`  | source                    | dimensions                                                  |
 | `expand`   | source                    |                                                             |
-| `slice`    | source                    | (dim, start, step); a negative step flips                   |
-| `pad`      | source, background        | (dim, start, step) of the source within the background      |
+| `slice`    | source                    | `Span`                                                      |
+| `pad`      | source, background        | the `Span` of the background that the source covers         |
 | `cat`      | pieces                    | dim                                                         |
 | `gather`   | source, indices           | `Indexing`                                                  |
 | `scatter`  | target, source, indices   | `Indexing`; updates the target's buffer in place            |
-| `fold`     | operands                  | (monoid, dims); folded dimensions keep extent 1             |
+| `fold`     | operands                  | `Fold`; folded dimensions keep extent 1                     |
 | `part`     | a fold over tuples        | position in the tuple                                       |
-| `scan`     | source                    | (pointwise op, dim)                                         |
+| `scan`     | source                    | `Scan`                                                      |
 | `cut`      | source                    | an identity that no segment crosses                         |
 | `write`    | input, value              | overwrites the input after all its readers                  |
 | `call`     | operands                  | `Call`: an opaque ATen call on the host                     |
@@ -31,13 +31,20 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import networkx as nx
 import sympy
 import torch
 
 from tfuse.graph.extents import Extent, Shape, dense_strides, hint, symbols_in
+
+Op: TypeAlias = Literal[
+    "input", "constant", "iota", "map", "reshape", "permute", "expand", "slice", "pad", "cat",
+    "gather", "scatter", "fold", "part", "scan", "cut", "write", "call", "result",
+]  # fmt: skip
+Attr: TypeAlias = "str | float | sympy.Expr | tuple[int, ...] | Span | Fold | Scan | Indexing | Call | Result | None"
+Kind = TypeVar("Kind")
 
 VIEWS = frozenset(["reshape", "permute", "expand", "slice"])
 OUT_OF_RANGE = "index out of range"
@@ -52,12 +59,34 @@ class Origin(NamedTuple):
     recomputed: bool = False  # whether forward and backward both compute it
 
 
+class Span(NamedTuple):
+    """Along `dim`, every `step`-th element from `start`. A negative step flips."""
+
+    dim: int
+    start: Extent
+    step: Extent
+
+
+class Fold(NamedTuple):
+    monoid: str  # a key of `sched.monoids.MONOIDS`
+    dims: tuple[int, ...]
+
+
+class Scan(NamedTuple):
+    op: str  # a row of `pointwise.OPS`
+    dim: int
+
+
 class View(NamedTuple):
     """A reshape, a permute or a slice, apart from its source."""
 
-    op: str
-    attr: Any
+    op: Op
+    attr: Span | tuple[int, ...] | None
     shape: Shape
+
+    @staticmethod
+    def of(node: Node) -> View:
+        return View(node.op, None if node.op == "reshape" else node.attr_as(tuple), node.shape)
 
 
 class Indexing(NamedTuple):
@@ -72,9 +101,9 @@ class Indexing(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    op: str
+    op: Op
     args: tuple[Node, ...]
-    attr: Any
+    attr: Attr
     shape: Shape
     dtype: torch.dtype
     device: torch.device
@@ -85,6 +114,11 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.attr} {self.shape} {self.dtype}>"
+
+    def attr_as(self, kind: type[Kind]) -> Kind:
+        """The attribute, where the op is known to have one of this type."""
+        assert isinstance(self.attr, kind), f"{self} has no {kind.__name__}"
+        return self.attr
 
     @cached_property
     def layout(self) -> Shape:
@@ -109,20 +143,20 @@ class Node:
 
     @cached_property
     def symbols(self) -> frozenset[sympy.Symbol]:
-        attr = self.attr.arguments if self.op == "call" else self.attr
+        attr = self.attr.arguments if isinstance(self.attr, Call) else self.attr
         return frozenset(symbols_in(self.shape, self.strides, attr))
 
     @property
     def previous(self) -> Node | None:
         """If the node updates a buffer in place, what that held before."""
-        if self.op == "result" and self.attr.updates is not None:
-            return self.args[0].args[int(self.attr.updates)]
+        if isinstance(self.attr, Result) and self.attr.updates is not None:
+            return self.args[0].args[self.attr.updates]
         return self.args[0] if self.op in ("write", "scatter") else None
 
     @cached_property
     def contents(self) -> Node:
         """The node that last filled the memory of this node's buffer."""
-        return self.args[0].args[0].contents if self.op == "result" and self.args[0].attr.aliases else self
+        return self.args[0].args[0].contents if self.op == "result" and self.args[0].attr_as(Call).aliases else self
 
     @cached_property
     def storage(self) -> Node:
@@ -133,7 +167,7 @@ class Node:
     @property
     def overwrites(self) -> list[Node]:
         """The contents that are gone once the node has run."""
-        if self.op == "call":
+        if isinstance(self.attr, Call):
             return list(dict.fromkeys(self.args[position].contents for position in self.attr.mutates))
         return [self.args[0].contents] if self.op in ("write", "scatter") else []
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import sympy
 
 from tfuse.graph.extents import Bounded, Extent, Shape, substitute, symbols_in
-from tfuse.graph.node import Graph
+from tfuse.graph.node import Fold, Graph
 
 # Inner extents up to here are pinned: a tile cannot be shaped around a 3 that may be a 4.
 SMALL_EXTENT = 8
@@ -53,7 +53,7 @@ def inner_symbols(graph: Graph) -> set[sympy.Symbol]:
         extents |= symbols_in(node.shape)
         inner |= symbols_in([n for n, stride in zip(node.shape, node.strides or (), strict=False) if stride == 1])
         if node.op == "fold":
-            inner |= symbols_in(node.args[0].shape[node.attr[1][-1]] if node.attr[1] else ())
+            inner |= symbols_in(node.args[0].shape[node.attr_as(Fold).dims[-1]] if node.attr_as(Fold).dims else ())
         elif node.op in ("slice", "pad"):
             inner |= symbols_in(node.attr)
     return inner | (set().union(*(node.symbols for node in graph.nodes)) - extents)

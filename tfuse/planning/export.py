@@ -15,6 +15,7 @@ from typing import Any
 
 from tfuse.errors import ExportError
 from tfuse.graph.extents import symbols_in
+from tfuse.graph.node import Call
 from tfuse.planning.planner import Planner, VariantKey
 from tfuse.planning.program import Program
 from tfuse.planning.steering import Sizes
@@ -65,7 +66,7 @@ class Programs:
         """`name(args)` will run the program."""
         planner = program.planner
         for step in program.steps:
-            if step.call and not _can_be_written(step.call.attr.target):
+            if step.call and not _can_be_written(step.call.attr_as(Call).target):
                 where = "".join(f"\n  {line}" for line in source_lines(step)[:1])
                 raise ExportError(
                     f"{step.call.origin.op} is not an op of PyTorch itself, so a file cannot hold it{where}"

@@ -14,7 +14,7 @@ import torch
 
 from tfuse.errors import ExportError
 from tfuse.graph.extents import Shape, hinting
-from tfuse.graph.node import Node
+from tfuse.graph.node import Call, Node
 from tfuse.planning.loading import load
 from tfuse.planning.program import Program
 from tfuse.planning.recipe import recipe_text
@@ -92,7 +92,7 @@ class Plan:
     @property
     def fallbacks(self) -> tuple[str, ...]:
         """The ATen ops that are left to PyTorch, library calls aside."""
-        calls = (step.call.attr for step in self._program.cut if step.call)
+        calls = (step.call.attr_as(Call) for step in self._program.cut if step.call)
         return tuple(dict.fromkeys(str(call.target) for call in calls if call.kind == "fallback"))
 
     @property

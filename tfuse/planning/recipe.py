@@ -147,7 +147,7 @@ def _printable(text: str) -> str:
 
 def _function_text(schedule: Schedule, fragment: Fragment, names: Mapping[Node, str]) -> str:
     start = schedule.reset()
-    buffers = {fragment.buffers[int(store.buffer.slot)] for store in start._domain.stores}
+    buffers = {fragment.buffers[store.buffer.slot] for store in start._domain.stores}
     stored = " ".join(names[root] for root in fragment.roots if target(root) in buffers)
     axes = ", ".join(f"{name} < {hint(extent)}" for name, extent in start.axes.items()) or "no axes"
     steps = "".join(f"\n    {step}" for step in schedule._steps)

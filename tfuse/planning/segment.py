@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -10,7 +10,7 @@ from typing import Literal
 import sympy
 
 from tfuse.graph.extents import hint, hinting, product
-from tfuse.graph.node import Node
+from tfuse.graph.node import Call, Node
 from tfuse.graph.variants import Variant
 from tfuse.planning import tuning
 from tfuse.runtime.support import execute
@@ -75,7 +75,7 @@ class Segment:
     def kind(self) -> Kind:
         """Describes the result. It selects no code path."""
         if self._step.call is not None:
-            kind: Kind = self._step.call.attr.kind
+            kind: Kind = self._step.call.attr_as(Call).kind
             return kind
         kinds = set(map(_kind, self._domains))
         order: tuple[Kind, ...] = ("scan", "normalization", "reduction", "pointwise")
@@ -189,13 +189,15 @@ class Segment:
     def _apart(self) -> list[Kernel]:
         """Its kernels, with the buffers that made-up tensors must stand for."""
         kernels = []
+        slots: dict[Hashable, int] = {}
         for launch in launches(self._step.parts):
 
             def tensor(n: int, buffer: Buffer, launch: list[Slice] = launch) -> Buffer:
                 part, chain, _ = launch[n]
-                if isinstance(buffer.slot, str):
-                    return buffer._replace(slot=f"{part} {chain} {buffer.slot}")
-                return buffer._replace(slot=id(self._step.parts[part].fragment.buffers[buffer.slot]))
+                own = (
+                    (part, chain, buffer) if buffer.is_partial else self._step.parts[part].fragment.buffers[buffer.slot]
+                )
+                return buffer._replace(slot=slots.setdefault(own, len(slots)))
 
             kernels.append(kernel([piece.stage for piece in launch], "measured", tensor, self._contract))
         return kernels

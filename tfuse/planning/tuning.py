@@ -23,7 +23,7 @@ from tfuse.runtime.support import execute
 from tfuse.sched.device import Device
 from tfuse.sched.domain import Domain
 from tfuse.sched.search import Stage, best_few
-from tfuse.sched.values import Buffer
+from tfuse.sched.values import Buffer, Check
 from tfuse.triton_gen import launcher
 from tfuse.triton_gen.kernel import Kernel, kernel
 
@@ -103,7 +103,7 @@ def _filled(buffer: Buffer, domain: Domain, generator: torch.Generator) -> torch
         return tensor.uniform_(0.1, 1.1, generator=generator)
     if tensor.element_size() < 4:
         return tensor.random_(2, generator=generator)
-    limit = min((hint(value.arg[0]) for value in domain.values if value.op == "checked"), default=2)
+    limit = min((hint(value.arg_as(Check).extent) for value in domain.values if value.op == "checked"), default=2)
     return tensor.random_(min(max(limit, 1), 2**31 - 1), generator=generator)
 
 

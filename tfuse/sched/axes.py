@@ -16,10 +16,10 @@ from tfuse.errors import ScheduleError
 from tfuse.graph.coordinates import ORIGIN, Coordinate, Point, Read, broadcast, point_axes, reads
 from tfuse.graph.extents import Extent, exact_quotient, hint, known_le
 from tfuse.graph.index import ZERO, Axis, Index, Loaded, substitute_guards
-from tfuse.graph.invariance import PAIRWISE
-from tfuse.graph.node import Node
+from tfuse.graph.node import Fold, Indexing, Node, Scan
 from tfuse.graph.variants import Variant
 from tfuse.sched.fragment import Fragment, Output
+from tfuse.sched.monoids import MONOIDS
 
 # Fusing a chain of stencils multiplies the points at which its first node is computed.
 MAX_POINTS = 128
@@ -85,13 +85,14 @@ class Inference:
                 return []
             case "fold":
                 if node not in self.folded:
-                    self.folded[node] = self._fresh_point(node.args[0], node.attr[1])
+                    self.folded[node] = self._fresh_point(node.args[0], node.attr_as(Fold).dims)
                 bound = self.resolve_point(self.folded[node])
-                self._whole |= point_axes(bound) if node.attr[0].startswith(PAIRWISE) else set()
+                if MONOIDS[node.attr_as(Fold).monoid].is_pairwise:
+                    self._whole |= point_axes(bound)
                 self._keep_apart(point_axes(bound), point_axes(bound) | self._free_axes(point))
                 return [broadcast(arg, within_fold(node, point, bound)) for arg in node.args]
             case "scan":
-                if isinstance(axis := point[node.attr[1]].index.atom, Axis):
+                if isinstance(axis := point[node.attr_as(Scan).dim].index.atom, Axis):
                     self._whole.add(axis)
                 return [Read(node.args[0], point)]
             case "gather":
@@ -100,7 +101,10 @@ class Inference:
                 stand_ins = [self._fresh(2) for _ in lookups]
                 self._loaded.update(zip(stand_ins, (read.point for read in lookups), strict=True))
                 found = iter(Coordinate(Index.of(axis)) for axis in stand_ins)
-                return [*lookups, Read(source, tuple(next(found) if d is None else point[d] for d in node.attr.dims))]
+                return [
+                    *lookups,
+                    Read(source, tuple(next(found) if d is None else point[d] for d in node.attr_as(Indexing).dims)),
+                ]
         return reads(node, point, self.variant, self._divide)
 
     def _free_axes(self, point: Point) -> frozenset[Axis]:
@@ -169,7 +173,7 @@ class Inference:
 
 def within_fold(fold: Node, point: Point, bound: Point) -> Point:
     """The point at which a fold reads its operands."""
-    return tuple(bound[dim] if dim in fold.attr[1] else c for dim, c in enumerate(point))
+    return tuple(bound[dim] if dim in fold.attr_as(Fold).dims else c for dim, c in enumerate(point))
 
 
 def ordered_axes(index: Index) -> list[Axis]:

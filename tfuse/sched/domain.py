@@ -14,7 +14,7 @@ from tfuse.errors import ScheduleError
 from tfuse.graph.coordinates import Coordinate, Point, Read, broadcast, offset, point_axes, point_guards, reads
 from tfuse.graph.extents import dense_strides, hint
 from tfuse.graph.index import NEVER, Axis, Index, Loaded, conjunction, guard
-from tfuse.graph.node import Indexing, Node
+from tfuse.graph.node import Fold, Indexing, Node, Scan
 from tfuse.graph.pointwise import OPS
 from tfuse.graph.variants import Variant
 from tfuse.sched import values
@@ -22,7 +22,7 @@ from tfuse.sched.axes import Inference, ordered_axes, within_fold
 from tfuse.sched.fragment import Fragment, Output, target, window
 from tfuse.sched.monoids import MONOIDS
 from tfuse.sched.sums import simpler_sum
-from tfuse.sched.values import Buffer, Value
+from tfuse.sched.values import Buffer, Check, Value
 
 MAX_FOLD_KINDS = 5
 
@@ -37,6 +37,7 @@ class Domain:
     axes: tuple[Axis, ...]
     stores: tuple[Value, ...]
     edge: Axis | None = None  # of a peeled domain: the few elements of each row that its aligned body leaves
+    shares: frozenset[Axis] = values.NO_AXES  # of a finishing domain: its axes that run over partial results
     unpeeled: Domain | None = field(default=None, compare=False)
 
     @cached_property
@@ -118,7 +119,8 @@ class _Puller:
         where, atomic = point, None
         if root.op == "scatter":
             found = [self.run(self.read(broadcast(index, point))) for index in root.args[2:]]
-            where, atomic = self.indexed(window(root), root.attr, root.args[2:], found, point), root.attr.combine
+            how = root.attr_as(Indexing)
+            where, atomic = self.indexed(window(root), how, root.args[2:], found, point), how.combine
         picked = [c.index.atom for c in where if isinstance(c.index.atom, Loaded)]
         where = output.place(where, Index.divmod)
         address = offset(where, self.variant.shape(target(root).layout))
@@ -167,15 +169,17 @@ class _Puller:
                 return (yield from self.fold(node, point))
             case "part":
                 whole = yield Read(node.args[0], point)
-                return values.part(whole, node.attr) if whole.op == "fold" else whole.sources[node.attr]
+                position = node.attr_as(int)
+                return values.part(whole, position) if whole.op == "fold" else whole.sources[position]
             case "scan":
                 return (yield from self.scan(node, point))
             case "gather":
                 found = []
                 for index in node.args[1:]:
                     found.append((yield broadcast(index, point)))
-                where = self.indexed(node.args[0], node.attr, node.args[1:], found, point)
-                picked = (c.index.atom for c, dim in zip(where, node.attr.dims, strict=True) if dim is None)
+                how = node.attr_as(Indexing)
+                where = self.indexed(node.args[0], how, node.args[1:], found, point)
+                picked = (c.index.atom for c, dim in zip(where, how.dims, strict=True) if dim is None)
                 return _checking((yield Read(node.args[0], where)), [a.value for a in picked if isinstance(a, Loaded)])
         wanted = [read for read in reads(node, point, variant) if read.when != NEVER]
         operands = []
@@ -189,7 +193,7 @@ class _Puller:
         return value
 
     def fold(self, node: Node, point: Point) -> Pull:
-        name = node.attr[0]
+        name = node.attr_as(Fold).monoid
         bound = self.folded[node]
         over = point_axes(bound)
         if over & point_axes(point):
@@ -199,7 +203,7 @@ class _Puller:
         operands = []
         for arg in node.args:
             operands.append((yield broadcast(arg, inner)))
-        if name.startswith("arg"):
+        if MONOIDS[name].compares:
             operands[0] = values.rounded(operands[0], node.args[0].dtype)
         state = MONOIDS[name].lift(*operands)
         if any(axis.extent == 0 for axis in over):
@@ -213,7 +217,7 @@ class _Puller:
         return values.part(whole, 0) if len(state) == 1 else whole
 
     def scan(self, node: Node, point: Point) -> Pull:
-        op, dim = node.attr
+        op, dim = node.attr_as(Scan)
         source = yield Read(node.args[0], point)
         extent, axis = self.variant(node.shape[dim]), point[dim].index.atom
         if extent == 1:
@@ -233,7 +237,7 @@ class _Puller:
                 continue
             index, value = next(lookups)
             valid = point_guards(broadcast(index, point).point)
-            checked = Value("checked", torch.int64, (extent, how.wrap, how.complaint), (value,), guards=valid)
+            checked = Value("checked", torch.int64, Check(extent, how.wrap, how.complaint), (value,), guards=valid)
             not_empty = guard(Index(), "<", extent)
             result.append(Coordinate(Index.of(Loaded(checked, extent)), conjunction([valid, not_empty])))
         return tuple(result)
@@ -249,12 +253,12 @@ def _checking(value: Value, indices: list[Value]) -> Value:
 
 
 def _map(node: Node, operands: list[Value]) -> Value:
-    if node.attr == "cast" or (node.attr != "copy" and OPS[node.attr].jumps):
+    if node.attr == "cast" or (node.attr != "copy" and OPS[node.attr_as(str)].jumps):
         operands = [values.rounded(value, arg.dtype) for value, arg in zip(operands, node.args, strict=True)]
     if node.attr in ("copy", "cast"):
         value = values.convert(operands[0], node.dtype)
         return values.rounded(value, node.dtype) if node.attr == "cast" else value
-    return values.apply(node.attr, *operands)
+    return values.apply(node.attr_as(str), *operands)
 
 
 def _sharing_axes(stores: list[Value]) -> list[list[Value]]:
@@ -318,7 +322,7 @@ def _check_overwrites(fragment: Fragment, found: list[Domain]) -> None:
     for domain in found:
         for store in domain.stores:
             for reader, load in loads:
-                if owner[int(load.buffer.slot)] is owner[int(store.buffer.slot)] and (
+                if owner[load.buffer.slot] is owner[store.buffer.slot] and (
                     reader is not domain or load.buffer != store.buffer or load.index != store.index
                 ):
                     raise ScheduleError("it would overwrite an input that it also reads at another position")

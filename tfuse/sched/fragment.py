@@ -13,7 +13,7 @@ from tfuse.graph import coordinates
 from tfuse.graph.coordinates import Divide, Point
 from tfuse.graph.extents import Extent, canonical, hint, symbols_in
 from tfuse.graph.index import Index
-from tfuse.graph.node import Node
+from tfuse.graph.node import Indexing, Node
 from tfuse.graph.variants import Variant
 from tfuse.sched.values import Buffer
 
@@ -106,7 +106,7 @@ class Fragment:
             return self._pieces(Output(root, node.args[0], place), variant, depth + 1)
         if node.op == "permute":
             return self._pieces(
-                through(node.args[0], lambda p, _: tuple(p[dim] for dim in node.attr)), variant, depth + 1
+                through(node.args[0], lambda p, _: tuple(p[dim] for dim in node.attr_as(tuple))), variant, depth + 1
             )
         if node.op == "reshape":
             inner = variant.shape(node.args[0].shape)
@@ -115,7 +115,7 @@ class Fragment:
             )
         if node.op != "cat":
             return None
-        dim, pieces = node.attr, []
+        dim, pieces = node.attr_as(int), []
         start: Extent = 0
         for piece in node.args:
             out = through(piece, _shift(dim, start))
@@ -131,7 +131,7 @@ class Fragment:
 
 def window(scatter: Node) -> Node:
     """The view of a scatter's target that its indices address."""
-    return scatter.args[0].viewed(scatter.attr.through)
+    return scatter.args[0].viewed(scatter.attr_as(Indexing).through)
 
 
 def _placing(root: Node, variant: Variant) -> Callable[[Point, Divide], Point]:

@@ -23,16 +23,19 @@ class Monoid(NamedTuple):
     combine: Callable[[State, State], State]
     reduce: Callable[[State, Reduce], State]  # joins many states at once, in fewer steps than `combine` takes
     finish: Callable[[State], State] | None = None  # of the last state, once
+    is_tuple: bool = True  # whether `part` nodes read its result
+    is_pairwise: bool = False  # whether it must join neighbours first
+    compares: bool = False  # whether its first operand is rounded to its dtype, so that ties fall as in eager
 
 
 def is_pairwise(fold: Value) -> bool:
-    return bool(fold.arg.startswith(PAIRWISE))
+    return fold.op == "fold" and MONOIDS[fold.name].is_pairwise
 
 
 def identity(op: str, dtype: torch.dtype) -> Value:
     """The element that pointwise `op` leaves every other unchanged with."""
-    if op.removeprefix(PAIRWISE) in ("add", "mul"):
-        return const(op.endswith("mul"), dtype)
+    if op in ("add", "mul"):
+        return const(op == "mul", dtype)
     if dtype == torch.bool:
         return const(op == "minimum", dtype)
     if dtype.is_floating_point:
@@ -44,8 +47,9 @@ def _plain(op: str) -> Monoid:
     return Monoid(
         lift=lambda x: (x,),
         identity=lambda like: (identity(op, like[0].dtype),),
-        combine=lambda a, b: (apply(op.removeprefix(PAIRWISE), a[0], b[0]),),
+        combine=lambda a, b: (apply(op, a[0], b[0]),),
         reduce=lambda state, reduce: (reduce(op, state[0]),),
+        is_tuple=False,
     )
 
 
@@ -69,6 +73,7 @@ def _arg(op: str) -> Monoid:
         identity=lambda like: (identity(op, like[0].dtype), identity("minimum", like[1].dtype)),
         combine=combine,
         reduce=reduce,
+        compares=True,
     )
 
 
@@ -132,7 +137,9 @@ def _weighted(centre: int | None) -> Monoid:
         total, scale = state[2], apply("fast_exp", apply("sub", state[0], joined[0]))
         if centre != 0 and not is_const(state[1], 1):
             # Elements that are masked with the lowest number may overflow a sum before they turn out to weigh nothing.
-            finite = apply("minimum", apply("maximum", total, _lowest(total)), const(-_lowest(total).arg, total.dtype))
+            finite = apply(
+                "minimum", apply("maximum", total, _lowest(total)), const(-_lowest(total).number, total.dtype)
+            )
             total = apply("where", apply("eq", scale, const(0, scale.dtype)), finite, total)
         total = total if is_const(total, 0) else apply("mul", total, scale)
         if centre is None:
@@ -140,7 +147,8 @@ def _weighted(centre: int | None) -> Monoid:
         return _plus(total, apply("mul", _rescaled(state, joined[0]), apply("sub", state[centre], joined[centre])))
 
     def lift(x: Value, u: Value) -> State:
-        return x, const(1, x.dtype), u if centre is None else const(0, x.dtype), *[u] * (centre == 3)
+        state = x, const(1, x.dtype), u if centre is None else const(0, x.dtype)
+        return (*state, u) if centre == 3 else state
 
     def combine(a: State, b: State) -> State:
         joined = (
@@ -161,7 +169,8 @@ def _weighted(centre: int | None) -> Monoid:
 
 
 MONOIDS = {
-    **{op: _plain(op) for op in ("add", "mul", "maximum", "minimum", f"{PAIRWISE}add", f"{PAIRWISE}mul")},
+    **{op: _plain(op) for op in ("add", "mul", "maximum", "minimum")},
+    **{name: _plain(op)._replace(is_pairwise=True) for op, name in PAIRWISE.items()},
     "argmax": _arg("maximum"),
     "argmin": _arg("minimum"),
     # (count, mean, sum of squared distances from the mean), joined as Chan, Golub and LeVeque do.

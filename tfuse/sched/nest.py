@@ -20,7 +20,7 @@ from tfuse.sched.domain import Domain
 from tfuse.sched.monoids import MONOIDS
 from tfuse.sched.schedule import Leaf, Schedule
 from tfuse.sched.tiles import tile
-from tfuse.sched.values import Value
+from tfuse.sched.values import Component, Value
 
 
 class Prefetch(NamedTuple):
@@ -102,12 +102,12 @@ def lower(schedule: Schedule, keep_units: bool = False) -> Nest:
 def accumulator(carry: Value) -> tuple[Value, ...]:
     """The running state of a carry, inside its loops."""
     axes = carry.axes | carry.over
-    return tuple(Value("state", part.dtype, (carry, k), over=axes) for k, part in enumerate(carry.sources))
+    return tuple(Value("state", part.dtype, Component(carry, k), over=axes) for k, part in enumerate(carry.sources))
 
 
 def _update(carry: Value) -> Value:
     old = accumulator(carry)
-    new = MONOIDS[carry.arg].combine(old, carry.sources)
+    new = MONOIDS[carry.name].combine(old, carry.sources)
     kept = tuple(values.select(carry.guards, after, before) for after, before in zip(new, old, strict=True))
     return Value("update", carry.dtype, carry, kept, over=old[0].axes)
 

@@ -35,15 +35,15 @@ def peeled(domain: Domain, axis: Axis) -> Domain:
         over = {part: value.over - {axis} | {part} if axis in value.over else value.over for part in copies}
         for part, new in copies.items():
             if value.op == "part" and (part, value.sources[0]) in states:
-                new[value] = states[part, value.sources[0]][value.arg]
+                new[value] = states[part, value.sources[0]][value.arg_as(int)]
             else:
                 new[value] = values.rebuild(value, new.__getitem__, {axis: places[part]}, over=over[part])
         if value.op == "fold" and axis in value.over:
             halves = (tuple(values.part(new[value], k) for k in range(len(value.sources))) for new in copies.values())
-            states[body, value] = states[edge, value] = MONOIDS[value.arg].combine(*halves)
+            states[body, value] = states[edge, value] = MONOIDS[value.name].combine(*halves)
     stores = dict.fromkeys(new[store] for store in domain.stores for new in copies.values())
     axes = tuple(part for own in domain.axes for part in ((edge, body) if own == axis else (own,)))
-    return Domain(axes, tuple(stores), edge, domain)
+    return Domain(axes, tuple(stores), edge, domain.shares, domain)
 
 
 def _head(domain: Domain, axis: Axis) -> tuple[Index, int]:

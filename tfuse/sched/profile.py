@@ -110,7 +110,7 @@ def profile(nest: Nest) -> Profile:
     sweeps: dict[Buffer, dict[int, set[tuple[tuple[str, bool], ...]]]] = defaultdict(lambda: defaultdict(set))
     reductions = []
     seen: set[object] = set()
-    edge = nest.schedule._domain.edge
+    edge = {leaf.axis for leaf in nest.schedule._leaves if nest.schedule._domain.edge in leaf.roots}
     for (value, around), sweep in zip(steps, sweep_of, strict=True):
         loops = tuple(axis.name for axis in around)
         work[lanes(value.axes), loops] += instructions(value)
@@ -122,7 +122,7 @@ def profile(nest: Nest) -> Profile:
                 work[lanes(index.axes), loops] += cost
         if _is_access(value):
             accesses[value.buffer, value.op == "store"].append(_access(value, nest, loops))
-            if value.op == "load" and not (edge and any(axis.name.startswith(edge.name) for axis in value.axes)):
+            if value.op == "load" and edge.isdisjoint(value.axes):
                 sweeps[value.buffer][sweep].add(
                     tuple((axis.name, axis in value.axes) for axis in (*nest.grid, *around))
                 )
@@ -134,7 +134,7 @@ def profile(nest: Nest) -> Profile:
     streams = (
         Stream(
             distinct.get((buffer, is_store)),
-            isinstance(buffer.slot, str),
+            buffer.is_partial,
             tuple(dict.fromkeys(own) if (buffer, is_store) in distinct else own),
             () if is_store else tuple(tuple(sorted(loads)) for loads in sweeps[buffer].values()),
         )
@@ -173,7 +173,7 @@ def instructions(value: Value) -> float:
         doubled = 3 if value.sources[-1].dtype.itemsize == 8 else 1
         if value.arg == "div" and value.sources[1].axes < value.axes:  # The assembler hoists the reciprocal.
             return 2 * doubled
-        return OPS[value.arg].cost * doubled
+        return OPS[value.name].cost * doubled
     if _is_access(value):
         return 0.75 * (
             value.buffer.dtype != value.sources[0].dtype if value.sources else value.buffer.dtype != value.dtype
@@ -227,7 +227,7 @@ def _access(value: Value, nest: Nest, loops: Names) -> Access:
     moves = {axis: stride(value.index, axis) for axis in lanes if axis in value.axes}
     vector = interior = 1
     unit = next((axis for axis, (step, _) in moves.items() if step == 1), None)
-    atomic = value.op == "store" and value.arg[1] is not None
+    atomic = value.atomic is not None
     if unit is not None:
         widest = VECTOR_BYTES // size
         vector = interior = math.gcd(widest, moves[unit][1], _alignment(value.index, unit))

@@ -135,7 +135,7 @@ def structures(whole: Domain, device: Device) -> Iterator[Structure]:
 def _ranked_structures(whole: Domain, device: Device) -> Iterator[tuple[int, Structure]]:
     switched = {axis for value in whole.values for g in value.guards if g.relation == "==" for axis in g.index.axes}
     # A finishing step that needed another is better cut into segments, which are priced once each.
-    finishing = any(isinstance(buffer.slot, str) for buffer in whole.loaded)
+    finishing = bool(whole.shares)
     for arranged in arrangements(whole):
         domain = arranged._domain
         options: dict[object, list[Mode]] = {}
@@ -149,7 +149,7 @@ def _ranked_structures(whole: Domain, device: Device) -> Iterator[tuple[int, Str
                 kinds[-1] = leaf.axis
                 options[leaf.axis] = ["grid" if leaf.axis.extent == 1 else "edge"]
             elif any(is_pairwise(fold) and fold.over & leaf.roots for fold in domain.folds):
-                options[folds] = _pairwise_modes(leaf.axis, device)
+                options[folds] = _pairwise_modes(leaf.axis, bool(leaf.roots & domain.shares), device)
             elif folds:
                 options[folds] = _fold_modes(members, scanned, finishing, device)
             else:
@@ -188,11 +188,11 @@ def _fold_modes(axes: list[Axis], scanned: bool, finishing: bool, device: Device
     return modes
 
 
-def _pairwise_modes(axis: Axis, device: Device) -> list[Mode]:
+def _pairwise_modes(axis: Axis, is_share: bool, device: Device) -> list[Mode]:
     size = bounds(axis.extent)[1]
     if size > device.max_tile:
         return ["spread"]
-    return ["resident"] if size <= WARP or axis.name.startswith("share") else ["resident", "spread"]
+    return ["resident"] if size <= WARP or is_share else ["resident", "spread"]
 
 
 def _parallel_modes(domain: Domain, axis: Axis, roots: frozenset[Axis], switched: set[Axis]) -> list[Mode]:

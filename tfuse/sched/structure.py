@@ -102,7 +102,7 @@ class Structure:
         nest = lower(self.schedule(Tiling(tuple(typical), USUAL_WARPS, 0), typical=True), keep_units=True)
         self._profile = profile(nest)
         if nest.rest is not None:
-            own = sum(footprints(a for a in nest.rest.accesses if isinstance(a.buffer.slot, int)).values())
+            own = sum(footprints(a for a in nest.rest.accesses if not a.buffer.is_partial).values())
             self._finishing = own / self.device.bandwidth + 1.5 * self.device.launch_seconds
             self._each_share = own / self.device.bandwidth / SHARES_OF_EQUAL_COST
 

@@ -6,6 +6,7 @@ partial results, which a further domain finishes.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from functools import reduce
 from typing import NamedTuple
@@ -15,9 +16,9 @@ from tfuse.graph.extents import Extent, bounds, dense_strides, maximum, product
 from tfuse.graph.index import ALWAYS, NEVER, ZERO, Axis, Guards, Index, Loaded, conjunction, guard
 from tfuse.sched import values
 from tfuse.sched.domain import Domain
-from tfuse.sched.monoids import MONOIDS, Reduce, State, identity, is_pairwise
+from tfuse.sched.monoids import MONOIDS, Reduce, State, identity
 from tfuse.sched.schedule import MAX_LANES, MAX_UNROLL, Leaf, Role, Schedule
-from tfuse.sched.values import Buffer, Value
+from tfuse.sched.values import Buffer, Join, Value
 
 
 class Tiled(NamedTuple):
@@ -99,7 +100,7 @@ class _Tiler:
             case "fold":
                 self.states[value] = self.fold(value)
             case "part":
-                self.new[value] = self.states[value.sources[0]][value.arg]
+                self.new[value] = self.states[value.sources[0]][value.arg_as(int)]
             case "scan":
                 self.new[value] = self.scan(value)
             case "store":
@@ -116,17 +117,17 @@ class _Tiler:
         return conjunction(guard(Index.of(axis), "==", 0) for axis in lacking)
 
     def fold(self, fold: Value) -> State:
-        monoid, mask = MONOIDS[fold.arg], self.mask(fold.over)
+        monoid, mask = MONOIDS[fold.name], self.mask(fold.over)
         state = tuple(self.new[source] for source in fold.sources)
         loops, lanes = self.parts(fold.over, "loop"), self.parts(fold.over, "lane")
         before = self.parts(fold.over, "unroll")
-        for axis in fold.over if is_pairwise(fold) else ():
+        for axis in fold.over if monoid.is_pairwise else ():
             if not self.in_order(axis, "grid") or (not lanes and self.parts(fold.over)):
                 raise ScheduleError(f"a batch-invariant sum along {axis.name!r} needs lanes, or a grid around lanes")
         if not loops:
             whole = not self.parts(fold.over, "grid")
             count = product(axis.extent for axis in fold.over) if whole else None
-            return monoid.reduce(state, _reducer(before | lanes, mask, count))
+            return monoid.reduce(state, _reducer(before | lanes, mask, count, monoid.is_pairwise))
         # Joining tuples is dear, so a row's tile is reduced in each iteration and only the results are joined.
         if len(state) > 1 and [leaf.axis for leaf in self.leaves if leaf.role == "lane"][-1:] in ([a] for a in lanes):
             before |= lanes
@@ -155,8 +156,7 @@ class _Tiler:
         """Append the stores of the folds' partial results, and return the domain that joins them."""
         new: dict[Value, Value] = {}
         shares: dict[tuple[Axis, ...], Axis] = {}
-        taken = {buffer.slot for buffer in self.domain.loaded}
-        names = (name for number in range(1 << 16) if (name := f"partial{number}") not in taken)
+        slots = itertools.count(max((buffer.slot + 1 for buffer in self.domain.loaded if buffer.is_partial), default=0))
         for fold in spread:
             grid = tuple(leaf.axis for leaf in self.leaves if leaf.axis in self.parts(fold.over, "grid"))
             name = f"share{len(self.domain.axes)}_{len(shares)}"
@@ -171,7 +171,8 @@ class _Tiler:
             guards = self.mask(fold.axes) | self.first_program(over) | once
             partials = []
             for component in self.states[fold]:
-                buffer = Buffer(next(names), component.dtype, product(axis.extent for axis in (share, *free)))
+                span = product(axis.extent for axis in (share, *free))
+                buffer = Buffer(next(slots), component.dtype, span, is_partial=True)
                 stores.append(values.store(buffer, written, component, over, guards))
                 partials.append(values.load(buffer, read))
             new[fold] = Value("fold", fold.dtype, fold.arg, tuple(partials), over=frozenset([share]))
@@ -179,7 +180,8 @@ class _Tiler:
             new[value] = values.rebuild(value, new.__getitem__, {})
         finished = tuple(new[store] for store in later)
         used = values.NO_AXES.union(*(value.over for value in values.in_order(finished)))
-        return Domain(tuple(axis for axis in (*shares.values(), *self.domain.axes) if axis in used), finished)
+        axes = tuple(axis for axis in (*shares.values(), *self.domain.axes) if axis in used)
+        return Domain(axes, finished, shares=self.domain.shares.union(shares.values()))
 
 
 def _listed(axes: Iterable[Axis]) -> str:
@@ -190,7 +192,7 @@ def _position(indices: Iterable[Index], axes: Iterable[Axis]) -> Index:
     return Index.sum(zip(indices, dense_strides(tuple(axis.extent for axis in axes)), strict=True))
 
 
-def _reducer(axes: frozenset[Axis], mask: Guards, count: Extent | None = None) -> Reduce:
+def _reducer(axes: frozenset[Axis], mask: Guards, count: Extent | None = None, is_pairwise: bool = False) -> Reduce:
     """Joins across `axes` where `mask` holds, which it does for `count` elements if that is known."""
     if count is None and mask == ALWAYS:
         count = product(axis.extent for axis in axes)
@@ -199,7 +201,7 @@ def _reducer(axes: frozenset[Axis], mask: Guards, count: Extent | None = None) -
         if op == "add" and count is not None and values.is_const(value, 1):
             return values.const(count, value.dtype)
         value = values.select(mask, value, identity(op, value.dtype))
-        return Value("reduce", value.dtype, op, (value,), over=axes) if axes else value
+        return Value("reduce", value.dtype, Join(op, is_pairwise), (value,), over=axes) if axes else value
 
     return join
 
@@ -208,7 +210,7 @@ def _added_together(stores: Iterable[Value]) -> tuple[Value, ...]:
     """Atomic additions to one place become one. Equal ones would be one value, and so be made only once."""
     places: dict[object, Value] = {}
     for store in stores:
-        place = (store.arg, store.index, store.guards, store.over) if store.arg[1] == "add" else store
+        place = (store.arg, store.index, store.guards, store.over) if store.atomic == "add" else store
         if place is not store and place in places:
             total = values.apply("add", places[place].sources[0], store.sources[0])
             store = values.store(store.buffer, store.index, total, store.over, store.guards, "add")
@@ -222,7 +224,9 @@ def _unroll(stores: list[Value], axis: Axis) -> list[Value]:
     for value in values.in_order(stores):
         over = value.over - {axis}
         if value.op == "reduce" and axis in value.over:
-            joined = reduce(lambda a, b: values.apply(value.arg, a, b), (c[value.sources[0]] for c in copies))
+            joined = reduce(
+                lambda a, b: values.apply(value.arg_as(Join).op, a, b), (c[value.sources[0]] for c in copies)
+            )
             shared = Value("reduce", value.dtype, value.arg, (joined,), over=over) if over else joined
         elif axis not in value.axes:
             shared = values.rebuild(value, copies[0].__getitem__, {})

@@ -11,17 +11,17 @@ Values are interned, so equal expressions are one object and common subexpressio
 | `map`     | pointwise op `arg`                                                             |
 | `convert` | the source as `dtype`                                                          |
 | `round`   | the source rounded to the narrow float `arg`                                   |
-| `checked` | the source as a coordinate below `arg[0]`; asserted where `guards` hold        |
+| `checked` | the source as a coordinate that passes a `Check`, asserted where `guards` hold |
 | `fold`    | the states in `sources`, joined `over` some axes by monoid `arg`               |
 | `part`    | component `arg` of a fold or a carry                                           |
 | `scan`    | the running join by pointwise op `arg`, `over` one axis or its leaves          |
-| `store`   | writes buffer `arg[0]` once for each point `over`, through atomic op `arg[1]`  |
+| `store`   | makes a `Store` once for each point `over`                                     |
 
 Applying a schedule replaces each `fold` with these:
 
-| `reduce`  | the join by pointwise op `arg` `over` lanes of a tile                          |
+| `reduce`  | a `Join` `over` lanes of a tile                                                |
 | `carry`   | a fold `over` loops, of the states in `sources` where `guards` hold            |
-| `state`   | component `arg[1]` of the accumulator of carry `arg[0]`, inside its loops      |
+| `state`   | a `Component` of a carry's accumulator, inside its loops                       |
 | `update`  | sets the accumulator of carry `arg` to `sources`                               |
 """
 
@@ -32,7 +32,7 @@ import math
 import operator
 from collections.abc import Callable, Container, Iterable, Mapping
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 import sympy
@@ -48,17 +48,47 @@ _FOLDED: dict[str, Callable[..., Any]] = {"add": operator.add, "sub": operator.s
 
 
 class Buffer(NamedTuple):
-    """Memory that a kernel addresses: a fragment's operand by its slot, or a fold's partial results."""
+    """Memory that a kernel addresses: one of its fragment's buffers, or of a fold's partial results."""
 
-    slot: int | str
+    slot: int  # among those of its kind
     dtype: torch.dtype
     span: Extent  # elements from the first to the last
+    is_partial: bool = False
+
+
+class Store(NamedTuple):
+    buffer: Buffer
+    atomic: str | None  # the pointwise op that joins old and new
+
+
+class Check(NamedTuple):
+    extent: Extent
+    wrap: bool  # whether a negative index counts from the end
+    complaint: str
+
+
+class Join(NamedTuple):
+    op: str
+    is_pairwise: bool = False
+
+
+class Component(NamedTuple):
+    carry: Value
+    position: int
+
+
+Op: TypeAlias = Literal[
+    "const", "index", "test", "load", "map", "convert", "round", "checked", "fold", "part", "tuple", "scan", "store",
+    "reduce", "carry", "state", "update",
+]  # fmt: skip
+Arg: TypeAlias = "str | float | sympy.Expr | torch.dtype | Buffer | Store | Check | Join | Component | Value | None"
+Kind = TypeVar("Kind")
 
 
 class Value:
     __slots__ = ("__weakref__", "arg", "axes", "dtype", "guards", "index", "needs", "op", "over", "sources")
-    op: str
-    arg: Any
+    op: Op
+    arg: Arg
     sources: tuple[Value, ...]
     dtype: torch.dtype
     index: Index
@@ -71,9 +101,9 @@ class Value:
 
     def __new__(
         cls,
-        op: str,
+        op: Op,
         dtype: torch.dtype,
-        arg: Any = None,
+        arg: Arg = None,
         sources: tuple[Value, ...] = (),
         index: Index = ZERO,
         guards: Guards = ALWAYS,
@@ -99,10 +129,28 @@ class Value:
     def __repr__(self) -> str:
         return f"<{self.op} {self.arg if self.op not in ('state', 'update') else ''}>"
 
+    def arg_as(self, kind: type[Kind]) -> Kind:
+        """The argument, where the op is known to have one of this type."""
+        assert isinstance(self.arg, kind), f"{self} has no {kind.__name__}"
+        return self.arg
+
+    @property
+    def name(self) -> str:
+        """Of its pointwise op or monoid."""
+        return self.arg_as(str)
+
+    @property
+    def number(self) -> float:
+        assert isinstance(self.arg, int | float), f"{self} is no number"
+        return self.arg
+
     @property
     def buffer(self) -> Buffer:
-        buffer: Buffer = self.arg[0] if self.op == "store" else self.arg
-        return buffer
+        return self.arg.buffer if isinstance(self.arg, Store) else self.arg_as(Buffer)
+
+    @property
+    def atomic(self) -> str | None:
+        return self.arg.atomic if isinstance(self.arg, Store) else None
 
 
 # Dropping an entry hashes its key, which sympy cannot do for a float once Python is shutting down.
@@ -145,7 +193,7 @@ def _is_number(value: Value) -> bool:
 def apply(op: str, *sources: Value) -> Value:
     if op == "where" and _is_number(sources[0]):
         return sources[1] if sources[0].arg else sources[2]
-    if op in _FOLDED and sources[0].op == "const" and all(_is_number(s) and math.isfinite(s.arg) for s in sources):
+    if op in _FOLDED and sources[0].op == "const" and all(_is_number(s) and math.isfinite(s.number) for s in sources):
         return const(_FOLDED[op](*(source.arg for source in sources)), sources[0].dtype)
     if op == "mul" and (is_const(sources[0], 1) or is_const(sources[1], 1)):
         return sources[is_const(sources[0], 1)]
@@ -170,7 +218,7 @@ def rounded(value: Value, dtype: torch.dtype) -> Value:
     if dtype not in NARROW_FLOATS or _fits(value, dtype, LOOK_BACK):
         return value
     if _is_number(value):
-        return const(_rounded(value.arg, dtype), dtype)
+        return const(_rounded(value.number, dtype), dtype)
     return Value("round", value.dtype, dtype, (value,))
 
 
@@ -185,13 +233,13 @@ def _fits(value: Value, dtype: torch.dtype, depth: int) -> bool:
 def _least(value: Value, depth: int) -> float:
     """A number that the value is not below, unless it is NaN."""
     if _is_number(value):
-        return float(value.arg)
+        return float(value.number)
     if value.op != "map" or not depth:
         return -math.inf
     a, b = (_least(source, depth - 1) for source in (value.sources[0], value.sources[-1]))
     if value.arg in ("mul", "div") and _is_number(value.sources[1]) and b > 0:
         return a * b if value.arg == "mul" else a / b
-    return {"abs": 0.0, "maximum": max(a, b), "add": a + b, "sqrt": math.sqrt(max(a, 0))}.get(value.arg, -math.inf)
+    return {"abs": 0.0, "maximum": max(a, b), "add": a + b, "sqrt": math.sqrt(max(a, 0))}.get(value.name, -math.inf)
 
 
 def test(guards: Guards) -> Value:
@@ -215,7 +263,7 @@ def store(
 ) -> Value:
     if value.op == "round" and value.arg == buffer.dtype:
         value = value.sources[0]
-    return Value("store", buffer.dtype, (buffer, atomic), (value,), index, guards, frozenset(over))
+    return Value("store", buffer.dtype, Store(buffer, atomic), (value,), index, guards, frozenset(over))
 
 
 def part(whole: Value, position: int) -> Value:
@@ -239,15 +287,19 @@ def rebuild(
 
     sources = tuple(map(new, value.sources))
     if value.op == "map":
-        return apply(value.arg, *sources)
+        return apply(value.name, *sources)
     if value.op in ("convert", "round"):
-        return convert(sources[0], value.dtype) if value.op == "convert" else rounded(sources[0], value.arg)
+        return (
+            convert(sources[0], value.dtype)
+            if value.op == "convert"
+            else rounded(sources[0], value.arg_as(torch.dtype))
+        )
     index, guards = value.index.substitute(replace), guards | substitute_guards(value.guards, replace)
     guards = NEVER if guards >= NEVER else guards
     if value.op == "test":
         return test(guards)
     if value.op == "load":
-        return load(value.arg, index, guards)
+        return load(value.buffer, index, guards)
     return Value(value.op, value.dtype, value.arg, sources, index, guards, value.over if over is None else over)
 
 

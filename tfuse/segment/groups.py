@@ -10,7 +10,7 @@ from functools import cached_property
 
 import networkx as nx
 
-from tfuse.graph.node import Graph, Node
+from tfuse.graph.node import Call, Graph, Node
 from tfuse.sched.fragment import Fragment, target
 from tfuse.segment.pricing import Price
 
@@ -33,7 +33,7 @@ class Group:
 
     @property
     def awaits(self) -> bool:
-        return self.call is not None and self.call.attr.transfer == "awaits"
+        return self.call is not None and self.call.attr_as(Call).transfer == "awaits"
 
     @cached_property
     def overwrites(self) -> list[Node]:
@@ -64,7 +64,7 @@ def outliving(graph: Graph, nodes: Sequence[Node], stored: set[Node]) -> set[Nod
                         continue
                     if graph.position[user] > graph.position[writer]:
                         found.add(node)
-                    elif user.op == "call" and user.attr.aliases:
+                    elif user.op == "call" and user.attr_as(Call).aliases:
                         pending.extend(graph.dag.successors(user))
                     elif user not in stored and user.op != "call":
                         pending.append(user)
@@ -177,7 +177,7 @@ class Partition:
         due: dict[Group, float] = {}
         late: dict[Group, None] = {}
         for number, group in enumerate(nx.lexicographical_topological_sort(dag, key=self.rank)):
-            is_free = group.call is not None and group.call.attr.kind == "no_op" and bool(group.call.args)
+            is_free = group.call is not None and group.call.attr_as(Call).kind == "no_op" and bool(group.call.args)
             due[group] = -1 if is_free and all(due[earlier] < 0 for earlier in dag.pred[group]) else number
             if group.awaits or (not _is_ordered(group) and any(earlier in late for earlier in dag.pred[group])):
                 late[group] = None
@@ -187,4 +187,4 @@ class Partition:
 
 
 def _is_ordered(group: Group) -> bool:
-    return group.call is not None and group.call.attr.kind != "no_op" and not group.awaits
+    return group.call is not None and group.call.attr_as(Call).kind != "no_op" and not group.awaits

@@ -41,7 +41,7 @@ def donated_outputs(graph: Graph) -> list[int]:
 
 def _held(graph: Graph) -> set[Node]:
     """Other calls than PyTorch's libraries may return memory that they keep, or still use their operands later."""
-    strangers = (node for node in graph.nodes if node.op == "call" and not _keeps_nothing(node.attr))
+    strangers = (node for node in graph.nodes if node.op == "call" and not _keeps_nothing(node.attr_as(Call)))
     return {node.storage for call in strangers for node in (*call.args, *graph.dag.successors(call))}
 
 
@@ -59,7 +59,8 @@ def overwritten(step: Step) -> dict[Node, Node]:
             if old in part.fragment.loads
             for chain in part.chains
             for stage in chain
-            if any(b.slot == part.fragment.buffers.index(old) for b in stage.nest.schedule._domain.loaded)
+            if part.fragment.buffers.index(old)
+            in {b.slot for b in stage.nest.schedule._domain.loaded if not b.is_partial}
         ]
         if len(readers) == 1:
             [(fragment, nest)], slot = readers, readers[0][0].buffers.index
@@ -71,7 +72,7 @@ def overwritten(step: Step) -> dict[Node, Node]:
 
 def _may_share(nest: Nest, old: int, new: int) -> bool:
     """Whether each element is loaded by one thread alone, and the store to its place waits for that load."""
-    order = [value for value, _ in nest.body.walk() if value.op in ("load", "store")]
+    order = [value for value, _ in nest.body.walk() if value.op in ("load", "store") and not value.buffer.is_partial]
     loads = {value: n for n, value in enumerate(order) if value.buffer.slot == old}
     stores = {value.index: (value, n) for n, value in enumerate(order) if value.buffer.slot == new}
     everywhere = [s for s in nest.schedule._domain.stores if s.buffer.slot == new]

@@ -9,9 +9,9 @@ from collections import Counter
 import networkx as nx
 
 from tfuse.graph.extents import product
-from tfuse.graph.invariance import PAIRWISE
-from tfuse.graph.node import VIEWS, Node
+from tfuse.graph.node import VIEWS, Fold, Node
 from tfuse.graph.pointwise import CONVERSIONS, OPS
+from tfuse.sched.monoids import MONOIDS
 
 MAX_SEED_NODES = 150
 MAX_POSITION_COST = 4  # up to `floor`; no division and no special function
@@ -30,14 +30,14 @@ def _of_positions(nodes: list[Node]) -> set[Node]:
     """Cheap arithmetic on coordinates alone, as in a mask or the taps of a filter. It loads nothing."""
     found: set[Node] = set()
     for node in nodes:
-        cheap = node.op == "map" and (node.attr in CONVERSIONS or OPS[node.attr].cost <= MAX_POSITION_COST)
+        cheap = node.op == "map" and (node.attr in CONVERSIONS or OPS[node.attr_as(str)].cost <= MAX_POSITION_COST)
         if (cheap or node.op in (*VIEWS, "constant", "iota")) and found.issuperset(node.args):
             found.add(node)
     return found
 
 
 def _is_tuple(node: Node) -> bool:
-    return node.op == "fold" and node.attr[0].removeprefix(PAIRWISE) not in ("add", "mul", "maximum", "minimum")
+    return node.op == "fold" and MONOIDS[node.attr_as(Fold).monoid].is_tuple
 
 
 def initially_stored(dag: "nx.DiGraph[Node]", nodes: list[Node], pinned: set[Node]) -> set[Node]:

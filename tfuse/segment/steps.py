@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tfuse.errors import ScheduleError
-from tfuse.graph.node import RETURNED_VIEW, Graph, Node
+from tfuse.graph.node import RETURNED_VIEW, Call, Graph, Node
 from tfuse.segment.cuts import Cuts
 from tfuse.segment.directed import Directions, directed_cuts
 from tfuse.segment.groups import Group
@@ -74,8 +74,8 @@ def _steps(cuts: Cuts, directions: Directions, reschedule: Reschedule) -> list[S
     for group in cuts.partition.in_order(dag):
         if group.fragment is None:
             assert group.call is not None
-            step = Step((), group.call, group.roots, group.needs, group.call.attr.reason)
-            after_call = after_call if group.call.attr.kind == "no_op" else len(steps) + 1
+            step = Step((), group.call, group.roots, group.needs, group.call.attr_as(Call).reason)
+            after_call = after_call if group.call.attr_as(Call).kind == "no_op" else len(steps) + 1
             host = None
         else:
             reason = _reason(cuts, directions, group)
@@ -128,7 +128,7 @@ def _reason(cuts: Cuts, directions: Directions, group: Group) -> str:
         if root.op in ("cut", "scatter"):
             return "tfuse.cut forces it" if root.op == "cut" else "it scatters"
         calls = [reader.call for reader in readers if reader.call]
-        views = [reader for reader in readers if reader.call and reader.call.attr.reason == RETURNED_VIEW]
+        views = [reader for reader in readers if reader.call and reader.call.attr_as(Call).reason == RETURNED_VIEW]
         if returned := {root, *(result for view in views for result in view.roots)}.intersection(graph.outputs):
             return (
                 "it is an output" if returned.intersection(graph.outputs[: graph.first_saved]) else "backward needs it"

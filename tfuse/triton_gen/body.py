@@ -13,11 +13,10 @@ import torch
 
 from tfuse.graph.extents import canonical, hint, product
 from tfuse.graph.index import ALWAYS, NEVER, Atom, Axis, Div, Guards, Index, Loaded
-from tfuse.graph.invariance import PAIRWISE
 from tfuse.graph.pointwise import OPS
 from tfuse.sched.monoids import MONOIDS, identity
 from tfuse.sched.nest import Block, Nest, accumulator
-from tfuse.sched.values import Buffer, Value
+from tfuse.sched.values import Buffer, Check, Join, Value
 from tfuse.triton_gen.moves import Moves, choices
 from tfuse.triton_gen.prelude import combiner
 from tfuse.triton_gen.triton_layout import INNERMOST_FIRST, tile_scan
@@ -55,7 +54,7 @@ def _literal(number: float) -> str:
 def _is_plain_float32(value: Value) -> bool:
     """Triton takes a subnormal literal for a float64, and -0.0 for 0."""
     is_number = value.op == "const" and value.dtype == torch.float32 and isinstance(value.arg, float)
-    return is_number and (repr(value.arg) == "0.0" or abs(value.arg) >= torch.finfo(torch.float32).tiny)
+    return is_number and (repr(value.arg) == "0.0" or abs(value.number) >= torch.finfo(torch.float32).tiny)
 
 
 def _narrowed(text: str, dtype: torch.dtype) -> str:
@@ -142,12 +141,12 @@ class Printer:
         axis = loop.leaf.axis
         for value in loop.carried:
             if value.op == "scan":
-                self.terms[value, 0] = self.filled("carry", identity(value.arg, value.dtype), value.axes - value.over)
+                self.terms[value, 0] = self.filled("carry", identity(value.name, value.dtype), value.axes - value.over)
                 continue
             # The first component needs only its own lanes: a count is the same for every column.
             first = value.sources[0].axes.union(*(g.index.axes for g in value.guards))
-            for k, start in enumerate(MONOIDS[value.arg].identity(value.sources)):
-                self.terms[value, k] = self.filled(value.arg, start, value.axes if k else first)
+            for k, start in enumerate(MONOIDS[value.name].identity(value.sources)):
+                self.terms[value, k] = self.filled(value.name, start, value.axes if k else first)
         for load, prefetch in loop.prefetched.items():
             for k, early in enumerate(prefetch.first):
                 first_load = self.expanded(self.load(early, load), self.lanes(load.axes))
@@ -161,7 +160,7 @@ class Printer:
             self.block(loop)
 
     def update(self, update: Value) -> None:
-        for state, new in zip(accumulator(update.arg), update.sources, strict=True):
+        for state, new in zip(accumulator(update.arg_as(Value)), update.sources, strict=True):
             self.writer.line(f"{self.terms[state.arg].text} = {self.terms[new].text}")
 
     # Variables and shapes
@@ -189,7 +188,7 @@ class Printer:
     def filled(self, stem: str, number: Value, axes: frozenset[Axis]) -> Term:
         lanes = self.lanes(axes)
         return self.variable(
-            stem, Term(f"tl.full({self.shape(lanes)}, {_literal(number.arg)}, {_type(number.dtype)})", lanes)
+            stem, Term(f"tl.full({self.shape(lanes)}, {_literal(number.number)}, {_type(number.dtype)})", lanes)
         )
 
     def expanded(self, term: Term, lanes: Lanes) -> Term:
@@ -229,7 +228,7 @@ class Printer:
 
     def address(self, access: Value, *others: Term, is_moved: bool) -> Term:
         buffer, offset = access.buffer, self.index(access.index)
-        stem = "partial" if isinstance(buffer.slot, str) else "out" if buffer in self.stored else READ_ONLY
+        stem = "partial" if buffer.is_partial else "out" if buffer in self.stored else READ_ONLY
         by_index = access.op == "store" and any(isinstance(leaf, Loaded) for leaf in access.index.leaves)
         pointer = self.writer.pointer(self.tensor(buffer), buffer.dtype, SCATTERED if by_index else stem)
         # Through a pointer to bools, Triton makes each byte 0 or 1.
@@ -273,19 +272,19 @@ class Printer:
         mask, source, is_moved = self.condition(store.guards), store.sources[0], store in self.moves.stores
         value = self.held(source, store.dtype) if is_moved or source.dtype != store.dtype else self.terms[source]
         address = self.address(store, mask, value, Term("", self.lanes(store.over) or None), is_moved=is_moved)
-        eviction = "" if store.arg[1] else self.eviction
+        eviction = "" if store.atomic else self.eviction
         arguments = ", ".join(filter(None, [address.text, value.text, mask.text, eviction]))
         if store.buffer in self.nest.schedule._domain.loaded:
             # Several warps may hold one element, and all must have read it.
             self.writer.line("tl.debug_barrier()")
-        atomic = store.arg[1] and f'tl.atomic_{store.arg[1].removesuffix("imum")}({arguments}, sem="relaxed")'
+        atomic = store.atomic and f'tl.atomic_{store.atomic.removesuffix("imum")}({arguments}, sem="relaxed")'
         self.writer.line(atomic or f"tl.store({arguments})")
 
     def value(self, value: Value) -> Term:
         if value.op in ("part", "state"):
             return self.terms[(value.sources[0], value.arg) if value.op == "part" else value.arg]
         source = self.terms[value.sources[0]] if value.sources else Term("")
-        stem, lanes = value.op, source.lanes
+        stem, lanes = str(value.op), source.lanes
         match value.op:
             case "const":
                 return self.constant(value)
@@ -298,7 +297,7 @@ class Printer:
                 if not value.index.terms and isinstance(value.index.constant, int):
                     text = f"tl.full([], {term.text}, {_type(value.dtype)})"
             case "map":
-                stem, (text, lanes) = value.arg, self.map(value)
+                stem, (text, lanes) = value.name, self.map(value)
             case "convert":
                 # A float that is out of range for a narrow integer wraps in eager, and saturates in one instruction.
                 wraps = value.sources[0].dtype.is_floating_point and value.dtype in (
@@ -310,11 +309,13 @@ class Printer:
             case "round" if value.arg == torch.bfloat16:
                 text = f"rounded_to_bfloat16({source.text})"
             case "round":
-                text = _widened(_narrowed(source.text, value.arg), value.arg, torch.float32)
+                narrow = value.arg_as(torch.dtype)
+                text = _widened(_narrowed(source.text, narrow), narrow, torch.float32)
             case "checked":
                 return self.checked(value, source)
             case "reduce":
-                stem, (text, lanes) = value.arg, self.reduce(value, source, value.over)
+                join = value.arg_as(Join)
+                stem, (text, lanes) = join.op, self.reduce(join, value.dtype, source, value.over)
             case _:
                 return self.scan(value, source)
         return self.variable(stem, Term(text, lanes))
@@ -325,7 +326,7 @@ class Printer:
             return Term(f"{self.writer.scalar(number, 'i64' if number.is_integer else 'fp64')}.to({dtype})")
         if isinstance(number, float) and number == 0 and math.copysign(1, number) < 0:
             return Term(f"(tl.full([], 0, {dtype}) * -1.0)")
-        return Term(f"tl.full([], {_literal(number)}, {dtype})")
+        return Term(f"tl.full([], {_literal(value.number)}, {dtype})")
 
     def map(self, value: Value) -> Term:
         terms = [self.terms[source] for source in value.sources]
@@ -333,11 +334,11 @@ class Printer:
         if value.arg in _TAKE_LITERALS and any(source.op != "const" for source in value.sources[-2:]):
             for position, source in enumerate(value.sources):
                 if _is_plain_float32(source):
-                    texts[position] = _literal(source.arg)
-        return Term(OPS[value.arg].expression(value.sources[-1].dtype).format(*texts), _joined(terms))
+                    texts[position] = _literal(source.number)
+        return Term(OPS[value.name].expression(value.sources[-1].dtype).format(*texts), _joined(terms))
 
     def checked(self, value: Value, index: Term) -> Term:
-        extent, wrap, complaint = value.arg
+        extent, wrap, complaint = value.arg_as(Check)
         size = self.writer.size(extent)
         if value.sources[0].dtype.itemsize < 4:
             index = self.let("index", f"{index.text}.to(tl.int32)", index.lanes)
@@ -350,15 +351,13 @@ class Printer:
         text = f"tl.where({valid.text}, {index.text}, 0).to({'tl.int64' if self.writer.wide else 'tl.int32'})"
         return self.let("index", text, index.lanes)
 
-    def reduce(self, value: Value, source: Term, over: frozenset[Axis]) -> Term:
+    def reduce(self, join: Join, dtype: torch.dtype, source: Term, over: frozenset[Axis]) -> Term:
         text, lanes = self.expanded(source, over)
         assert lanes is not None
-        if value.arg.startswith(PAIRWISE):
-            return self.pairwise(
-                Term(text, lanes), next(iter(over)), combiner(value.arg.removeprefix(PAIRWISE), value.dtype)
-            )
-        summing = value.arg == "add" and value.dtype.is_floating_point
-        template = "tl.sum({}, {}" if summing else f"tl.reduce({{}}, {{}}, {combiner(value.arg, value.dtype)}"
+        if join.is_pairwise:
+            return self.pairwise(Term(text, lanes), next(iter(over)), combiner(join.op, dtype))
+        summing = join.op == "add" and dtype.is_floating_point
+        template = "tl.sum({}, {}" if summing else f"tl.reduce({{}}, {{}}, {combiner(join.op, dtype)}"
         if len(over) > 1 and lanes == over:
             # Flat, the warps exchange their results only once. A reshape that keeps the order can take Triton minutes.
             flat = f"tl.reshape({text}, [{math.prod(self.shape(lanes))}], can_reorder=True)"
@@ -382,11 +381,14 @@ class Printer:
             tile, dim = self.expanded(source, over), self.dims[next(iter(over))]
             shape = self.shape(tile.lanes)
             is_narrow = any(shape[self.dims[axis]] < axis.extent for axis in self.nest.lanes)
-            text = tile_scan(tile.text, dim, combiner(value.arg, value.dtype), is_narrow)
-            running, total = self.variable("scan", Term(text, tile.lanes)), self.reduce(value, source, over)
+            text = tile_scan(tile.text, dim, combiner(value.name, value.dtype), is_narrow)
+            running, total = (
+                self.variable("scan", Term(text, tile.lanes)),
+                self.reduce(Join(value.name), value.dtype, source, over),
+            )
         if value.over == over:
             return running
-        carry, join = self.terms[value, 0], OPS[value.arg].expression(value.dtype)
+        carry, join = self.terms[value, 0], OPS[value.name].expression(value.dtype)
         result = self.variable("scan", Term(join.format(carry.text, running.text), _joined([carry, running])))
         self.writer.line(f"{carry.text} = {join.format(carry.text, total.text)}")
         return result

@@ -11,7 +11,7 @@ import sympy
 import torch
 
 from tfuse.graph.extents import Extent, canonical, exact_quotient, symbols_in
-from tfuse.graph.node import Call, Graph, Named, Node, Operand
+from tfuse.graph.node import Call, Graph, Named, Node, Operand, Result
 from tfuse.segment.steps import Step
 from tfuse.triton_gen import launcher
 from tfuse.triton_gen.launcher import as_tuple
@@ -105,7 +105,7 @@ class Host:
         return [f"{as_tuple(names) + ' = ' if names else ''}{function}({', '.join(arguments)})"]
 
     def _call(self, step: Step, node: Node) -> list[str]:
-        call = node.attr
+        call = node.attr_as(Call)
         arguments = [self._argument(arg, node) for arg in call.args]
         arguments += [f"{name}={self._argument(arg, node)}" for name, arg in call.kwargs]
         is_item = call.target is torch.ops.aten._local_scalar_dense.default  # Each changing float comes so.
@@ -116,12 +116,19 @@ class Host:
         source += " (see its fake implementation)" * is_foreign
         if not roots:
             return [text]
-        simple = len(roots) == 1 and not roots[0].attr.defines
+        simple = len(roots) == 1 and not roots[0].attr_as(Result).defines
         lines = [] if simple else [f"result = {text}"]
-        values = {root: (text if simple else "result") + "".join(f"[{n}]" for n in root.attr.path) for root in roots}
-        lines += [f"{s.name} = {how.format(value)}" for root, value in values.items() for s, how in root.attr.defines]
+        values = {
+            root: (text if simple else "result") + "".join(f"[{n}]" for n in root.attr_as(Result).path)
+            for root in roots
+        }
+        lines += [
+            f"{s.name} = {how.format(value)}"
+            for root, value in values.items()
+            for s, how in root.attr_as(Result).defines
+        ]
         for root, value in values.items():
-            if root.attr.is_tensor:
+            if root.attr_as(Result).is_tensor:
                 # PyTorch's kernels do not always give the strides that were traced.
                 is_checked = root in self._addressed or (is_foreign and root.strides is not None)
                 is_free = call.kind == "no_op" or call.transfer == "starts"
@@ -176,7 +183,8 @@ def _unread(graph: Graph) -> set[Node]:
     for node in reversed(graph.nodes):
         readers = [r for r in graph.dag.successors(node) if node in r.args]  # Others only need a size of it.
         marking = all(
-            r.op == "result" or (r.op == "call" and str(r.attr.target) == "aten._conj.default") for r in readers
+            r.op == "result" or (r.op == "call" and str(r.attr_as(Call).target) == "aten._conj.default")
+            for r in readers
         )
         if marking and found.issuperset(readers):
             found.add(node)
@@ -187,11 +195,11 @@ def _addressed(steps: Sequence[Step]) -> set[Node]:
     """The tensors whose memory is used as tracing described it. PyTorch's own ops look at what they are given."""
     found: set[Node] = set()
     for step in reversed(steps):
-        if step.call is None or _is_foreign(step.call.attr) or step.call.attr.mutates:
+        if step.call is None or _is_foreign(step.call.attr_as(Call)) or step.call.attr_as(Call).mutates:
             found.update(map(_home, _used(step)))
             continue
-        operands = (leaf for leaf in _leaves(step.call.attr.arguments) if isinstance(leaf, Operand))
-        passes_on = step.call.attr.kind == "no_op" and not found.isdisjoint(step.roots)
+        operands = (leaf for leaf in _leaves(step.call.attr_as(Call).arguments) if isinstance(leaf, Operand))
+        passes_on = step.call.attr_as(Call).kind == "no_op" and not found.isdisjoint(step.roots)
         found.update(_home(step.call.args[own.position]) for own in operands if own.view or passes_on)
     return {node for node in found if node.strides is not None}
 

@@ -122,7 +122,7 @@ def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, co
 
             def tensor(n: int, buffer: Buffer) -> Hashable:
                 part, chain, _ = launch[n]  # noqa: B023 - called within the iteration
-                if isinstance(buffer.slot, int):
+                if not buffer.is_partial:
                     return step.parts[part].fragment.buffers[buffer.slot]  # noqa: B023
                 key = number, part, chain, buffer  # noqa: B023
                 if key not in names:

@@ -25,7 +25,7 @@ def choices(value: Value, dtype: torch.dtype) -> tuple[Value, ...]:
 class Moves:
     def __init__(self, nest: Nest) -> None:
         steps = list(dict.fromkeys(value for value, _ in nest.body.walk()))
-        stores = [step for step in steps if step.op == "store" and not step.arg[1]]
+        stores = [step for step in steps if step.op == "store" and not step.atomic]
         dtypes = {store.dtype for store in stores} & {*NARROW_FLOATS, torch.bool}
         from_memory: set[Move] = set()
         for dtype in dtypes:

@@ -18,7 +18,7 @@ from torch import fx
 from tfuse.frontend.torch_shapes import SYMBOLIC
 from tfuse.frontend.torch_tracing import CUSTOM_BACKWARD
 from tfuse.graph.extents import dense_strides
-from tfuse.graph.node import Graph, Node
+from tfuse.graph.node import Call, Graph, Node
 
 Gradients = int  # a set of the gradients that backward takes, with a bit for each
 
@@ -152,4 +152,8 @@ def _zeros_like(node: Node) -> Node:
 
 def _is_pure(node: Node) -> bool:
     """Whether it is a call that need only run if its results are read."""
-    return node.op == "call" and node.attr.kind == "library" and not (node.attr.mutates or node.attr.transfer)
+    return (
+        node.op == "call"
+        and node.attr_as(Call).kind == "library"
+        and not (node.attr_as(Call).mutates or node.attr_as(Call).transfer)
+    )

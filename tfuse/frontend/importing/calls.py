@@ -12,7 +12,7 @@ import torch
 from tfuse.frontend import torch_private
 from tfuse.frontend.torch_shapes import hint_of, hints_of, to_extent
 from tfuse.graph.extents import Shape, canonical, symbols_in
-from tfuse.graph.node import Call, Named, Node, Operand, Origin, Result
+from tfuse.graph.node import Attr, Call, Named, Node, Op, Operand, Origin, Result
 
 Kind = Literal["library", "fallback", "no_op"]
 
@@ -32,9 +32,14 @@ def identity(value: torch.Tensor) -> torch.Tensor:
 
 def _expression(node: Node) -> Hashable:
     call = node.args[0] if node.op == "result" else node
-    if call is node or call.attr.kind != "no_op" or not call.args:
+    if call is node or call.attr_as(Call).kind != "no_op" or not call.args:
         return node
-    return call.attr.target, repr(call.attr.arguments), node.attr.path, *map(_expression, call.args)
+    return (
+        call.attr_as(Call).target,
+        repr(call.attr_as(Call).arguments),
+        node.attr_as(Result).path,
+        *map(_expression, call.args),
+    )
 
 
 class Calls:
@@ -59,7 +64,7 @@ class Calls:
     def unknown(self, value: Any) -> set[sympy.Symbol]:
         return symbols_in(self.number(value)) - self.known
 
-    def described(self, op: str, args: Sequence[Node], attr: Any, fake: torch.Tensor) -> Node:
+    def described(self, op: Op, args: Sequence[Node], attr: Attr, fake: torch.Tensor) -> Node:
         strides = tuple(map(self.number, fake.stride())) if fake.layout == torch.strided else None
         return Node(op, tuple(args), attr, self.shape(fake.shape), fake.dtype, fake.device, self.origin, strides)
 
@@ -121,7 +126,9 @@ class Calls:
     def overwriting(self, call: Node, owned: Sequence[Traced], fakes: Sequence[Any]) -> tuple[Node, list[Traced]]:
         """The call, made to overwrite copies from `own`, and what it leaves in each."""
         nodes = [tensor.node for tensor in owned]
-        call = replace(call, attr=call.attr._replace(mutates=tuple(n for n, a in enumerate(call.args) if a in nodes)))
+        call = replace(
+            call, attr=call.attr_as(Call)._replace(mutates=tuple(n for n, a in enumerate(call.args) if a in nodes))
+        )
         self.effects.append(call)
         hows = (Result((), updates=call.args.index(node)) for node in nodes)
         made = (self.described("result", (call,), how, tensor.fake) for how, tensor in zip(hows, owned, strict=True))

@@ -13,7 +13,7 @@ from tfuse.frontend.importing import rehearsal, torch_higher_order
 from tfuse.frontend.torch_private import OpOverload
 from tfuse.graph.build import Builder
 from tfuse.graph.extents import Extent, symbols_in
-from tfuse.graph.node import Graph, Node
+from tfuse.graph.node import Graph, Indexing, Node
 
 aten = torch.ops.aten
 _CHECKS = aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default
@@ -91,7 +91,7 @@ def _may_be_empty(graph: Graph, extent: Extent) -> bool:
 
 def _extents(node: Node) -> list[Extent]:
     """Of a scatter, those that its indices address. A kernel leaves out a store into no elements."""
-    dims = zip(node.shape, node.attr.dims, strict=True) if node.op == "scatter" else ()
+    dims = zip(node.shape, node.attr_as(Indexing).dims, strict=True) if node.op == "scatter" else ()
     return [extent for extent, dim in dims if dim is None]
 
 
@@ -117,7 +117,9 @@ def _read_whole(node: Node, constant: set[Node]) -> Sequence[Node]:
 
 def _checks_of(node: Node) -> Iterator[Node]:
     build, is_gather = Builder(node.device, node.origin), node.op == "gather"
-    extents = (extent for extent, dim in zip(node.args[0].shape, node.attr.dims, strict=True) if dim is None)
+    extents = (
+        extent for extent, dim in zip(node.args[0].shape, node.attr_as(Indexing).dims, strict=True) if dim is None
+    )
     if 0 not in (node if is_gather else node.args[1]).shape:
         for extent, index in zip(extents, node.args[1 if is_gather else 2 :], strict=True):
-            yield build.in_range(index, extent, node.attr.wrap, node.attr.complaint)
+            yield build.in_range(index, extent, node.attr_as(Indexing).wrap, node.attr_as(Indexing).complaint)

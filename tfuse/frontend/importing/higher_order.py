@@ -15,6 +15,7 @@ from tfuse.frontend.importing import torch_higher_order
 from tfuse.frontend.importing.calls import Calls, Kind, Traced
 from tfuse.frontend.importing.torch_higher_order import HigherOrder
 from tfuse.frontend.torch_private import OpOverload, pytree
+from tfuse.graph.node import Call
 from tfuse.planning.plan import Plan, note_use
 
 
@@ -174,7 +175,7 @@ def _collective(use: Use) -> Any:
         return calls.call(op, use.args, use.kwargs, use.fake, "library", "it communicates", transfer="starts")
     wait = calls.call_node(op, use.args, {}, "library", "it waits for a collective", aliases=True, transfer="awaits")
     start = wait.args[0].args[0] if wait.args[0].op == "result" else None
-    if start and start.attr.transfer == "starts" and not start.attr.mutates:
+    if start and start.attr_as(Call).transfer == "starts" and not start.attr_as(Call).mutates:
         # The collective reads its operands until here, so nothing may overwrite them earlier.
         wait = replace(wait, args=wait.args + start.args)
     calls.effects.append(wait)

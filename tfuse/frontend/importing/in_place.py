@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tfuse.frontend.importing.calls import identity
 from tfuse.frontend.torch_private import OpOverload
 from tfuse.graph.extents import Extent, Shape, canonical, dense_strides
-from tfuse.graph.node import Call, Graph, Indexing, Node, Operand, Result, View
+from tfuse.graph.node import Call, Graph, Indexing, Node, Operand, Result, Span, View
 
 Path = tuple[View, ...]
 
@@ -69,9 +69,9 @@ class _Updates:
         if source and _is_copy(node):
             return source
         if source and node.op in ("reshape", "permute", "slice"):
-            return source._replace(path=_extended(source.input, source.path, View(node.op, node.attr, node.shape)))
+            return source._replace(path=_extended(source.input, source.path, View.of(node)))
         if node.op == "pad" and node.args[1].shape == node.shape and (whole := self.parts.get(node.args[1])):
-            place = _extended(whole.input, whole.path, View("slice", node.attr, node.args[0].shape))
+            place = _extended(whole.input, whole.path, View("slice", node.attr_as(Span), node.args[0].shape))
             count = len(whole.updates)
             if (
                 source
@@ -119,10 +119,11 @@ class _Updates:
             if result.previous and (part := self._chosen(result)) and result is part.updates[-1]:
                 whole = self.versions[part.input, len(part.updates) - 1]
                 args, view = list(call.args), _aliased(whole, part.path, result.previous)
-                assert view is not None
-                args[result.attr.updates] = view
-                mutates = (*call.attr.mutates, len(args))
-                call = replace(call, args=(*args, whole), attr=call.attr._replace(mutates=mutates))
+                position = result.attr_as(Result).updates
+                assert view is not None and position is not None
+                args[position] = view
+                mutates = (*call.attr_as(Call).mutates, len(args))
+                call = replace(call, args=(*args, whole), attr=call.attr_as(Call)._replace(mutates=mutates))
         return call
 
 
@@ -131,9 +132,9 @@ def _update(old: Node, place: Path, like: Node) -> Node:
     new = replace(old, origin=like.origin, serial=like.serial)
     if like.op == "result":
         (call,) = like.args
-        return replace(new, op="result", args=(call,), attr=like.attr._replace(updates=call.args.index(old)))
+        return replace(new, op="result", args=(call,), attr=like.attr_as(Result)._replace(updates=call.args.index(old)))
     if like.op == "scatter":
-        operands, how = like.args[1:], like.attr
+        operands, how = like.args[1:], like.attr_as(Indexing)
     else:
         operands, how = like.args[:1] if like.op == "pad" else (like,), Indexing(tuple(range(len(like.shape))), False)
     # An operand that clashes with the update must be able to get a buffer of its own.
@@ -148,7 +149,7 @@ def _read_too_late(graph: Graph) -> set[Node]:
     for node in graph.nodes:
         if node.op == "call":
             gone.update(node.overwrites)
-        read = [arg for n, arg in enumerate(node.args) if node.op != "call" or n not in node.attr.mutates]
+        read = [arg for n, arg in enumerate(node.args) if node.op != "call" or n not in node.attr_as(Call).mutates]
         found |= {arg.storage for arg in read if arg.contents in gone}
         if node.op == "scatter":
             gone.update(node.overwrites)
@@ -192,7 +193,7 @@ def _is_scratch(node: Node) -> bool:
     """Whether nothing outside the graph can see the buffer."""
     if node.previous:
         return node.storage.op != "input"
-    call = node.args[0].attr
+    call = node.args[0].attr_as(Call)
     is_of_torch = isinstance(call.target, OpOverload) and call.target.namespace in ("aten", "tfuse")
     return is_of_torch and call.kind != "no_op" and not call.mutates  # A custom op may return memory that it keeps.
 
@@ -207,7 +208,7 @@ def _source(node: Node) -> tuple[Node, Path]:
     """What a node is a copy of a view of."""
     views = []
     while _is_copy(node) or node.op in ("reshape", "permute", "slice"):
-        views += [View(node.op, node.attr, node.shape)] * (node.op != "map")
+        views += [View.of(node)] if node.op != "map" else []
         node = node.args[0]
     path: Path = ()
     for view in reversed(views):
@@ -218,14 +219,13 @@ def _source(node: Node) -> tuple[Node, Path]:
 def _extended(base: Node, path: Path, view: View) -> Path:
     """Views that undo each other cancel."""
     if path and view.op == path[-1].op != "slice":
-        dims = tuple(path[-1].attr[dim] for dim in view.attr) if view.op == "permute" else None
-        path, view = path[:-1], view._replace(attr=dims)
-    in_order = view.op != "permute" or list(view.attr) == sorted(view.attr)
-    if (
-        in_order
-        and view.shape == (path[-1] if path else base).shape
-        and (view.op != "slice" or view.attr[1:] == (0, 1))
-    ):
+        first = path[-1].attr
+        path, view = path[:-1], view._replace(attr=first and view.attr and tuple(first[dim] for dim in view.attr))
+    if isinstance(view.attr, Span):
+        in_order = (view.attr.start, view.attr.step) == (0, 1)
+    else:
+        in_order = not view.attr or list(view.attr) == sorted(view.attr)
+    if in_order and view.shape == (path[-1] if path else base).shape:
         return path
     return (*path, view)
 
@@ -234,13 +234,13 @@ def _aliased(base: Node, path: Path, like: Node) -> Node | None:
     """A tensor that shares the memory of a view of `base`, if that is laid out as `like` is."""
     shape, strides = base.shape, base.layout
     offset: Extent = 0
-    for op, attr, next_shape in path:
-        if op == "permute":
-            strides = tuple(strides[dim] for dim in attr)
-        elif op == "slice":
+    for _, attr, next_shape in path:
+        if isinstance(attr, Span):
             dim, start, step = attr
             offset += start * strides[dim]
             strides = (*strides[:dim], canonical(strides[dim] * step), *strides[dim + 1 :])
+        elif attr is not None:
+            strides = tuple(strides[dim] for dim in attr)
         elif _moving(shape, shape) == _moving(next_shape, next_shape):
             kept = iter(_moving(shape, strides))
             strides = tuple(1 if n == 1 else next(kept) for n in next_shape)

@@ -1,7 +1,6 @@
 """What the options forbid a lowering to build, and a record of the indices that it uses."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -9,7 +8,7 @@ from tfuse.frontend.ops.lowering import Context, Expected, Unsupported
 from tfuse.frontend.options import Options
 from tfuse.graph.build import Scalar
 from tfuse.graph.extents import Shape
-from tfuse.graph.node import Node, Origin
+from tfuse.graph.node import Attr, Node, Op, Origin
 
 
 class Restricted(Context):
@@ -20,7 +19,7 @@ class Restricted(Context):
         self.options = options
         self.lookups: list[Node] = []  # the gathers and scatters that it has made
 
-    def node(self, op: str, args: Sequence[Node], attr: Any, shape: Shape, dtype: torch.dtype | None = None) -> Node:
+    def node(self, op: Op, args: Sequence[Node], attr: Attr, shape: Shape, dtype: torch.dtype | None = None) -> Node:
         node = super().node(op, args, attr, shape, dtype)
         if op in ("gather", "scatter"):
             self.lookups.append(node)

@@ -160,7 +160,7 @@ def _reduce_into(c: Context, x: Node, source: Node, indices: list[Node], how: In
         raise Unsupported("there is no atomic product")
     op = _ATOMIC[reduce]
     if not own:
-        neutral = c.constant(identity(op, compute_dtype(x.dtype)).arg, x.dtype)
+        neutral = c.constant(identity(op, compute_dtype(x.dtype)).number, x.dtype)
         x = c.scatter(x, c.expand(neutral, source.shape), indices, how)
     result = _update(c, x, source, indices, how._replace(combine=op))
     if reduce == "mean":
