@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from perf.calibrate.timings import Timing
-from tfuse.sched.cost import CONSTANTS, Constants, Shape, price, shape_of
+from tfuse.sched.cost import CONSTANTS, Constants, Geometry, geometry_of, price
 from tfuse.sched.device import H100
 from tfuse.sched.nest import lower
 from tfuse.sched.profile import Profile, profile
@@ -38,16 +38,16 @@ PULL_TO_PRESENT = 0.08
 
 class Point(NamedTuple):
     profile: Profile
-    shape: Shape
+    geometry: Geometry
     timing: Timing
 
     def predicted(self, constants: Constants) -> float:
-        return min(price(self.profile, self.shape, H100, constants).seconds, 0.1) * 1e6 + EVENT_MICROSECONDS
+        return min(price(self.profile, self.geometry, H100, constants).seconds, 0.1) * 1e6 + EVENT_MICROSECONDS
 
 
 def priceable(timings: Sequence[Timing]) -> list[Point]:
     nests = (lower(timing.schedule) for timing in timings)
-    return [Point(profile(nest), shape_of(nest), timing) for nest, timing in zip(nests, timings, strict=True)]
+    return [Point(profile(nest), geometry_of(nest), timing) for nest, timing in zip(nests, timings, strict=True)]
 
 
 def judge(kernels: Sequence[Sequence[Point]], constants: Constants) -> str:
@@ -65,7 +65,7 @@ def fit(kernels: Sequence[Sequence[Point]], steps: int) -> Constants:
     unspilled = [point for points in kernels for point in points if not point.timing.spills]
 
     def register_errors(constants: Constants) -> Vector:
-        return np.log([price(p.profile, p.shape, H100, constants).registers / p.timing.registers for p in unspilled])
+        return np.log([price(p.profile, p.geometry, H100, constants).registers / p.timing.registers for p in unspilled])
 
     def time_errors(constants: Constants) -> Vector:
         errors = []

@@ -45,7 +45,7 @@ class Timing(NamedTuple):
 
 
 def candidates(chosen: Schedule, count: int, rng: random.Random) -> list[Schedule]:
-    tuned = search.tuned_structures(chosen.reset()._domain, H100)
+    tuned = search.tuned_structures(chosen.reset().domain, H100)
     found = {repr(chosen): chosen}
     for attempt in range(20 * count):
         _, structure, tiling = tuned[min(int(rng.expovariate(0.8)), len(tuned) - 1)]
@@ -67,7 +67,9 @@ def _compiled(entry: Entry, count: int, seed: int) -> list[list[Timing]]:
     """The candidates for each kernel of a workload, now in the cache, and yet to be timed."""
     workload = entry.load()
     plans = explain(workload.fn, *workload.arguments("meta")).plans
-    chains = (chain for plan in plans for step in plan._program.steps for part in step.parts for chain in part.chains)
+    chains = (
+        chain for plan in plans for step in plan._program.steps for part in step.scheduled for chain in part.domains
+    )
     chosen = {stage.nest.schedule.reset(): stage.nest.schedule for chain in chains for stage in chain}
 
     def compiled(schedule: Schedule) -> Timing:
@@ -81,7 +83,7 @@ def _compiled(entry: Entry, count: int, seed: int) -> list[list[Timing]]:
 
 def _timed(timings: Sequence[Timing]) -> list[Timing]:
     kernels = [[_kernel(timing.schedule)] for timing in timings]
-    seconds = tuning.seconds(kernels, timings[0].schedule._domain, torch.device("cuda", 0))
+    seconds = tuning.seconds(kernels, timings[0].schedule.domain, torch.device("cuda", 0))
     return [
         timing._replace(microseconds=own * 1e6) for timing, own in zip(timings, seconds, strict=True) if own < math.inf
     ]

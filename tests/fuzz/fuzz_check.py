@@ -101,9 +101,7 @@ def _any_legal_cuts(rng):
 
     def free(domain, device):
         try:
-            nest = lower(
-                reduce(lambda own, axis: own.parallelize(axis.name, "lane"), domain.axes, Schedule._of(domain))
-            )
+            nest = lower(reduce(lambda own, axis: own.parallelize(axis.name, "lane"), domain.axes, Schedule.of(domain)))
         except tfuse.ScheduleError:
             return best_stages(domain, device)
         return (Stage(nest, Cost(*[0] * len(Cost._fields))),)

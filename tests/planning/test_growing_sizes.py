@@ -39,8 +39,8 @@ def test_a_kernel_that_serves_a_later_size_badly_is_cut_again():
     found = steps.variant_steps(
         plan._program.graph, step, price, plan._program.planner.steering.directions, lambda part, _: part
     )
-    whole = predicted_seconds([price(part.fragment) for part in step.parts], H100)
-    assert sum(predicted_seconds(own.parts, H100) for own in found) < whole / 1.2
+    whole = predicted_seconds([price(part.fragment) for part in step.scheduled], H100)
+    assert sum(predicted_seconds(own.scheduled, H100) for own in found) < whole / 1.2
 
 
 def test_what_is_cut_again_gives_the_same_result(monkeypatch):

@@ -195,7 +195,7 @@ def test_a_gpu_that_reports_a_zero_is_planned_for(missing, monkeypatch):
 
 def test_deterministic_mode_times_no_schedule(monkeypatch):
     (plan,) = tfuse.explain(lambda x: x.sum(0), meta(8192, 8192)).plans
-    chain = plan._program.steps[0].parts[0].chains[0]
+    chain = plan._program.steps[0].scheduled[0].domains[0]
     monkeypatch.setattr(tuning, "best_few", None)
     torch.use_deterministic_algorithms(True)
     try:

@@ -17,7 +17,7 @@ from tfuse.frontend.capture import torch_capture
 from tfuse.frontend.torch_private import pytree
 
 
-class Call:
+class Invocation:
     """Among `tensors`, the parameters and buffers of modules follow the arguments."""
 
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -43,14 +43,14 @@ class Call:
                     "use torch.compile"
                 )
 
-    def on(self, tensors: Iterable[Tensor]) -> Call:
+    def on(self, tensors: Iterable[Tensor]) -> Invocation:
         """The same call, with these in the place of the tensors among its arguments."""
         given = iter(tensors)
-        return Call(
+        return Invocation(
             self.fn, *self._tree.unflatten([next(given) if isinstance(x, Tensor) else x for x in self.leaves.values()])
         )
 
-    def apart(self) -> Call:
+    def apart(self) -> Invocation:
         """The same call, where no argument is, or shares memory with, an earlier one. Their values are lost."""
         storages = [x.untyped_storage() for x in self.arguments]
         if len(set(storages)) == len(storages):

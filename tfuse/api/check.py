@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tfuse.api.arguments import Call
+from tfuse.api.arguments import Invocation
 from tfuse.api.divergence import first_divergence
 from tfuse.api.fuse import parts
 from tfuse.api.reference import Draws, Widening, copied, gradient_for, mismatch, same_random_state
@@ -31,10 +31,10 @@ def check(fn: Callable[..., Any], /, *args: Any, **options: Any) -> None:
     fn, traces = parts(fn)
     traces = traces or Traces(None, parsed, static=True)
     traces = traces.having(options | {"cudagraphs": False})  # A replay owns its results.
-    return _check(traces, Call(fn, args, {}))
+    return _check(traces, Invocation(fn, args, {}))
 
 
-def _check(traces: Traces, call: Call) -> None:
+def _check(traces: Traces, call: Invocation) -> None:
     found = traces.trace_for(call)
     if not found.has_data:
         raise ArgumentError("meta tensors have no data to compute with; .plan() and tfuse.explain take them")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from tfuse.api.arguments import Call
+from tfuse.api.arguments import Invocation
 from tfuse.api.interface import Names
 from tfuse.errors import ArgumentError, ShapeError
 from tfuse.frontend.capture.torch_capture import Scene, capture, new_history
@@ -109,19 +109,19 @@ class Declaration:
         self.inputs = tuple(inputs)
         self.names = list(dict.fromkeys(n for given in inputs for n in given.shape if isinstance(n, str)))
 
-    def example(self, fn: Callable[..., Any]) -> Call:
+    def example(self, fn: Callable[..., Any]) -> Invocation:
         """A call with the declared tensors alone."""
-        call = Call(fn, tuple(torch.empty(0) for _ in self.inputs), {})
+        call = Invocation(fn, tuple(torch.empty(0) for _ in self.inputs), {})
         return call.on(self._solve(call).examples())
 
-    def terms(self, call: Call) -> Terms:
+    def terms(self, call: Invocation) -> Terms:
         """With the call's other arguments. Raises if the call breaks them."""
         sizes, terms = self.check(call), self._solve(call)
         for relation in terms.relations:
             relation.check(sizes)
         return terms
 
-    def _solve(self, call: Call) -> Terms:
+    def _solve(self, call: Invocation) -> Terms:
         """Trace with unrelated sizes. Where that fails, solve the comparison that failed, and try again."""
         terms = Terms(self.inputs, (), {name: 1024 + 256 * n for n, name in enumerate(self.names)})
         for _ in range(4 * len(self.names)):
@@ -150,7 +150,7 @@ class Declaration:
                     return terms._replace(hints={**terms.hints, **multiples})
         return None
 
-    def check(self, call: Call) -> dict[str, tuple[int, str]]:
+    def check(self, call: Invocation) -> dict[str, tuple[int, str]]:
         """Each symbol's size in the call, and where it was read. Raises if the call breaks the declaration."""
         tensors = call.arguments
         if len(tensors) != len(self.inputs):
@@ -170,7 +170,7 @@ class Declaration:
         return found
 
 
-def _failure(call: Call, terms: Terms) -> tuple[list[sympy.Basic], str] | None:
+def _failure(call: Invocation, terms: Terms) -> tuple[list[sympy.Basic], str] | None:
     """If the call's sizes do not fit the function: what tracing compared on the way, and the user's line."""
 
     def backend(*_: Any) -> Any:

@@ -16,7 +16,7 @@ import sympy
 import torch
 from torch import nn
 
-from tfuse.api.arguments import Call, is_number, positional_names
+from tfuse.api.arguments import Invocation, is_number, positional_names
 from tfuse.api.interface import Code
 from tfuse.api.tracer import Trace
 from tfuse.errors import ExportError
@@ -59,7 +59,7 @@ class _Differentiable(torch.autograd.Function):
 class Exporter:
     """It keeps the form of the call that was traced, and none of its tensors."""
 
-    def __init__(self, found: Trace, call: Call) -> None:
+    def __init__(self, found: Trace, call: Invocation) -> None:
         self._found, self._fn, self._positional = found, call.fn, len(call.args)
         self._named = pytree.tree_map_only(torch.Tensor, lambda _: torch.Tensor, call.named)
         self._state = {

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from tfuse.api.arguments import Call
+from tfuse.api.arguments import Invocation
 from tfuse.frontend import torch_shapes
 from tfuse.frontend.capture.torch_capture import Opaque, Scene, place_of_input
 from tfuse.frontend.torch_private import pytree
@@ -54,7 +54,7 @@ class Interface:
         known += [(own.offset, f"{name}.storage_offset()") for name, own in named]
         return bind_symbols(known, symbols_in([extent for extent, _ in known]))
 
-    def sizes(self, call: Call) -> dict[str, int]:
+    def sizes(self, call: Invocation) -> dict[str, int]:
         """The value of each integer symbol in a call."""
         found = {f"number_{n}": value for n, value in enumerate(call.numbers.values()) if type(value) is int}
         reads = self.reads([f"tensors[{n}]" for n in range(len(call.tensors))])
@@ -66,7 +66,7 @@ class Interface:
 class Reading:
     """Of the scene of a call that has been captured."""
 
-    def __init__(self, call: Call, scene: Scene, declared: Names) -> None:
+    def __init__(self, call: Invocation, scene: Scene, declared: Names) -> None:
         self._call, self._scene, values = call, scene, scene.values
         places = {n: scene.place_of(tensor) for n, tensor in enumerate(call.tensors)}
         self._fakes: dict[int, Tensor] = {n: values[place] for n, place in places.items() if place in values}

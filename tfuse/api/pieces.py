@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from tfuse.api.arguments import Call
+from tfuse.api.arguments import Invocation
 from tfuse.api.reference import same_random_state
 from tfuse.frontend import torch_private
 from tfuse.frontend.backend import Compiled, compile_graph
@@ -47,7 +47,7 @@ def graphs_of(fn: Callable[..., Any], args: tuple[Any, ...], options: Options) -
         return fn(*given)
 
     fn = getattr(fn, "_orig_mod", fn)
-    call = Call(fn, args, {})
+    call = Invocation(fn, args, {})
     with (
         torch_private.dynamo_sandbox(root) as remember_frame,
         same_random_state(),

@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from tfuse.api.arguments import Call
+from tfuse.api.arguments import Invocation
 from tfuse.api.declared import Declaration, Terms
 from tfuse.api.interface import Interface, Names, Reading
 from tfuse.errors import InternalError, ScheduleError
@@ -65,7 +65,7 @@ class Tracer:
         self._pinned: dict[str, set[float]] = defaultdict(set)  # the values that each place had as a constant
 
     @progress.stage("tracing")
-    def trace(self, call: Call) -> Trace:
+    def trace(self, call: Invocation) -> Trace:
         """Where PyTorch cannot trace a symbol, it gets the constant. Only an error with none left is the user's."""
         terms = self._declared.terms(call) if self._declared else None
         numbers = {place for place, value in call.numbers.items() if repr(value) != "-0.0"}  # Sympy has none.
@@ -91,7 +91,7 @@ class Tracer:
             raise failure from (error if failure is not error else error.__cause__)
 
     def _attempt(
-        self, call: Call, terms: Terms | None, history: Any, varying: frozenset[str], fixed: set[str]
+        self, call: Invocation, terms: Terms | None, history: Any, varying: frozenset[str], fixed: set[str]
     ) -> Trace:
         declared: Names = {}
         scene = Scene(terms and (lambda fakes: declared.update(terms.imposed_on(fakes))))

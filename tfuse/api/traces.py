@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tfuse.api.arguments import Call
+from tfuse.api.arguments import Invocation
 from tfuse.api.declared import Declaration, Input
 from tfuse.api.export import Exporter
 from tfuse.api.tracer import Trace, Tracer
@@ -53,7 +53,7 @@ class Traces:
         if (latest := self._latest) and latest.accepts(scope):
             return latest.run(fn, args, kwargs)
         if (found := self._find(scope)) is None:
-            found = self._trace_or_stand_in(Call(fn, args, kwargs), plain)
+            found = self._trace_or_stand_in(Invocation(fn, args, kwargs), plain)
             if not isinstance(found, Trace):
                 return found(*args, **kwargs)
         if not found.has_data:
@@ -64,7 +64,7 @@ class Traces:
             self._latest = found.captured
         return found.captured.run(fn, args, kwargs)
 
-    def _trace_or_stand_in(self, call: Call, plain: Callable[..., Any]) -> Any:
+    def _trace_or_stand_in(self, call: Invocation, plain: Callable[..., Any]) -> Any:
         """For a call that no trace serves: a new one, or else the function to call."""
         if torch_private.is_tracing() or any(map(torch_private.is_traced, call.tensors)):
             return plain
@@ -90,7 +90,7 @@ class Traces:
                 return trace
         return None
 
-    def trace_for(self, call: Call, is_checked: bool = False) -> Trace:
+    def trace_for(self, call: Invocation, is_checked: bool = False) -> Trace:
         with compile_lock:
             if found := self._find(call.scope):
                 return found
@@ -106,23 +106,25 @@ class Traces:
             self.kept = (found, *self.kept)[:MAX_TRACES]
             return found
 
-    def planned(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Call]:
+    def planned(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Trace, Invocation]:
         """For arguments like these, or with none for the declared inputs. Its export will have their sizes."""
         if self._declared is not None and not args and not kwargs:
             call = self._declared.example(fn)
             return self.trace_for(call), call
-        call = Call(fn, args, kwargs)
+        call = Invocation(fn, args, kwargs)
         call.validate()
         found = self.trace_for(call := call.apart())
         found.around.export.include(found.interface.sizes(call))
         return found, call
 
-    def _check(self, call: Call) -> None:
+    def _check(self, call: Invocation) -> None:
         call.validate()
         if self._declared is not None:
             self._declared.check(call)
 
-    def _start_pieces(self, call: Call, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _start_pieces(self, call: Invocation, reason: str, /, *args: Any, **kwargs: Any) -> Any:
         """Code between the graphs may save and restore the random state, so they draw eager's numbers."""
         options = replace(self.options, eager_random=True)
         in_pieces = torch_private.compiled_in_pieces(lambda graph, inputs: compile_graph(graph, inputs, options).run)
@@ -131,13 +133,13 @@ class Traces:
         self._in_pieces = in_pieces
         return result
 
-    def _warn(self, call: Call, text: str) -> None:
+    def _warn(self, call: Invocation, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
             log.warning("%s %s", getattr(call.fn, "__name__", type(call.fn).__name__), text)
 
 
-def _let_it_catch_failed_factorings(found: Trace, call: Call) -> None:
+def _let_it_catch_failed_factorings(found: Trace, call: Invocation) -> None:
     """The function may catch the error, and retry with jitter. A graph that updates nothing has left no mark."""
     run, may_fail = found.captured.run, "aten._linalg_check_errors.default" in found.compiled.plans[0].fallbacks
 

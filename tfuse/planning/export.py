@@ -113,7 +113,7 @@ class Programs:
         # A size that a trace takes from its arguments is at least 2, unlike one that data gives.
         widest = tuple((0 if s in planner.graph.defined else 2, LARGEST_SIZE, 1) for s in symbols)
         # Rows are what only the outermost dimension of a tensor counts.
-        buffers = [node for part in step.parts for node in part.fragment.buffers]
+        buffers = [node for one in step.scheduled for node in one.fragment.buffers]
         within = symbols_in([node.layout for node in buffers])
         outer = symbols_in([node.shape for node in buffers if sum(n != 1 for n in node.shape) > 1]) - within
         counts_rows = [s in outer for s in symbols]

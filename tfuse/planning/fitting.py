@@ -57,7 +57,7 @@ def require_room(stage: Stage, device: Device, contract: bool) -> None:
     made = kernel([stage], "sized", lambda _, buffer: buffer, contract)
     own = execute(launcher.module([made]))[made.name]
     if (needed := shared_bytes([own], device.architecture)) > device.shared_bytes:
-        staged = [leaf.axis.name for leaf in stage.nest.schedule._leaves if leaf.stages > 1 and not leaf.explicit]
+        staged = [leaf.axis.name for leaf in stage.nest.schedule.leaves if leaf.stages > 1 and not leaf.explicit]
         culprit = f"the pipeline along {staged[0]!r}" if staged else f"its tile of {tile} elements"
         advice = "fewer stages or fewer lanes" if staged else "fewer lanes"
         raise ScheduleError(f"{culprit} overfills shared memory: it {_excess(needed, device)}; use {advice}")

@@ -17,7 +17,7 @@ from tfuse.planning.segment import Segment
 from tfuse.planning.steering import Settings, Sizes, Steering
 from tfuse.runtime import progress, torch_cuda
 from tfuse.sched.device import Device
-from tfuse.segment.pricing import Part, Pricer
+from tfuse.segment.pricing import Pricer, Scheduled
 from tfuse.segment.steps import Step, variant_steps
 from tfuse.triton_gen import launcher
 from tfuse.triton_gen.launcher import Launcher
@@ -49,7 +49,9 @@ class Planner:
 
     def scheduled(self, step: Step) -> Step:
         """The step with the schedules that it had when it was cut."""
-        return replace(step, parts=tuple(self._steered(self.price(part.fragment), step.reason) for part in step.parts))
+        return replace(
+            step, scheduled=tuple(self._steered(self.price(one.fragment), step.reason) for one in step.scheduled)
+        )
 
     def shown(self, step: Step, text: str = "") -> Segment:
         return self._shown(self.price, self.graph.hints, step, text)
@@ -69,8 +71,8 @@ class Planner:
         steps = variant_steps(self.graph, step, price, self.steering.directions, steer)
         return launcher.launcher(name, step, steps, price.variant, self.settings.contract)
 
-    def _steered(self, part: Part, reason: str) -> Part:
-        return self.steering(self.price, self.graph.hints, self.shown, part, reason)
+    def _steered(self, one: Scheduled, reason: str) -> Scheduled:
+        return self.steering(self.price, self.graph.hints, self.shown, one, reason)
 
     def _shown(self, price: Pricer, sizes: Sizes, step: Step, text: str = "") -> Segment:
         variant = price.variant if step.call else price.variant_for(launcher.key_symbols(step))

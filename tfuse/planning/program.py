@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tfuse.graph.node import Graph
 from tfuse.planning.planner import Planner, VariantKey
-from tfuse.segment.pricing import Part
+from tfuse.segment.pricing import Scheduled
 from tfuse.segment.steps import Step
 from tfuse.triton_gen import launcher
 from tfuse.triton_gen.host import Host
@@ -87,4 +87,4 @@ class _Launchers:
 
 
 def _unscheduled(step: Step) -> Step:
-    return replace(step, parts=tuple(Part(part.fragment, ()) for part in step.parts))
+    return replace(step, scheduled=tuple(Scheduled(one.fragment, ()) for one in step.scheduled))

@@ -128,12 +128,12 @@ class Bound:
 
 def recipe_text(steps: Sequence[Step], names: Mapping[Node, str], backward: bool) -> str:
     lines = []
-    for part in (part for step in steps for part in step.parts):
-        fragment = part.fragment
+    for one in (one for step in steps for one in step.scheduled):
+        fragment = one.fragment
         inside = [names[n] for n in fragment.body if n.strides and n.op == "map" and n not in fragment.roots]
-        remarks = [*source_lines(Step((part,), None, (), (), "")), *[f"computes {' '.join(inside)}"] * bool(inside)]
+        remarks = [*source_lines(Step((one,), None, (), (), "")), *[f"computes {' '.join(inside)}"] * bool(inside)]
         lines += [f"# {line}" for remark in remarks for line in textwrap.wrap(_printable(remark), WIDTH)]
-        written = [_function_text(chain[0].nest.schedule, fragment, names) for chain in part.chains] or ["None"]
+        written = [_function_text(stages[0].nest.schedule, fragment, names) for stages in one.domains] or ["None"]
         several = "[\n" + textwrap.indent("".join(f"{text},\n" for text in written), "    ") + "]"
         lines.append(f'"{" ".join(names[root] for root in fragment.roots)}": {several if written[1:] else written[0]},')
     kernels = textwrap.indent("".join(f"{line}\n" for line in lines), " " * 8)
@@ -147,8 +147,8 @@ def _printable(text: str) -> str:
 
 def _function_text(schedule: Schedule, fragment: Fragment, names: Mapping[Node, str]) -> str:
     start = schedule.reset()
-    buffers = {fragment.buffers[store.buffer.slot] for store in start._domain.stores}
+    buffers = {fragment.buffers[store.buffer.slot] for store in start.domain.stores}
     stored = " ".join(names[root] for root in fragment.roots if target(root) in buffers)
     axes = ", ".join(f"{name} < {hint(extent)}" for name, extent in start.axes.items()) or "no axes"
-    steps = "".join(f"\n    {step}" for step in schedule._steps)
+    steps = "".join(f"\n    {step}" for step in schedule.calls)
     return f"lambda schedule: (\n    schedule.reset()  # for {stored}: {axes}{steps}\n)"

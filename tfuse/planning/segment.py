@@ -20,9 +20,9 @@ from tfuse.sched.cost import cost_of
 from tfuse.sched.device import Device
 from tfuse.sched.domain import Domain
 from tfuse.sched.schedule import Schedule
-from tfuse.sched.search import Stage
+from tfuse.sched.search import Stage, Stages
 from tfuse.sched.values import Buffer
-from tfuse.segment.pricing import Part, Slice, bytes_moved, launches, predicted_seconds
+from tfuse.segment.pricing import Launched, Scheduled, bytes_moved, launches, predicted_seconds
 from tfuse.segment.steps import Step
 from tfuse.triton_gen import launcher
 from tfuse.triton_gen.host import source_lines
@@ -61,15 +61,16 @@ class Segment:
         self._sized = set(sizes)
 
     @cached_property
-    def _parts(self) -> list[Part]:
+    def _scheduled(self) -> list[Scheduled]:
         """Priced at the traced sizes, where the schedules were chosen for their whole class."""
         if not self._hints:
-            return list(self._step.parts)
+            return list(self._step.scheduled)
+
+        def repriced(stages: Stages) -> Stages:
+            return tuple(Stage(nest, cost_of(nest, self._device)) for nest, _ in stages)
+
         with hinting(self._hints):
-            return [
-                Part(fragment, tuple(tuple(Stage(s.nest, cost_of(s.nest, self._device)) for s in c) for c in chains))
-                for fragment, chains in self._step.parts
-            ]
+            return [Scheduled(fragment, tuple(map(repriced, domains))) for fragment, domains in self._step.scheduled]
 
     @property
     def kind(self) -> Kind:
@@ -94,7 +95,7 @@ class Segment:
     @property
     def schedules(self) -> tuple[Schedule, ...]:
         """One for each domain. Independent domains share a segment to save launches."""
-        return tuple(chain[0].nest.schedule for part in self._step.parts for chain in part.chains)
+        return tuple(stages[0].nest.schedule for one in self._step.scheduled for stages in one.domains)
 
     @property
     def schedule(self) -> Schedule | None:
@@ -103,20 +104,20 @@ class Segment:
 
     @property
     def launches(self) -> int:
-        return len(launches(self._step.parts))
+        return len(launches(self._step.scheduled))
 
     @property
     def bytes(self) -> int:
         """Predicted traffic to and from DRAM. For a call, the size of its operands and results."""
         if self._step.call is None or self.kind == "no_op":
-            return round(bytes_moved(self._parts))
+            return round(bytes_moved(self._scheduled))
         return self._size(self._step.call.args, self._step.roots)
 
     @property
     def predicted_seconds(self) -> float:
         """The cost model's GPU time. For a call it is only a floor, the time to move its bytes."""
         if self._step.call is None or self.kind == "no_op":
-            return predicted_seconds(self._parts, self._device)
+            return predicted_seconds(self._scheduled, self._device)
         return self.bytes / self._device.bandwidth + self._device.launch_seconds
 
     @cached_property
@@ -131,7 +132,7 @@ class Segment:
     def compile(self, target: str = "sm_90") -> Compiled:
         """Compile the segment's kernels for an architecture. It needs no GPU."""
         capability(target)
-        names = [kernel.name for kernel in self._launcher.kernels] if self._step.parts else []
+        names = [kernel.name for kernel in self._launcher.kernels] if self._step.scheduled else []
         namespace = execute(self.source) if names else {}
         reports = tuple(namespace[name].report(target) for name in names)
         return Compiled(
@@ -161,7 +162,7 @@ class Segment:
         if self._step.call:
             return f"{size}, at least {microseconds(self.predicted_seconds)}"
         # Traffic beyond the operands' size is the schedule's own doing, and so does not count as work.
-        operands = self._size({node for part in self._step.parts for node in part.fragment.buffers}, self._step.roots)
+        operands = self._size({node for one in self._step.scheduled for node in one.fragment.buffers}, self._step.roots)
         floor = min(self.bytes, operands) / self._device.bandwidth
         times = {"predicted": self.predicted_seconds, "measured": measured}
         shares = (f"{how} {microseconds(t)}, {floor / t:.0%} of the roofline" for how, t in times.items() if t)
@@ -174,29 +175,28 @@ class Segment:
 
     def _measure(self) -> float | None:
         """None unless kernels run on a GPU, and the traced call gives every size, so that no address strays."""
-        gpu, parts = self._step.roots[0].device if self._step.roots else None, self._step.parts
+        gpu, scheduled = self._step.roots[0].device if self._step.roots else None, self._step.scheduled
         if not self.launches or gpu is None or gpu.type != "cuda":
             return None
-        if any(not part.fragment.size_symbols <= self._sized for part in parts):
+        if any(not one.fragment.size_symbols <= self._sized for one in scheduled):
             return None
         with hinting(self._hints):
             return tuning.seconds([self._apart()], max(self._domains, key=_checks), gpu)[0]
 
     @property
     def _domains(self) -> list[Domain]:
-        return [schedule._domain for schedule in self.schedules]
+        return [schedule.domain for schedule in self.schedules]
 
     def _apart(self) -> list[Kernel]:
         """Its kernels, with the buffers that made-up tensors must stand for."""
         kernels = []
         slots: dict[Hashable, int] = {}
-        for launch in launches(self._step.parts):
+        for launch in launches(self._step.scheduled):
 
-            def tensor(n: int, buffer: Buffer, launch: list[Slice] = launch) -> Buffer:
-                part, chain, _ = launch[n]
-                own = (
-                    (part, chain, buffer) if buffer.is_partial else self._step.parts[part].fragment.buffers[buffer.slot]
-                )
+            def tensor(n: int, buffer: Buffer, launch: list[Launched] = launch) -> Buffer:
+                number, domain, _ = launch[n]
+                buffers = self._step.scheduled[number].fragment.buffers
+                own = (number, domain, buffer) if buffer.is_partial else buffers[buffer.slot]
                 return buffer._replace(slot=slots.setdefault(own, len(slots)))
 
             kernels.append(kernel([piece.stage for piece in launch], "measured", tensor, self._contract))

@@ -15,12 +15,12 @@ from tfuse.graph.node import Graph, Node
 from tfuse.planning.fitting import require_room
 from tfuse.planning.recipe import Bound, Recipe
 from tfuse.planning.segment import Segment
-from tfuse.planning.tuning import Chain, tuned
+from tfuse.planning.tuning import tuned
 from tfuse.sched.device import Device
 from tfuse.sched.schedule import Schedule
-from tfuse.sched.search import stages_of
+from tfuse.sched.search import Stages, stages_of
 from tfuse.segment.directed import Directions, refusing
-from tfuse.segment.pricing import Part, Pricer
+from tfuse.segment.pricing import Pricer, Scheduled
 from tfuse.segment.steps import Reschedule, Step, segment
 
 ScheduleHook = Callable[[Segment], Schedule | None]
@@ -78,34 +78,38 @@ class Steering:
         _accepted.add(self._recipe.recipe)
         return steps
 
-    def __call__(self, price: Pricer, sizes: Sizes, show: Callable[[Step], Segment], part: Part, reason: str) -> Part:
+    def __call__(
+        self, price: Pricer, sizes: Sizes, show: Callable[[Step], Segment], one: Scheduled, reason: str
+    ) -> Scheduled:
         """The hook sees each domain as a segment of its own."""
-        settings, (fragment, chains) = self._settings, part
+        settings, (fragment, domains) = self._settings, one
         gpu = fragment.roots[0].device
         with refusing(f"the schedule for {self.directions.label(fragment.roots)} is refused"):
             steered = []
-            for chain, rewrite in zip(chains, self._recipe.rewrites(fragment.roots, len(chains)), strict=False):
+            for stages, rewrite in zip(domains, self._recipe.rewrites(fragment.roots, len(domains)), strict=False):
                 if rewrite:
-                    chain = _replaced(chain, partial(rewrite, chain[0].nest.schedule), price.device, settings)
+                    stages = _replaced(stages, partial(rewrite, stages[0].nest.schedule), price.device, settings)
                 # Only the sizes of a real call are known to keep every address inside its buffer.
                 elif settings.autotune and gpu.type == "cuda" and fragment.size_symbols <= sizes.keys():
-                    chain = tuned(chain, price.device, gpu, price.variant.hints(sizes), settings.contract)
+                    stages = tuned(stages, price.device, gpu, price.variant.hints(sizes), settings.contract)
                 if settings.hook:
-                    alone = Step((Part(fragment, (chain,)),), None, fragment.roots, fragment.loads, reason)
-                    chain = _replaced(chain, partial(settings.hook, show(alone)), price.device, settings)
-                steered.append(chain)
-        return Part(fragment, tuple(steered))
+                    alone = Step((Scheduled(fragment, (stages,)),), None, fragment.roots, fragment.loads, reason)
+                    stages = _replaced(stages, partial(settings.hook, show(alone)), price.device, settings)
+                steered.append(stages)
+        return Scheduled(fragment, tuple(steered))
 
-    def lenient(self, price: Pricer, sizes: Sizes, show: Callable[[Step], Segment]) -> Callable[[Part, str], Part]:
+    def lenient(
+        self, price: Pricer, sizes: Sizes, show: Callable[[Step], Segment]
+    ) -> Callable[[Scheduled, str], Scheduled]:
         """For a later class of sizes. The plan is running by then, and must finish."""
         strict = partial(self, price, sizes, show)
 
-        def steer(part: Part, reason: str) -> Part:
+        def steer(one: Scheduled, reason: str) -> Scheduled:
             try:
-                return strict(part, reason)
+                return strict(one, reason)
             except ScheduleError as refusal:
                 _warn(refusal)
-                return part
+                return one
 
         return steer
 
@@ -114,7 +118,7 @@ def _warn(refusal: ScheduleError) -> None:
     warnings.warn(f"the automatic schedule serves these sizes, for which {refusal}", stacklevel=2)
 
 
-def _replaced(chain: Chain, users: Callable[[], object], device: Device, settings: Settings) -> Chain:
+def _replaced(stages: Stages, users: Callable[[], object], device: Device, settings: Settings) -> Stages:
     try:
         schedule = users()
     except Error:
@@ -124,10 +128,10 @@ def _replaced(chain: Chain, users: Callable[[], object], device: Device, setting
         advice = "; it is given a Segment, whose schedule is segment.schedule" * mistaken
         raise ScheduleError(f"its function raised {error!r}{advice}") from error
     if schedule is None:
-        return chain
+        return stages
     if not isinstance(schedule, Schedule):
         raise ScheduleError(f"a schedule function must return a Schedule or None, not {type(schedule).__name__}")
-    if schedule.reset() != chain[0].nest.schedule.reset():
+    if schedule.reset() != stages[0].nest.schedule.reset():
         raise ScheduleError("it belongs to another segment; derive it from the one that is given")
     stages = stages_of(schedule, device)
     require_room(stages[0], device, settings.contract)

@@ -22,7 +22,7 @@ from tfuse.runtime.launchable import Launchable, binaries
 from tfuse.runtime.support import execute
 from tfuse.sched.device import Device
 from tfuse.sched.domain import Domain
-from tfuse.sched.search import Stage, best_few
+from tfuse.sched.search import Stages, best_few
 from tfuse.sched.values import Buffer, Check
 from tfuse.triton_gen import launcher
 from tfuse.triton_gen.kernel import Kernel, kernel
@@ -32,39 +32,39 @@ log = logging.getLogger(__name__)
 CANDIDATES, SAMPLES = 16, 7
 LEAST_GAIN = 0.01  # below it, timings tell noise apart and not schedules
 
-Chain = tuple[Stage, ...]
 
-
-def tuned(chain: Chain, device: Device, gpu: torch.device, hints: Mapping[sympy.Symbol, int], contract: bool) -> Chain:
-    """The fastest way to compute the chain's domain, at the sizes in `hints`."""
+def tuned(
+    chosen: Stages, device: Device, gpu: torch.device, hints: Mapping[sympy.Symbol, int], contract: bool
+) -> Stages:
+    """The fastest way to compute the domain of the `chosen` stages, at the sizes in `hints`."""
     # Timings differ from run to run and from cache to cache, and another schedule rounds otherwise.
     if torch.are_deterministic_algorithms_enabled():
-        return chain
-    if sum(stage.cost.seconds for stage in chain) < device.launch_seconds:
-        return chain
-    domain = chain[0].nest.schedule.reset()._domain
-    chains = best_few(domain, device, CANDIDATES)
-    kernels = [[kernel([stage], "tuned", lambda _, b: b, contract) for stage in stages] for stages in chains]
+        return chosen
+    if sum(stage.cost.seconds for stage in chosen) < device.launch_seconds:
+        return chosen
+    domain = chosen[0].nest.schedule.reset().domain
+    candidates = best_few(domain, device, CANDIDATES)
+    kernels = [[kernel([stage], "tuned", lambda _, b: b, contract) for stage in stages] for stages in candidates]
     names = [[made.name for made in own] for own in kernels]
     name = cache.key(names, torch.cuda.get_device_name(gpu), triton_compiler.settings(device.architecture))
     winner = cache.read("tuned", name)
     if winner is None:
         if torch.cuda.is_current_stream_capturing():
-            return chain
+            return chosen
         try:
             with hinting(hints):
                 times = seconds(kernels, domain, gpu)
         except torch.OutOfMemoryError:
             log.warning("there is no memory to time schedules in, so the model's choice stands")
-            return chain
+            return chosen
         # Other warps than the model's may keep the kernel from sharing a launch.
-        apart = [own[0].nest.schedule._warps != chain[0].nest.schedule._warps for own in chains]
+        apart = [own[0].nest.schedule.warp_count != chosen[0].nest.schedule.warp_count for own in candidates]
         handicaps = [
             bool(n) * LEAST_GAIN * min(times) + other * device.launch_seconds / 4 for n, other in enumerate(apart)
         ]
-        winner = min(range(len(chains)), key=lambda n: times[n] + handicaps[n])
+        winner = min(range(len(candidates)), key=lambda n: times[n] + handicaps[n])
         cache.write("tuned", name, winner)
-    return chains[int(winner)]
+    return candidates[int(winner)]
 
 
 def unchecked(made: Kernel) -> Launchable:

@@ -20,13 +20,13 @@ LONGEST_BLOCK = 128
 
 def arrangements(domain: Domain) -> Iterator[Schedule]:
     """Axes in the order of memory, and merged where that is free. Awkward rows are also peeled, or merged at a cost."""
-    start = _in_memory_order(Schedule._of(domain))
+    start = _in_memory_order(Schedule.of(domain))
     free = _merged(start, _indices(domain))
-    innermost = free._leaves[-1].axis if free._leaves else Axis("", 1)
+    innermost = free.leaves[-1].axis if free.leaves else Axis("", 1)
     if innermost in domain.axes and hint(innermost.extent) >= LEAST_PEELED:
         with suppress(ScheduleError):
             peeled = start.reset().peel(innermost.name)
-            yield _merged(_in_memory_order(peeled), _indices(peeled._domain))
+            yield _merged(_in_memory_order(peeled), _indices(peeled.domain))
     yield free
     yield from _blocks_outermost(free)
     if hint(innermost.extent) < 256 or divisibility(innermost.extent) % 8:
@@ -36,8 +36,8 @@ def arrangements(domain: Domain) -> Iterator[Schedule]:
 
 def _blocks_outermost(schedule: Schedule) -> Iterator[Schedule]:
     """Each thread holds the whole of a tile's outermost dimension, and so folds along it with no exchange."""
-    outer, innermost = list(schedule._leaves[:-1]), schedule._leaves[-1:]
-    across = [fold.over for fold in schedule._domain.folds for leaf in innermost if not fold.over & leaf.roots]
+    outer, innermost = list(schedule.leaves[:-1]), schedule.leaves[-1:]
+    across = [fold.over for fold in schedule.domain.folds for leaf in innermost if not fold.over & leaf.roots]
     blocks = [leaf for leaf in outer if leaf.roots in across and 1 < hint(leaf.axis.extent) <= LONGEST_BLOCK]
     ordered = [*blocks, *(leaf for leaf in outer if leaf not in blocks)]
     if ordered != outer:
@@ -51,7 +51,7 @@ def _indices(domain: Domain) -> list[Index]:
 
 
 def _in_memory_order(schedule: Schedule) -> Schedule:
-    domain = schedule._domain
+    domain = schedule.domain
 
     def closeness(axis: Axis) -> float:
         if axis == domain.edge:  # It stays next to its body.
@@ -71,11 +71,11 @@ def _in_memory_order(schedule: Schedule) -> Schedule:
 
 def _merged(schedule: Schedule, indices: list[Index]) -> Schedule:
     """Merge each run of axes that all of the indices walk as one."""
-    domain = schedule._domain
+    domain = schedule.domain
     nested = {
         axis for index in indices for atom in index.terms if isinstance(atom, Div | Mod) for axis in atom.operand.axes
     }
-    axes = [leaf.axis for leaf in schedule._leaves if leaf.axis.extent != 1]
+    axes = [leaf.axis for leaf in schedule.leaves if leaf.axis.extent != 1]
     name = axes[0].name if axes else ""
     for outer, inner in itertools.pairwise(axes):
         contiguous = all(i.terms.get(outer, 0) == canonical(i.terms.get(inner, 0) * inner.extent) for i in indices)

@@ -97,7 +97,7 @@ class Constants:
 CONSTANTS = Constants()
 
 
-class Shape(NamedTuple):
+class Geometry(NamedTuple):
     """The numbers that a profile leaves open."""
 
     extents: Mapping[str, int]
@@ -117,16 +117,16 @@ class Cost(NamedTuple):
 
 
 def cost_of(nest: Nest, device: Device) -> Cost:
-    return price(profile(nest), shape_of(nest), device)
+    return price(profile(nest), geometry_of(nest), device)
 
 
-def shape_of(nest: Nest) -> Shape:
-    leaves = nest.schedule._leaves
+def geometry_of(nest: Nest) -> Geometry:
+    leaves = nest.schedule.leaves
     extents = {leaf.axis.name: hint(leaf.axis.extent) for leaf in leaves}
-    switch = nest.schedule._unswitched
-    return Shape(
+    switch = nest.schedule.unswitched
+    return Geometry(
         extents,
-        nest.schedule._warps,
+        nest.schedule.warp_count,
         max((leaf.stages for leaf in leaves), default=1),
         interior_fraction(extents[switch]) if switch else 0.0,
     )
@@ -139,14 +139,14 @@ def interior_fraction(tiles: int) -> float:
 class _Layout:
     """How Triton deals a tile's elements to threads: vectors along the innermost lanes, then outwards."""
 
-    def __init__(self, work: Profile, shape: Shape) -> None:
-        self.threads = shape.warps * WARP
-        extents = shape.extents
+    def __init__(self, work: Profile, geometry: Geometry) -> None:
+        self.threads = geometry.warps * WARP
+        extents = geometry.extents
         longest = [max(lanes, key=extents.__getitem__) for lanes in work.dimensions]
         self.elements = math.prod(extents[lane] for lane in longest)
         self.innermost = next((lane for lane in longest if extents[lane] > 1), "")
         along = [a for a in work.accesses if (1, self.innermost) in a.strides]
-        widest = max((a.interior_vector if shape.interior else a.vector for a in along), default=1)
+        widest = max((a.interior_vector if geometry.interior else a.vector for a in along), default=1)
         self.vector = min(widest, max(self.elements // self.threads, 1), extents.get(self.innermost, 1))
         self.own: dict[str, int] = {}
         self.in_warp: dict[str, int] = {}
@@ -165,12 +165,12 @@ class _Layout:
         return math.prod(map(self.own.__getitem__, lanes))
 
 
-def price(work: Profile, shape: Shape, device: Device, k: Constants = CONSTANTS) -> Cost:
-    extents = shape.extents
+def price(work: Profile, geometry: Geometry, device: Device, k: Constants = CONSTANTS) -> Cost:
+    extents = geometry.extents
     programs = math.prod(extents[axis] for axis in work.grid)
     if programs == 0:
         return Cost(0.0, 0.0, 0.0, 0.0)
-    layout = _Layout(work, shape)
+    layout = _Layout(work, geometry)
     trips = {loops: math.prod(map(extents.__getitem__, loops)) for loops in work.loop_nests}
 
     # Of one program, by the loops around them: a thread's instructions, and the lines that pass through L1.
@@ -179,13 +179,13 @@ def price(work: Profile, shape: Shape, device: Device, k: Constants = CONSTANTS)
     for lanes, loops, count in work.work:
         instructions[loops] += count * layout.held(lanes)
     for reduction, count in work.reductions.items():
-        joined = _joining(reduction, shape, layout, k)
+        joined = _joining(reduction, geometry, layout, k)
         instructions[reduction.loops] += count * joined.instructions
         lines[reduction.loops] += count * joined.lines
         barriers += count * joined.barriers * trips[reduction.loops]
     waste: dict[Access, float] = {}
     for access, count in work.accesses.items():
-        moved = _traffic(access, work, shape, layout, k)
+        moved = _traffic(access, work, geometry, layout, k)
         instructions[access.loops] += count * moved.instructions
         lines[access.loops] += count * moved.lines
         barriers += count * moved.barriers * trips[access.loops]
@@ -194,7 +194,7 @@ def price(work: Profile, shape: Shape, device: Device, k: Constants = CONSTANTS)
         scalar_words, waste[access] = max(scalar_words, moved.scalar_words), moved.waste
     issued, passed = (sum(count * trips[loops] for loops, count in own.items()) for own in (instructions, lines))
 
-    stages = shape.stages if staged and device.pipelines else 1  # Loads of under four bytes are never staged.
+    stages = geometry.stages if staged and device.pipelines else 1  # Loads of under four bytes are never staged.
     looping = max(trips.values()) > 1
     live = max((sum(words * layout.held(lanes) for lanes, words in phase.live) for phase in work.phases), default=0)
     registers = k.base_registers + k.register_factor * live + k.scalar_registers * scalar_words
@@ -218,12 +218,12 @@ def price(work: Profile, shape: Shape, device: Device, k: Constants = CONSTANTS)
     slots = max(int(slots), 1)
     resident = slots * device.processors
 
-    dram, wasted = _dram_bytes(work, shape, min(resident / programs, 1), device, k, waste)
-    waiting = k.program_latency + barriers * k.barrier_latency * (1 + k.barrier_warps * shape.warps)
+    dram, wasted = _dram_bytes(work, geometry, min(resident / programs, 1), device, k, waste)
+    waiting = k.program_latency + barriers * k.barrier_latency * (1 + k.barrier_warps * geometry.warps)
     for phase, count in work.phases.items():
         latency = count * phase.waits * (k.dram_latency if phase.streams else k.l2_latency)
         waiting += latency * (1 + (trips[phase.loops] - 1) / (1 + k.pipeline_overlap * (stages - 1)))
-    iterations = sum(count + 2 * (shape.stages - 1) for loops, count in trips.items() if loops)
+    iterations = sum(count + 2 * (geometry.stages - 1) for loops, count in trips.items() if loops)
     issued += k.program_instructions + k.loop_instructions * iterations
     per_instruction, per_line = layout.threads / (k.issue_rate * device.clock), 1 / (k.l1_rate * device.clock)
     computing = max(issued * per_instruction, issued * k.thread_cycles / device.clock)
@@ -250,21 +250,23 @@ def price(work: Profile, shape: Shape, device: Device, k: Constants = CONSTANTS)
     seconds *= 1 + k.crowding * (min(registers, allowed) / 128) ** 2 + k.pipeline_loss * (stages > 1)
     busy = programs * max(dram_time, l2_time, local[2] / device.processors, alone / resident)
     allowance = min(allowed, device.registers // (slots * layout.threads) // 8 * 8)
-    return Cost(seconds, busy, dram, registers, allowance, batched, pipeline + _scratch(work, shape, layout, pipeline))
+    return Cost(
+        seconds, busy, dram, registers, allowance, batched, pipeline + _scratch(work, geometry, layout, pipeline)
+    )
 
 
-def _scratch(work: Profile, shape: Shape, layout: _Layout, pipeline: float) -> int:
+def _scratch(work: Profile, geometry: Geometry, layout: _Layout, pipeline: float) -> int:
     """The shared memory that changes of layout, reductions and scans take turns in: at most one tile of a value.
 
     Which value Triton converts, and whether in pieces, cannot be told. It needs next to none for a single row that
     every access moves in the same vectors.
     """
-    is_row = layout.elements == shape.extents.get(layout.innermost, 1)
+    is_row = layout.elements == geometry.extents.get(layout.innermost, 1)
     along = (a for a in work.accesses if any(lane == layout.innermost for _, lane in a.strides))
     is_plain = all((1, layout.innermost) in a.strides and a.vector >= layout.vector for a in along)
     if is_row and is_plain and not pipeline and not any(reduction.is_scan for reduction in work.reductions):
         return 0
-    return max([4 * layout.elements, *(8 * math.prod(map(shape.extents.__getitem__, own)) for own in work.doubles)])
+    return max([4 * layout.elements, *(8 * math.prod(map(geometry.extents.__getitem__, own)) for own in work.doubles)])
 
 
 class _Joining(NamedTuple):
@@ -275,7 +277,7 @@ class _Joining(NamedTuple):
     lines: float  # Shuffles and shared memory take their turns in L1.
 
 
-def _joining(reduction: Reduction, shape: Shape, layout: _Layout, k: Constants) -> _Joining:
+def _joining(reduction: Reduction, geometry: Geometry, layout: _Layout, k: Constants) -> _Joining:
     over, kept, _, is_scan = reduction
     rounds = math.log2(math.prod(layout.in_warp[lane] for lane in over))
     warps = math.prod(layout.across_warps[lane] for lane in over)
@@ -286,10 +288,10 @@ def _joining(reduction: Reduction, shape: Shape, layout: _Layout, k: Constants) 
     between = k.scan_instructions * warps if is_scan else k.exchange_instructions + k.exchange_warps * warps
     steps = rounds * k.shuffle_instructions + crosses * between
     # Every warp's partial results pass through shared memory, and are dealt out again to be joined.
-    passed = crosses * warps * math.prod(shape.extents[lane] for lane in kept) / layout.threads
+    passed = crosses * warps * math.prod(geometry.extents[lane] for lane in kept) / layout.threads
     instructions = layout.held(over + kept) * (1 + is_scan) + exchanges * steps + passed * k.passing_instructions
     lines = exchanges * (rounds * k.shuffle_lines + crosses * k.exchange_lines) + passed * k.passing_lines
-    return _Joining(instructions, crosses + rounds / 10, lines * shape.warps)
+    return _Joining(instructions, crosses + rounds / 10, lines * geometry.warps)
 
 
 class _Traffic(NamedTuple):
@@ -304,9 +306,9 @@ class _Traffic(NamedTuple):
     waste: float  # the time that it loses, over that of a dense stream
 
 
-def _traffic(access: Access, work: Profile, shape: Shape, layout: _Layout, k: Constants) -> _Traffic:
+def _traffic(access: Access, work: Profile, geometry: Geometry, layout: _Layout, k: Constants) -> _Traffic:
     size = access.size
-    strides = [(step, shape.extents[lane], lane) for step, lane in access.strides if shape.extents[lane] > 1]
+    strides = [(step, geometry.extents[lane], lane) for step, lane in access.strides if geometry.extents[lane] > 1]
     elements = distinct = 1
     run = dense = 1  # the longest stretch of memory with no gap of a sector, and the elements used in it
     for step, extent, _ in strides:
@@ -320,21 +322,21 @@ def _traffic(access: Access, work: Profile, shape: Shape, layout: _Layout, k: Co
 
     each = max(elements // layout.threads, 1)
     unit = next((lane for step, _, lane in strides if step == 1), None)
-    limit = min(shape.extents[unit], each) if unit else 1
+    limit = min(geometry.extents[unit], each) if unit else 1
     widths = min(access.interior_vector, limit), min(access.vector, limit)
-    requests = each * (shape.interior / widths[0] + (1 - shape.interior) / widths[1])
-    lines = max(requests * min(shape.warps, max(elements // WARP, 1)), runs * math.ceil(run_bytes / LINE))
+    requests = each * (geometry.interior / widths[0] + (1 - geometry.interior) / widths[1])
+    lines = max(requests * min(geometry.warps, max(elements // WARP, 1)), runs * math.ceil(run_bytes / LINE))
     # Triton runs threads along the contiguous lanes. Where there are none it takes the innermost, however far apart.
     threaded = unit or next((lane for lane in reversed(work.lanes) if any(lane == own for _, _, own in strides)), None)
     if unit is None and len(strides) > 1 and threaded != strides[0][2] and elements > layout.threads:
         lines = max(lines, elements * k.scattered_lines)
         sectors = max(sectors, elements * k.scattered_sectors)
     uniform = distinct == 1 < elements
-    masked = access.masked * (1 - shape.interior) * k.masked_instructions
+    masked = access.masked * (1 - geometry.interior) * k.masked_instructions
     single = k.scalar_instructions if requests == each else k.access_instructions
     instructions = requests * (k.uniform_instructions if uniform else single + masked)
     # A narrower load keeps the tile's layout, and so skips over memory. Anything else passes through shared memory.
-    narrow = widths[not shape.interior] < layout.vector and elements > layout.threads and not uniform
+    narrow = widths[not geometry.interior] < layout.vector and elements > layout.threads and not uniform
     if narrow and unit == layout.innermost and not access.is_store:
         lines *= 1 + k.skipping_lines * layout.vector * size / VECTOR_BYTES
     relayout = elements > layout.threads and not uniform and (threaded != layout.innermost or narrow & access.is_store)
@@ -342,7 +344,7 @@ def _traffic(access: Access, work: Profile, shape: Shape, layout: _Layout, k: Co
         instructions += each * k.relayout_instructions
         lines += elements * (k.relayout_lines * size + k.transposing_lines * (threaded != layout.innermost)) / LINE
     barriers: float = 2 * relayout + (access.is_store and 1 < elements <= layout.threads < layout.elements)
-    pipelined = shape.stages > 1 and access.loops and not access.is_store and access.vector * size >= 4
+    pipelined = geometry.stages > 1 and access.loops and not access.is_store and access.vector * size >= 4
     if pipelined:
         instructions += requests * k.pipeline_instructions
         barriers += k.pipeline_barriers
@@ -355,10 +357,10 @@ def _traffic(access: Access, work: Profile, shape: Shape, layout: _Layout, k: Co
 
 
 def _dram_bytes(
-    work: Profile, shape: Shape, running: float, device: Device, k: Constants, waste: dict[Access, float]
+    work: Profile, geometry: Geometry, running: float, device: Device, k: Constants, waste: dict[Access, float]
 ) -> tuple[float, float]:
     """The bytes that DRAM moves, and how many a dense stream would move in that time."""
-    extents, capacity = shape.extents, device.l2_bytes * k.l2_usable
+    extents, capacity = geometry.extents, device.l2_bytes * k.l2_usable
 
     def passes(leaves: tuple[tuple[str, bool], ...], between: float) -> float:
         """Along a leaf that its address ignores, a load reads the same again, `between` bytes later."""
@@ -372,7 +374,7 @@ def _dram_bytes(
 
     # Sweeps alternate in direction, so as much as the cache holds is always found there.
     in_flight = running * sum((s.bytes or 0) * count for s, count in work.streams.items() if len(s.sweeps) > 1)
-    kept = device.l2_bytes * (k.l2_kept if shape.stages == 1 else k.l2_kept_pipelined)
+    kept = device.l2_bytes * (k.l2_kept if geometry.stages == 1 else k.l2_kept_pipelined)
     missed_by_sweeps = max(1 - kept / max(in_flight, 1), 0)
     total = wasted = 0.0
     for (distinct, is_partial, accesses, sweeps), count in work.streams.items():

@@ -86,7 +86,7 @@ def lower(schedule: Schedule, keep_units: bool = False) -> Nest:
     """Raises `ScheduleError` if the schedule cannot compute its domain."""
     leaves, stores, rest = tile(schedule, keep_units)
     grid, lanes = (tuple(leaf.axis for leaf in leaves if leaf.role == role) for role in ("grid", "lane"))
-    switch = next((leaf for leaf in schedule._leaves if leaf.axis.name == schedule._unswitched), None)
+    switch = next((leaf for leaf in schedule.leaves if leaf.axis.name == schedule.unswitched), None)
     if switch is not None and switch.role not in ("grid", "loop"):
         raise ScheduleError(f"cannot unswitch {switch.axis.name!r}: it is {switch.role}, not a loop or a grid axis")
     placer = _Placer([leaf for leaf in leaves if leaf.role == "loop"], grid, schedule)
@@ -95,7 +95,7 @@ def lower(schedule: Schedule, keep_units: bool = False) -> Nest:
         _unswitch(body, frozenset(grid))
     for block in body.blocks():
         _reuse_between_sweeps(block)
-    _check_overwrites(body, grid, schedule._domain)
+    _check_overwrites(body, grid, schedule.domain)
     return Nest(schedule, grid, lanes, body, rest)
 
 
@@ -116,7 +116,7 @@ class _Placer:
     def __init__(self, loops: list[Leaf], grid: tuple[Axis, ...], schedule: Schedule) -> None:
         self.loops, self.grid, self.schedule = loops, frozenset(grid), schedule
         self.looped = frozenset(leaf.axis for leaf in loops)
-        self.loaded = schedule._domain.loaded
+        self.loaded = schedule.domain.loaded
 
     def place(self, block: Block, goals: list[Value], opened: frozenset[Axis], known: set[Value]) -> Block:
         """Fill the block with what its goals need and it can compute, and with loops for the rest."""
@@ -172,7 +172,7 @@ class _Placer:
         if leaf.explicit and leaf.stages > 1:
             loads = [step for step in loop.steps if isinstance(step, Value) and step.op == "load"]
             loop.prefetched = {load: _prefetch(load, leaf) for load in loads if known.issuperset(load.needs)}
-        if leaf.axis.name == self.schedule._unswitched:
+        if leaf.axis.name == self.schedule.unswitched:
             _unswitch(loop, self.grid | opened | {leaf.axis})
         block.steps.append(loop)
         known.update(swept)

@@ -110,7 +110,7 @@ def profile(nest: Nest) -> Profile:
     sweeps: dict[Buffer, dict[int, set[tuple[tuple[str, bool], ...]]]] = defaultdict(lambda: defaultdict(set))
     reductions = []
     seen: set[object] = set()
-    edge = {leaf.axis for leaf in nest.schedule._leaves if nest.schedule._domain.edge in leaf.roots}
+    edge = {leaf.axis for leaf in nest.schedule.leaves if nest.schedule.domain.edge in leaf.roots}
     for (value, around), sweep in zip(steps, sweep_of, strict=True):
         loops = tuple(axis.name for axis in around)
         work[lanes(value.axes), loops] += instructions(value)
@@ -130,7 +130,7 @@ def profile(nest: Nest) -> Profile:
             over = lanes(value.over)
             reductions.append(Reduction(over, lanes(value.axes - value.over), loops, value.op == "scan"))
     folded = NO_AXES.union(*(value.over for value, _ in steps if value.op == "reduce"))
-    distinct = footprints(nest.schedule._domain.accesses)
+    distinct = footprints(nest.schedule.domain.accesses)
     streams = (
         Stream(
             distinct.get((buffer, is_store)),

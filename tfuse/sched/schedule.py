@@ -46,44 +46,44 @@ class Schedule:
     An axis that is given no role is a loop. Axes are listed from the outermost to the innermost.
     """
 
-    _domain: Domain
-    _leaves: tuple[Leaf, ...]
-    _coordinates: tuple[Index, ...]  # each of the domain's axes, in terms of the leaves
-    _limits: tuple[Limit, ...]
-    _warps: int = 4
-    _unswitched: str | None = None
-    _steps: tuple[str, ...] = ()
+    domain: Domain
+    leaves: tuple[Leaf, ...]
+    coordinates: tuple[Index, ...]  # each of the domain's axes, in terms of the leaves
+    limits: tuple[Limit, ...]
+    warp_count: int = 4
+    unswitched: str | None = None
+    calls: tuple[str, ...] = ()
 
     @staticmethod
-    def _of(domain: Domain) -> Schedule:
+    def of(domain: Domain) -> Schedule:
         leaves = tuple(Leaf(axis, frozenset([axis])) for axis in domain.axes)
         limits = tuple(Limit(Index.of(leaf.axis), leaf.axis.extent, leaf.roots) for leaf in leaves)
         return Schedule(domain, leaves, tuple(map(Index.of, domain.axes)), limits)
 
     def __repr__(self) -> str:
-        return "schedule.reset()" + "".join(self._steps)
+        return "schedule.reset()" + "".join(self.calls)
 
     @property
     def axes(self) -> dict[str, Extent]:
         """The extent of each axis, by name."""
-        return {leaf.axis.name: leaf.axis.extent for leaf in self._leaves}
+        return {leaf.axis.name: leaf.axis.extent for leaf in self.leaves}
 
     @property
     def roles(self) -> dict[str, Role]:
-        return {leaf.axis.name: leaf.role for leaf in self._leaves}
+        return {leaf.axis.name: leaf.role for leaf in self.leaves}
 
     def reset(self) -> Schedule:
         """The schedule that no primitive was applied to: one program, and a loop for each axis."""
-        return Schedule._of(self._domain.unpeeled or self._domain)
+        return Schedule.of(self.domain.unpeeled or self.domain)
 
     def peel(self, axis: str) -> Schedule:
         """Start `axis` where its largest tensor reaches a 16-byte boundary, so that rows of any length load as vectors.
 
         j < 1001   ->   j.edge < 9,  j < 992
         """
-        if self._steps:
+        if self.calls:
             raise ScheduleError(f"cannot peel {axis!r} after other primitives; start from schedule.reset()")
-        return replace(Schedule._of(peeled(self._domain, self._leaf(axis).axis)), _steps=(f".peel({axis!r})",))
+        return replace(Schedule.of(peeled(self.domain, self._leaf(axis).axis)), calls=(f".peel({axis!r})",))
 
     def split(self, axis: str, factor: int, *, inner: bool = True) -> Schedule:
         """Split `axis` in two. `factor` is the extent of the inner part, or else of the outer one.
@@ -112,7 +112,7 @@ class Schedule:
         # An axis of one element adds nothing, and must not lend the other's extent to its own folds and stores.
         units = [leaf for leaf in (a, b) if leaf.axis.extent == 1 and all(root.extent == 1 for root in leaf.roots)]
         roots = b.roots if a in units else a.roots if b in units else a.roots | b.roots
-        binders = {self._domain.binders(root) for root in roots}
+        binders = {self.domain.binders(root) for root in roots}
         if len(binders) > 1:
             raise ScheduleError(f"cannot merge {outer!r} and {inner!r}: a fold or a store runs over only one of them")
         merged = Axis(name or f"{outer}*{inner}", canonical(a.axis.extent * b.axis.extent))
@@ -132,8 +132,8 @@ class Schedule:
         if len(set(axes)) != len(axes):
             raise ScheduleError(f"cannot reorder {axes}: an axis is named twice")
         moved = iter([self._leaf(axis) for axis in axes])
-        leaves = tuple(next(moved) if leaf.axis.name in axes else leaf for leaf in self._leaves)
-        return replace(self, _leaves=leaves, _steps=(*self._steps, f".reorder({', '.join(map(repr, axes))})"))
+        leaves = tuple(next(moved) if leaf.axis.name in axes else leaf for leaf in self.leaves)
+        return replace(self, leaves=leaves, calls=(*self.calls, f".reorder({', '.join(map(repr, axes))})"))
 
     def parallelize(self, axis: str, role: Role) -> Schedule:
         """Give `axis` its role: programs of the `"grid"`, a `"loop"`, copies of the code (`"unroll"`), or `"lane"`s.
@@ -164,7 +164,7 @@ class Schedule:
         for i.outer: body(masked)   ->   for i.outer: body(unmasked) if interior(i.outer) else body(masked)
         """
         self._leaf(axis)
-        return replace(self, _unswitched=axis, _steps=(*self._steps, f".unswitch({axis!r})"))
+        return replace(self, unswitched=axis, calls=(*self.calls, f".unswitch({axis!r})"))
 
     def pipeline(self, axis: str, stages: int = 2, *, explicit: bool = False) -> Schedule:
         """Run the loads of loop `axis` `stages - 1` iterations ahead.
@@ -183,10 +183,10 @@ class Schedule:
         """Run each program on `count` warps."""
         if type(count) is not int or count not in (1, 2, 4, 8, 16, 32):
             raise ScheduleError(f"cannot use {count!r} warps: give a power of two up to 32")
-        return replace(self, _warps=count, _steps=(*self._steps, f".warps({count})"))
+        return replace(self, warp_count=count, calls=(*self.calls, f".warps({count})"))
 
     def _leaf(self, name: str) -> Leaf:
-        for leaf in self._leaves:
+        for leaf in self.leaves:
             if leaf.axis.name == name:
                 return leaf
         advice = ". To start anew, use schedule.reset()" * (name in self.reset().axes)
@@ -194,7 +194,7 @@ class Schedule:
 
     def _plain_leaf(self, name: str, verb: str) -> Leaf:
         leaf = self._leaf(name)
-        if leaf.role != "loop" or leaf.stages > 1 or name == self._unswitched:
+        if leaf.role != "loop" or leaf.stages > 1 or name == self.unswitched:
             state = leaf.role if leaf.role != "loop" else "pipelined" if leaf.stages > 1 else "unswitched"
             raise ScheduleError(f"cannot {verb} {name!r}: it is {state} already; start from schedule.reset()")
         return leaf
@@ -202,7 +202,7 @@ class Schedule:
     def _limiting(self, leaf: Leaf) -> Schedule:
         """Prepare for the leaf to run past its extent."""
         limit = Limit(Index.of(leaf.axis), leaf.axis.extent, leaf.roots)
-        return self if leaf.limited else replace(self, _limits=(*self._limits, limit))
+        return self if leaf.limited else replace(self, limits=(*self.limits, limit))
 
     def _replacing(self, leaves: Mapping[Leaf, list[Leaf]], indices: Mapping[Axis, Index], step: str) -> Schedule:
         def new(index: Index) -> Index:
@@ -210,8 +210,8 @@ class Schedule:
 
         return replace(
             self,
-            _leaves=tuple(part for leaf in self._leaves for part in leaves.get(leaf, [leaf])),
-            _coordinates=tuple(map(new, self._coordinates)),
-            _limits=tuple(limit._replace(index=new(limit.index)) for limit in self._limits),
-            _steps=(*self._steps, step),
+            leaves=tuple(part for leaf in self.leaves for part in leaves.get(leaf, [leaf])),
+            coordinates=tuple(map(new, self.coordinates)),
+            limits=tuple(limit._replace(index=new(limit.index)) for limit in self.limits),
+            calls=(*self.calls, step),
         )

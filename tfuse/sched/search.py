@@ -44,18 +44,21 @@ class Stage(NamedTuple):
     cost: Cost
 
 
-def seconds(stages: tuple[Stage, ...], device: Device) -> float:
+Stages = tuple[Stage, ...]  # of one domain
+
+
+def seconds(stages: Stages, device: Device) -> float:
     return sum(stage.cost.seconds + device.launch_seconds for stage in stages)
 
 
-def stages_of(schedule: Schedule, device: Device) -> tuple[Stage, ...]:
+def stages_of(schedule: Schedule, device: Device) -> Stages:
     """The launches that a schedule takes. Finishing steps are scheduled automatically."""
     nest = lower(schedule)
     return Stage(nest, cost_of(nest, device)), *(best_stages(nest.rest, device) if nest.rest else ())
 
 
 @lru_cache(maxsize=4096)
-def best_stages(domain: Domain, device: Device) -> tuple[Stage, ...]:
+def best_stages(domain: Domain, device: Device) -> Stages:
     """Raises `ScheduleError` if no structure computes the domain."""
     floor = floor_bytes(domain) / device.bandwidth + device.launch_seconds
     tuned: list[tuple[float, Structure, Tiling]] = []
@@ -66,7 +69,7 @@ def best_stages(domain: Domain, device: Device) -> tuple[Stage, ...]:
     for structure in structures(domain, device):
         if (floor - device.launch_seconds) * structure.idleness > hope:
             continue
-        if hope < math.inf and structure.arranged._domain is domain and roughly(structure.local) > hope * HOPELESS:
+        if hope < math.inf and structure.arranged.domain is domain and roughly(structure.local) > hope * HOPELESS:
             continue
         try:
             seed = structure.seed()
@@ -84,7 +87,7 @@ def best_stages(domain: Domain, device: Device) -> tuple[Stage, ...]:
         if estimate <= hope or (hope > good_enough and (rank == 0 or estimate <= hope * WORTH_TUNING**2)):
             tuned.append(structure.descend(seed))
             hope = min(hope, tuned[-1][0])
-    best: tuple[Stage, ...] = ()
+    best: Stages = ()
     for estimate, structure, tiling in sorted(tuned, key=lambda entry: entry[0]):
         if not best or estimate < seconds(best, device) * 0.98:
             try:
@@ -109,7 +112,7 @@ def tuned_structures(domain: Domain, device: Device) -> list[tuple[float, Struct
     return sorted(tuned, key=lambda entry: entry[0])
 
 
-def best_few(domain: Domain, device: Device, count: int) -> list[tuple[Stage, ...]]:
+def best_few(domain: Domain, device: Device, count: int) -> list[Stages]:
     """The model's choice, and then the schedules that it ranks next: each structure's best, and their neighbours."""
     tuned = tuned_structures(domain, device)
     near = [
@@ -137,13 +140,13 @@ def _ranked_structures(whole: Domain, device: Device) -> Iterator[tuple[int, Str
     # A finishing step that needed another is better cut into segments, which are priced once each.
     finishing = bool(whole.shares)
     for arranged in arrangements(whole):
-        domain = arranged._domain
+        domain = arranged.domain
         options: dict[object, list[Mode]] = {}
         kinds: list[object] = []
-        for leaf in arranged._leaves:
+        for leaf in arranged.leaves:
             folds = frozenset(fold.over for fold in domain.folds if fold.over & leaf.roots)
             scanned = any(fold.op == "scan" and fold.over & leaf.roots for fold in domain.folds)
-            members = [other.axis for other in arranged._leaves if folds and _folds_over(domain, other.roots) == folds]
+            members = [other.axis for other in arranged.leaves if folds and _folds_over(domain, other.roots) == folds]
             kinds.append(folds or leaf.axis)
             if leaf.axis.extent == 1 or leaf.axis == domain.edge:
                 kinds[-1] = leaf.axis

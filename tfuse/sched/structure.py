@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import bounds, hint, power_of_two
 from tfuse.graph.index import Axis
-from tfuse.sched.cost import Shape, interior_fraction, price
+from tfuse.sched.cost import Geometry, interior_fraction, price
 from tfuse.sched.device import VECTOR_BYTES, WARP, Device
 from tfuse.sched.nest import lower
 from tfuse.sched.profile import Profile, footprints, profile
@@ -60,7 +60,7 @@ class Structure:
 
     def __init__(self, arranged: Schedule, modes: tuple[Mode, ...], device: Device) -> None:
         self.arranged, self.device = arranged, device
-        self.axes = [leaf.axis for leaf in arranged._leaves]
+        self.axes = [leaf.axis for leaf in arranged.leaves]
         self.sizes = [hint(axis.extent) for axis in self.axes]
         # Only the innermost of several resident axes is worth unrolling.
         tiled = [n for n, mode in enumerate(modes) if mode == "tiled" and self.sizes[n] >= 128][-1:]
@@ -80,7 +80,7 @@ class Structure:
     @cached_property
     def local(self) -> frozenset[Axis]:
         """The axes of the domain that each program runs over whole."""
-        leaves = zip(self.arranged._leaves, self.modes, strict=True)
+        leaves = zip(self.arranged.leaves, self.modes, strict=True)
         return NO_AXES.union(*(leaf.roots for leaf, mode in leaves if mode not in ("grid", "shared", "spread")))
 
     @property
@@ -108,9 +108,9 @@ class Structure:
 
         contiguous = {lane for access in self._profile.accesses for step, lane in access.strides if step == 1}
         square = [n for n in self.free if f"{self.axes[n].name}.inner" in contiguous]
-        heavy = self.arranged._domain.heavy
+        heavy = self.arranged.domain.heavy
         for n in square:
-            roots = self.arranged._leaves[n].roots
+            roots = self.arranged.leaves[n].roots
             if self.sizes[n] <= SHORT_RUN and any(a.index.terms.get(root) == 1 for a in heavy for root in roots):
                 lanes[n] = self.narrowest[n] = self.widest[n]
         seeds = [self._filled(lanes, first, size) for first in ([], square) for size in SEED_TILES]
@@ -186,7 +186,7 @@ class Structure:
             extents, switch = self.extents(tiling), self._switch()
             interior = interior_fraction(extents[switch]) if tiling.unswitch and switch else 0.0
             stages = tiling.stages if self._pipelined(extents) else 1
-            cost = price(self._profile, Shape(extents, tiling.warps, stages, interior), self.device)
+            cost = price(self._profile, Geometry(extents, tiling.warps, stages, interior), self.device)
             total = cost.seconds + self.device.launch_seconds + self._finishing
             total += self._each_share * math.prod(self._shares(tiling).values())
             total = total if cost.shared <= self.device.shared_bytes else math.inf
@@ -225,5 +225,5 @@ class Structure:
         if self.looped:
             yield from (other._replace(stages=STAGES if tiling.stages == 1 else 1) for other in rewarped)
         blocked = any(access.vector < access.interior_vector for access in self._profile.accesses)
-        if self._switch() and blocked and self.arranged._domain.edge is None:
+        if self._switch() and blocked and self.arranged.domain.edge is None:
             yield tiling._replace(unswitch=not tiling.unswitch)

@@ -34,9 +34,9 @@ def tile(schedule: Schedule, keep_units: bool = False) -> Tiled:
 
 def _never_skipping(schedule: Schedule) -> Schedule:
     """Keep one program along a grid axis that may be empty, if there are stores that do not depend on it."""
-    for leaf in schedule._leaves:
+    for leaf in schedule.leaves:
         may_be_empty = leaf.role == "grid" and bounds(leaf.axis.extent)[0] < 1
-        if may_be_empty and any(not leaf.roots & store.over for store in schedule._domain.stores):
+        if may_be_empty and any(not leaf.roots & store.over for store in schedule.domain.stores):
             padded = Axis(leaf.axis.name, maximum(leaf.axis.extent, 1))
             new = {leaf: [leaf._replace(axis=padded)]}
             schedule = schedule._limiting(leaf)._replacing(new, {leaf.axis: Index.of(padded)}, "")
@@ -45,22 +45,22 @@ def _never_skipping(schedule: Schedule) -> Schedule:
 
 class _Tiler:
     def __init__(self, schedule: Schedule, keep_units: bool) -> None:
-        self.domain = schedule._domain
+        self.domain = schedule.domain
         self.leaves = tuple(
             leaf
-            for leaf in schedule._leaves
-            if leaf.axis.extent != 1 or keep_units or leaf.axis.name == schedule._unswitched
+            for leaf in schedule.leaves
+            if leaf.axis.extent != 1 or keep_units or leaf.axis.name == schedule.unswitched
         )
         kept = {leaf.axis for leaf in self.leaves}
 
         def without_units(leaf: Axis | Loaded) -> Index | None:
             return None if leaf in kept else ZERO
 
-        coordinates = (index.substitute(without_units) for index in schedule._coordinates)
+        coordinates = (index.substitute(without_units) for index in schedule.coordinates)
         self.coordinates = dict(zip(self.domain.axes, coordinates, strict=True))
         self.limits = [
             (limit.roots, guard(limit.index.substitute(without_units), "<", limit.extent, tail=True))
-            for limit in schedule._limits
+            for limit in schedule.limits
         ]
         self.new: dict[Value, Value] = {}
         self.states: dict[Value, State] = {}

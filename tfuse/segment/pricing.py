@@ -16,10 +16,8 @@ from tfuse.sched.domain import Domain, domains
 from tfuse.sched.estimate import Estimate, estimate
 from tfuse.sched.fragment import Fragment
 from tfuse.sched.profile import floor_bytes
-from tfuse.sched.search import Stage, best_stages
+from tfuse.sched.search import Stage, Stages, best_stages
 
-Classes = Mapping[sympy.Symbol, tuple[int, int, int]]
-Chains = tuple[tuple[Stage, ...], ...]
 Found = TypeVar("Found")
 
 # Triton's compile time grows faster than a kernel's length.
@@ -27,11 +25,11 @@ MAX_NODES = 600
 MEMO_SIZE = 8192
 
 
-class Part(NamedTuple):
-    """A scheduled fragment: for each of its domains, the stages that compute it."""
+class Scheduled(NamedTuple):
+    """A fragment, and for each of its domains the stages that compute it."""
 
     fragment: Fragment
-    chains: Chains
+    domains: tuple[Stages, ...]
 
 
 class Price(NamedTuple):
@@ -40,27 +38,27 @@ class Price(NamedTuple):
     domains: int
 
 
-class Slice(NamedTuple):
-    """One stage of one domain: a range of a launch's programs."""
+class Launched(NamedTuple):
+    """A stage as a range of a launch's programs, and which domain of which of the step's fragments it computes."""
 
-    part: int
-    chain: int
+    fragment: int
+    domain: int
     stage: Stage
 
 
-def launches(parts: Iterable[Part]) -> list[list[Slice]]:
+def launches(scheduled: Iterable[Scheduled]) -> list[list[Launched]]:
     """Stages that are equally far along, and agree on warps, share a launch."""
-    shared: dict[tuple[int, int], list[Slice]] = defaultdict(list)
-    for part_number, part in enumerate(parts):
-        for chain_number, chain in enumerate(part.chains):
-            for depth, stage in enumerate(chain):
-                shared[depth, stage.nest.schedule._warps].append(Slice(part_number, chain_number, stage))
+    shared: dict[tuple[int, int], list[Launched]] = defaultdict(list)
+    for fragment_number, one in enumerate(scheduled):
+        for domain_number, stages in enumerate(one.domains):
+            for depth, stage in enumerate(stages):
+                shared[depth, stage.nest.schedule.warp_count].append(Launched(fragment_number, domain_number, stage))
     return [shared[key] for key in sorted(shared)]
 
 
-def predicted_seconds(parts: Iterable[Part], device: Device) -> float:
+def predicted_seconds(scheduled: Iterable[Scheduled], device: Device) -> float:
     total = 0.0
-    for launch in launches(parts):
+    for launch in launches(scheduled):
         costs = [piece.stage.cost for piece in launch]
         # The domains of one launch run side by side, so all but the longest only add their traffic.
         longest = max(costs, key=lambda cost: cost.seconds)
@@ -68,13 +66,13 @@ def predicted_seconds(parts: Iterable[Part], device: Device) -> float:
     return total
 
 
-def bytes_moved(parts: Iterable[Part]) -> float:
-    return sum(stage.cost.bytes for part in parts for chain in part.chains for stage in chain)
+def bytes_moved(scheduled: Iterable[Scheduled]) -> float:
+    return sum(stage.cost.bytes for one in scheduled for stages in one.domains for stage in stages)
 
 
-def least_bytes(parts: Iterable[Part]) -> float:
+def least_bytes(scheduled: Iterable[Scheduled]) -> float:
     """What they must move whatever their schedules."""
-    return sum(floor_bytes(chain[0].nest.schedule._domain) for part in parts for chain in part.chains)
+    return sum(floor_bytes(stages[0].nest.schedule.domain) for one in scheduled for stages in one.domains)
 
 
 @lru_cache(maxsize=256)
@@ -87,7 +85,7 @@ class Pricer:
 
     _memo: ClassVar[OrderedDict[tuple[Any, ...], tuple[Any, ...] | str]] = OrderedDict()
 
-    def __init__(self, device: Device, classes: Classes) -> None:
+    def __init__(self, device: Device, classes: Mapping[sympy.Symbol, tuple[int, int, int]]) -> None:
         self.device, self.classes = device, classes
         self.variant = _variant(frozenset(classes.items()))
 
@@ -95,13 +93,13 @@ class Pricer:
         """The variant that knows only these symbols."""
         return _variant(frozenset((s, self.classes[s]) for s in symbols if s in self.classes))
 
-    def __call__(self, fragment: Fragment) -> Part:
+    def __call__(self, fragment: Fragment) -> Scheduled:
         """Raises `ScheduleError` if no kernel can compute the fragment."""
-        return Part(fragment, self._for_each_domain(fragment, best_stages, named=True))
+        return Scheduled(fragment, self._for_each_domain(fragment, best_stages, named=True))
 
     def exactly(self, fragment: Fragment) -> Price:
-        part = self(fragment)
-        return Price(predicted_seconds([part], self.device), bytes_moved([part]), len(part.chains))
+        one = self(fragment)
+        return Price(predicted_seconds([one], self.device), bytes_moved([one]), len(one.domains))
 
     def roughly(self, fragment: Fragment) -> Price:
         """Found without scheduling. It accepts a few fragments that no kernel can compute."""

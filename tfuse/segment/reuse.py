@@ -24,7 +24,7 @@ def with_spent_buffers(graph: Graph, steps: Sequence[Step], donated: Container[i
     held |= {node for node in graph.nodes if node.op == "input" and node.attr not in donated}
 
     def spent(step: Step) -> frozenset[Node]:
-        owners = [node.storage for node in step.needs] if step.parts else []
+        owners = [node.storage for node in step.needs] if step.scheduled else []
         own = (node for node in step.needs if owners.count(node) == 1)
         return frozenset(node for node in own if last[node] is step and node not in held)
 
@@ -54,13 +54,12 @@ def overwritten(step: Step) -> dict[Node, Node]:
     taken: dict[Node, Node] = {}
     for old in (node for node in step.needs if node in step.spent):
         readers = [
-            (part.fragment, stage.nest)
-            for part in step.parts
-            if old in part.fragment.loads
-            for chain in part.chains
-            for stage in chain
-            if part.fragment.buffers.index(old)
-            in {b.slot for b in stage.nest.schedule._domain.loaded if not b.is_partial}
+            (one.fragment, stage.nest)
+            for one in step.scheduled
+            if old in one.fragment.loads
+            for stages in one.domains
+            for stage in stages
+            if any(not b.is_partial and one.fragment.buffers[b.slot] is old for b in stage.nest.schedule.domain.loaded)
         ]
         if len(readers) == 1:
             [(fragment, nest)], slot = readers, readers[0][0].buffers.index
@@ -75,7 +74,7 @@ def _may_share(nest: Nest, old: int, new: int) -> bool:
     order = [value for value, _ in nest.body.walk() if value.op in ("load", "store") and not value.buffer.is_partial]
     loads = {value: n for n, value in enumerate(order) if value.buffer.slot == old}
     stores = {value.index: (value, n) for n, value in enumerate(order) if value.buffer.slot == new}
-    everywhere = [s for s in nest.schedule._domain.stores if s.buffer.slot == new]
+    everywhere = [s for s in nest.schedule.domain.stores if s.buffer.slot == new]
     if len(everywhere) != 1 or not loads or len(loads) != len(stores) or {v.index for v in loads} != stores.keys():
         return False
     for load, position in loads.items():
@@ -83,7 +82,7 @@ def _may_share(nest: Nest, old: int, new: int) -> bool:
         elements = math.prod(lane.extent for lane in nest.lanes if lane in load.index.axes)
         alike = load.buffer[1:] == store.buffer[1:] and load.guards == store.guards
         whole = store.over <= load.index.axes and store.over.issuperset(nest.grid)
-        if not (alike and whole and position < later and elements >= nest.schedule._warps * WARP):
+        if not (alike and whole and position < later and elements >= nest.schedule.warp_count * WARP):
             return False
         if load not in in_order([store]):
             return False

@@ -13,7 +13,7 @@ from tfuse.segment.cuts import Cuts
 from tfuse.segment.directed import Directions, directed_cuts
 from tfuse.segment.groups import Group
 from tfuse.segment.merging import AT_THE_FLOOR, Search
-from tfuse.segment.pricing import Part, Pricer, launches, least_bytes, predicted_seconds
+from tfuse.segment.pricing import Pricer, Scheduled, launches, least_bytes, predicted_seconds
 
 # A launch takes 4 KB of parameters, and Triton's compile time grows with each branch.
 MAX_PACKED_BUFFERS, MAX_PACKED_DOMAINS = 256, 64
@@ -21,15 +21,15 @@ MAX_PACKED_BUFFERS, MAX_PACKED_DOMAINS = 256, 64
 HARMLESS_REGISTERS = 64
 FAR_FROM_THE_FLOOR = 2  # about what one more cut costs
 
-# Gives the user a chance to replace a part's schedules. It is also told why the part is one.
-Reschedule = Callable[[Part, str], Part]
+# Gives the user a chance to replace a fragment's schedules. It is also told why the fragment ends where it does.
+Reschedule = Callable[[Scheduled, str], Scheduled]
 
 
 @dataclass(frozen=True)
 class Step:
-    """Independent parts that share their launches, or a call."""
+    """Independent fragments that share their launches, or a call."""
 
-    parts: tuple[Part, ...]
+    scheduled: tuple[Scheduled, ...]
     call: Node | None
     roots: tuple[Node, ...]
     needs: tuple[Node, ...]
@@ -39,7 +39,7 @@ class Step:
     @property
     def nodes(self) -> list[Node]:
         """What it computes."""
-        return [self.call] if self.call else [node for part in self.parts for node in part.fragment.body]
+        return [self.call] if self.call else [node for one in self.scheduled for node in one.fragment.body]
 
 
 def segment(graph: Graph, price: Pricer, directions: Directions, reschedule: Reschedule) -> list[Step]:
@@ -50,19 +50,19 @@ def variant_steps(
     graph: Graph, step: Step, price: Pricer, directions: Directions, reschedule: Reschedule
 ) -> list[Step]:
     """The step for another class of sizes. It is cut again where its kernels serve badly, or not at all."""
-    parts, seconds, device = [], math.inf, price.device
+    scheduled, seconds, device = [], math.inf, price.device
     with suppress(ScheduleError):
-        parts = [price(part.fragment) for part in step.parts]
-        seconds = predicted_seconds(parts, device)
+        scheduled = [price(one.fragment) for one in step.scheduled]
+        seconds = predicted_seconds(scheduled, device)
     is_directed = directions.join or any(set(roots) <= set(step.roots) for roots in directions.kernels)
-    floor = least_bytes(parts) / device.bandwidth + 3 * device.launch_seconds
-    if not parts or (not is_directed and seconds > FAR_FROM_THE_FLOOR * floor):
+    floor = least_bytes(scheduled) / device.bandwidth + 3 * device.launch_seconds
+    if not scheduled or (not is_directed and seconds > FAR_FROM_THE_FLOOR * floor):
         nodes = sorted(set(step.nodes), key=graph.position.__getitem__)
         cuts = Cuts(graph, nodes, set(step.roots), set(step.needs), price)
         Search(cuts).run()
         if sum(group.price.seconds for group in cuts.partition.groups) < seconds / AT_THE_FLOOR:
             return _steps(cuts, directions, reschedule)
-    return [replace(step, parts=tuple(reschedule(part, step.reason) for part in parts))]
+    return [replace(step, scheduled=tuple(reschedule(one, step.reason) for one in scheduled))]
 
 
 def _steps(cuts: Cuts, directions: Directions, reschedule: Reschedule) -> list[Step]:
@@ -92,26 +92,28 @@ def _steps(cuts: Cuts, directions: Directions, reschedule: Reschedule) -> list[S
 
 
 def _packs_well(host: Step, guest: Step) -> bool:
-    parts = (*host.parts, *guest.parts)
-    if not host.parts or host.roots[0].device != guest.roots[0].device:
+    scheduled = (*host.scheduled, *guest.scheduled)
+    if not host.scheduled or host.roots[0].device != guest.roots[0].device:
         return False
-    if sum(len(part.fragment.buffers) for part in parts) > MAX_PACKED_BUFFERS:
+    if sum(len(one.fragment.buffers) for one in scheduled) > MAX_PACKED_BUFFERS:
         return False
-    together = launches(parts)
+    together = launches(scheduled)
     for launch in together:
         costs = [piece.stage.cost for piece in launch]
         longest = max(costs, key=lambda cost: cost.seconds)
         affordable = max(HARMLESS_REGISTERS, longest.registers, min(cost.allowance for cost in costs))
         if len(launch) > MAX_PACKED_DOMAINS or any(cost.registers > affordable for cost in costs):
             return False
-    return len(together) < len(launches(host.parts)) + len(launches(guest.parts))
+    return len(together) < len(launches(host.scheduled)) + len(launches(guest.scheduled))
 
 
 def _packed(host: Step, guest: Step) -> Step:
     note = "independent kernels share a launch: "
     reasons = dict.fromkeys([*host.reason.removeprefix(note).split(" | "), guest.reason])
     needs = tuple(dict.fromkeys([*host.needs, *guest.needs]))
-    return Step((*host.parts, *guest.parts), None, (*host.roots, *guest.roots), needs, note + " | ".join(reasons))
+    return Step(
+        (*host.scheduled, *guest.scheduled), None, (*host.roots, *guest.roots), needs, note + " | ".join(reasons)
+    )
 
 
 def _reason(cuts: Cuts, directions: Directions, group: Group) -> str:

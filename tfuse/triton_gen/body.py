@@ -274,7 +274,7 @@ class Printer:
         address = self.address(store, mask, value, Term("", self.lanes(store.over) or None), is_moved=is_moved)
         eviction = "" if store.atomic else self.eviction
         arguments = ", ".join(filter(None, [address.text, value.text, mask.text, eviction]))
-        if store.buffer in self.nest.schedule._domain.loaded:
+        if store.buffer in self.nest.schedule.domain.loaded:
             # Several warps may hold one element, and all must have read it.
             self.writer.line("tl.debug_barrier()")
         atomic = store.atomic and f'tl.atomic_{store.atomic.removesuffix("imum")}({arguments}, sem="relaxed")'

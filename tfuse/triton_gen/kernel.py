@@ -46,7 +46,7 @@ def kernel(stages: Sequence[Stage], label: str, tensor: Callable[[int, Buffer], 
             printer.print(f"(program - {writer.size(start)})")
         start = end
     parameters = [*writer.pointers.values(), *((name, kind) for (_, kind), name in writer.scalars.items())]
-    options = f"num_warps={nests[0].schedule._warps}"
+    options = f"num_warps={nests[0].schedule.warp_count}"
     if any(stage.cost.batched for stage in stages):
         options += f", maxnreg={max(stage.cost.allowance for stage in stages)}"
     options += ", debug=True" * any("tl.device_assert" in line for line in writer.lines)
@@ -72,5 +72,5 @@ def _needs_64_bits(nest: Nest) -> bool:
     values = [value for value, _ in nest.body.walk()]
     values += [prefetch.ahead for block in nest.body.blocks() for prefetch in block.prefetched.values()]
     indices = {index for value in values for index in (value.index, *(g.index for g in value.guards))}
-    limits = {g.bound for value in values for g in value.guards} | {leaf.axis.extent for leaf in nest.schedule._leaves}
+    limits = {g.bound for value in values for g in value.guards} | {leaf.axis.extent for leaf in nest.schedule.leaves}
     return any(reach(index) >= 2**31 for index in indices) or any(max(map(abs, bounds(n))) >= 2**31 for n in limits)

@@ -58,25 +58,25 @@ def results(step: Step) -> list[Node]:
 
 
 def parameters(step: Step) -> list[Node]:
-    return list(dict.fromkeys(n for part in step.parts for n in part.fragment.buffers if n not in step.roots))
+    return list(dict.fromkeys(n for one in step.scheduled for n in one.fragment.buffers if n not in step.roots))
 
 
 def symbols(step: Step) -> list[sympy.Symbol]:
-    return sorted(set().union(*(part.fragment.symbols for part in step.parts)), key=str)
+    return sorted(set().union(*(one.fragment.symbols for one in step.scheduled)), key=str)
 
 
 def key_symbols(step: Step) -> list[sympy.Symbol]:
     """The symbols whose classes pick the step's variant."""
-    found = set().union(*(part.fragment.size_symbols for part in step.parts))
+    found = set().union(*(one.fragment.size_symbols for one in step.scheduled))
     return sorted((symbol for symbol in found if symbol.is_integer), key=str)
 
 
 def structure(step: Step) -> Hashable:
     """Equal for steps that one function serves."""
     order = {node: n for n, node in enumerate((*parameters(step), *step.roots))}
-    parts = tuple((part.fragment.key, tuple(order[node] for node in part.fragment.buffers)) for part in step.parts)
-    schedules = tuple(chain[0].nest.schedule._steps for part in step.parts for chain in part.chains)
-    return parts, schedules, step.roots[0].device, frozenset((order.get(n), n.op == "input") for n in step.spent)
+    scheduled = tuple((one.fragment.key, tuple(order[node] for node in one.fragment.buffers)) for one in step.scheduled)
+    schedules = tuple(stages[0].nest.schedule.calls for one in step.scheduled for stages in one.domains)
+    return scheduled, schedules, step.roots[0].device, frozenset((order.get(n), n.op == "input") for n in step.spent)
 
 
 def label(step: Step) -> str:
@@ -118,13 +118,13 @@ def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, co
     for number, step in enumerate(steps):
         for node in results(step):
             allocate(node, "out", variant.shape(node.shape), variant.shape(node.layout), node.buffer_dtype)
-        for launch in launches(step.parts):
+        for launch in launches(step.scheduled):
 
             def tensor(n: int, buffer: Buffer) -> Hashable:
-                part, chain, _ = launch[n]  # noqa: B023 - called within the iteration
+                own, domain, _ = launch[n]  # noqa: B023 - called within the iteration
                 if not buffer.is_partial:
-                    return step.parts[part].fragment.buffers[buffer.slot]  # noqa: B023
-                key = number, part, chain, buffer  # noqa: B023
+                    return step.scheduled[own].fragment.buffers[buffer.slot]  # noqa: B023
+                key = number, own, domain, buffer  # noqa: B023
                 if key not in names:
                     allocate(key, "partial", [buffer.span], [1], buffer.dtype)
                 return key

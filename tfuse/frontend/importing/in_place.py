@@ -119,8 +119,9 @@ class _Updates:
             if result.previous and (part := self._chosen(result)) and result is part.updates[-1]:
                 whole = self.versions[part.input, len(part.updates) - 1]
                 args, view = list(call.args), _aliased(whole, part.path, result.previous)
+                assert view is not None
                 position = result.attr_as(Result).updates
-                assert view is not None and position is not None
+                assert position is not None
                 args[position] = view
                 mutates = (*call.attr_as(Call).mutates, len(args))
                 call = replace(call, args=(*args, whole), attr=call.attr_as(Call)._replace(mutates=mutates))
