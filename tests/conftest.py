@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 import torch
 from harness import TINY
+from verifiers import verifying
 
 from tfuse.runtime import torch_cuda
 
@@ -21,6 +22,12 @@ def pytest_collection_modifyitems(items):
             if seen[item.function] % sampled.args[0]:
                 item.add_marker("long")
             seen[item.function] += 1
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _verified_passes():
+    with verifying():
+        yield
 
 
 @pytest.fixture(autouse=True)
