@@ -1,9 +1,10 @@
 import re
+import runpy
 from contextlib import ExitStack
 from unittest import mock
 
 import pytest
-from harness import ROOT, needs_dot
+from harness import DEVICE, ROOT, needs_dot
 
 from tfuse.frontend.ops.lowering import LOWERINGS
 from tfuse.graph.pointwise import OPS
@@ -22,3 +23,10 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         for table in (LOWERINGS, OPS, MONOIDS):
             stack.enter_context(mock.patch.dict(table))
         exec(compile("\n".join(blocks), page, "exec"), {})
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the page shows the plan for meta tensors where there is no GPU")
+def test_the_architecture_shows_what_the_compiler_makes():
+    page = (ROOT / "docs/architecture.md").read_text()
+    for level, text in runpy.run_path(str(ROOT / "examples/levels.py"))["levels"]().items():
+        assert f"\n{text}\n```" in page.partition(f"**{level}.**")[2]
