@@ -47,8 +47,8 @@ def _expected_shape(node):
             return tuple(source[dim] for dim in node.attr)
         case "fold":
             return tuple(1 if dim in node.attr.dims else n for dim, n in enumerate(source))
-        case "map":
-            return broadcast_shape([arg.shape for arg in node.args])
+        case "map" | "expand":
+            return broadcast_shape([*(arg.shape for arg in node.args), node.shape])
         case "slice" | "pad" | "cat":
             along = node.attr if node.op == "cat" else node.attr.dim
             return tuple(node.shape[dim] if dim == along else n for dim, n in enumerate(source))

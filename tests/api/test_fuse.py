@@ -234,7 +234,7 @@ def test_a_repeated_call_sees_each_change_to_a_module(how):
 def test_a_repeated_call_flattens_nothing(monkeypatch):
     x, module, fused = rand(3, 6), tfuse.fuse(small_module()), tfuse.fuse(lambda x, mode, scale: x.mul_(scale))
     module(x), fused(x, "mode", scale=2.0)
-    monkeypatch.setattr(arguments.Call, "__init__", None)
+    monkeypatch.setattr(arguments.Invocation, "__init__", None)
     expected = x * 3
     assert torch.equal(fused(x, "mode", scale=3.0), expected)
     torch.testing.assert_close(module(x), module.forward(x))

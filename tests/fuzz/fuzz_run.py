@@ -8,6 +8,7 @@ from collections import Counter
 from fuzz_check import check, random_case, shrunk
 from fuzz_large import check_kernels, random_large_case
 from fuzz_shards import common_options, prepare
+from verifiers import verifying
 
 FINE = ("passed", "untraceable")
 
@@ -47,7 +48,7 @@ def main():
     parser.add_argument("--compile", type=int, default=100, help="with no GPU, compile one in this many for sm_90 too")
     parser.add_argument("--large", action="store_true", help="run nothing, and compile for the sizes of real models")
     options, shard = prepare(parser, FINE)
-    with shard.recording() as write:
+    with shard.recording() as write, verifying():
         for seed in shard.pending():
             start, also_compile = time.process_time(), seed % options.compile == 0
             case = (random_large_case if options.large else random_case)(random.Random(seed))

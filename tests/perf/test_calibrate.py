@@ -19,7 +19,7 @@ def test_a_fit_recovers_the_bandwidth_of_a_slower_device(tmp_path):
         points = fitting.priceable(
             [timings.Timing(s, 0, 0, 0) for s in timings.candidates(chosen, 6, random.Random(0))]
         )
-        registers = [price(point.profile, point.shape, H100).registers for point in points]
+        registers = [price(point.profile, point.geometry, H100).registers for point in points]
         kernels.append(
             [
                 timings.Timing(p.timing.schedule, p.predicted(slower), r, 0)
