@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from harness import kernels, meta
 
 import tfuse
-from tfuse.sched.search import best_stages
+from tfuse.segment import pricing
 from tfuse.segment.merging import Search
 from tfuse.segment.pricing import Pricer
 
@@ -169,7 +169,7 @@ def _predicted(found):
 def test_estimates_spare_most_schedules_and_lose_no_time(monkeypatch):
     def planned():
         monkeypatch.setattr(Pricer, "_memo", OrderedDict())
-        return _predicted(_planned_block()), sum(key[0] is best_stages for key in Pricer._memo)
+        return _predicted(_planned_block()), sum(key[0] is pricing._scheduled for key in Pricer._memo)
 
     seconds, scheduled = planned()
     monkeypatch.setattr(Pricer, "roughly", Pricer.exactly)

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from tfuse.api.arguments import Invocation
 from tfuse.api.reference import same_random_state
 from tfuse.frontend import torch_private
-from tfuse.frontend.backend import Compiled, compile_graph
+from tfuse.frontend.backend import Compiled, compile_graph, with_rare_collections
 from tfuse.frontend.options import Options
 from tfuse.frontend.patches.torch_table import meta_as_planned
 from tfuse.frontend.torch_private import pytree
@@ -50,6 +50,7 @@ def graphs_of(fn: Callable[..., Any], args: tuple[Any, ...], options: Options) -
     call = Invocation(fn, args, {})
     with (
         torch_private.dynamo_sandbox(root) as remember_frame,
+        with_rare_collections(),
         same_random_state(),
         _same_attributes(call.modules),
         meta_as_planned(call.tensors),

@@ -16,7 +16,7 @@ from tfuse.api.arguments import Invocation
 from tfuse.api.declared import Declaration, Terms
 from tfuse.api.interface import Interface, Names, Reading
 from tfuse.errors import InternalError, ScheduleError
-from tfuse.frontend.backend import Compiled, compile_graph, nothing_to_compile
+from tfuse.frontend.backend import Compiled, compile_graph, nothing_to_compile, with_rare_collections
 from tfuse.frontend.capture.torch_capture import Captured, Opaque, Scene, capture, new_history
 from tfuse.frontend.capture.torch_failures import NotWhole, worded
 from tfuse.frontend.lines import line_of
@@ -65,6 +65,7 @@ class Tracer:
         self._pinned: dict[str, set[float]] = defaultdict(set)  # the values that each place had as a constant
 
     @progress.stage("tracing")
+    @with_rare_collections()
     def trace(self, call: Invocation) -> Trace:
         """Where PyTorch cannot trace a symbol, it gets the constant. Only an error with none left is the user's."""
         terms = self._declared.terms(call) if self._declared else None

@@ -111,7 +111,7 @@ def _compiled(module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: _Co
     rewrite = partial(rewrite_around_calls, options=options)
     key = _cache_key(module, inputs, options) if names is None else None
     try:
-        with patched(When.INTERPOLATING, partial(is_kept_whole, options)), _with_rare_collections():
+        with patched(When.INTERPOLATING, partial(is_kept_whole, options)), with_rare_collections():
             run, passes, about = torch_aot.compile_with_autograd(
                 module, inputs, compiler, _decompositions(options), rewrite, choose_saved, key, options.cudagraphs
             )
@@ -195,7 +195,7 @@ class _Compiler:
 
 
 @contextmanager
-def _with_rare_collections() -> Iterator[None]:
+def with_rare_collections() -> Iterator[None]:
     """Tracing and planning make millions of objects, and each full collection of garbage walks them all."""
     usual = gc.get_threshold()
     gc.set_threshold(usual[0] and max(usual[0], 100_000), *usual[1:])

@@ -121,6 +121,11 @@ class Node:
         return self.attr
 
     @cached_property
+    def operands(self) -> tuple[Node, ...]:
+        """The arguments whose values it reads. The target of a write or a scatter is only a place."""
+        return self.args[1:] if self.op in ("write", "scatter") else self.args
+
+    @cached_property
     def layout(self) -> Shape:
         """The strides of the node's buffer, should it get one."""
         if self.strides is not None:
@@ -136,6 +141,12 @@ class Node:
     def signature(self) -> tuple[Any, ...]:
         """Equal for nodes that compute the same from the same arguments. A repr tells 0.0 from -0.0."""
         return self.op, repr(self.attr) if isinstance(self.attr, float) else self.attr, self.shape, self.dtype
+
+    @cached_property
+    def outline(self) -> tuple[Any, ...]:
+        """The signature, less the digits of a float that no rewrite treats otherwise than the next."""
+        is_ordinary = isinstance(self.attr, float) and 1e-12 < abs(self.attr) < 1e12 and abs(self.attr) != 1
+        return (self.op, self.attr_as(float) > 0, self.dtype) if is_ordinary else self.signature
 
     @property
     def buffer_dtype(self) -> torch.dtype:

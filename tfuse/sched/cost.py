@@ -148,6 +148,7 @@ class _Layout:
         along = [a for a in work.accesses if (1, self.innermost) in a.strides]
         widest = max((a.interior_vector if geometry.interior else a.vector for a in along), default=1)
         self.vector = min(widest, max(self.elements // self.threads, 1), extents.get(self.innermost, 1))
+        self._held: dict[Names, int] = {}
         self.own: dict[str, int] = {}
         self.in_warp: dict[str, int] = {}
         self.across_warps: dict[str, int] = {}
@@ -162,7 +163,9 @@ class _Layout:
 
     def held(self, lanes: Names) -> int:
         """The elements that one thread has of a value with these lanes."""
-        return math.prod(map(self.own.__getitem__, lanes))
+        if lanes not in self._held:
+            self._held[lanes] = math.prod(map(self.own.__getitem__, lanes))
+        return self._held[lanes]
 
 
 def price(work: Profile, geometry: Geometry, device: Device, k: Constants = CONSTANTS) -> Cost:

@@ -184,7 +184,7 @@ class _Puller:
         wanted = [read for read in reads(node, point, variant) if read.when != NEVER]
         operands = []
         for read in wanted:
-            operands.append((yield read))
+            operands.append(self.memo.get(read[:2]) or (yield read))
         if node.op == "map":
             return _map(node, operands)
         value = operands[-1] if operands else values.const(0, node.dtype)

@@ -9,7 +9,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from tfuse.graph.extents import hint
@@ -50,9 +51,15 @@ def estimate(domain: Domain, device: Device) -> Estimate:
     """With the best choice of the axes that stay inside a program."""
     kinds = domain.fold_kinds
     scanned = NO_AXES.union(*(fold.over for fold in domain.folds if fold.op == "scan"))
-    subsets = (own for count in range(len(kinds) + 1) for own in itertools.combinations(kinds, count))
-    choices = (estimate_with(domain, local, device) for local in dict.fromkeys(scanned.union(*own) for own in subsets))
-    return min(choices, key=lambda choice: choice.total(device))
+    subsets = (own for count in range(len(kinds), -1, -1) for own in itertools.combinations(kinds, count))
+    best = None
+    for local in dict.fromkeys(scanned.union(*own) for own in subsets):
+        choice = estimate_with(domain, local, device)
+        best = choice if best is None or choice.total(device) < best.total(device) else best
+        if best.launches == 1 and best.seconds < best.bytes / device.bandwidth + device.launch_seconds:
+            break  # No second launch can pay.
+    assert best is not None
+    return best
 
 
 def estimate_with(domain: Domain, local: Axes, device: Device) -> Estimate:
@@ -78,7 +85,8 @@ def estimate_with(domain: Domain, local: Axes, device: Device) -> Estimate:
     return Estimate(seconds, 2, first.bytes + second.bytes)
 
 
-def _size(axes: Iterable[Axis]) -> int:
+@lru_cache(maxsize=1 << 12)
+def _size(axes: Axes) -> int:
     return math.prod([hint(axis.extent) for axis in axes])
 
 

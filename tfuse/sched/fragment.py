@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import NamedTuple
 
 import sympy
 
@@ -48,7 +49,7 @@ class Fragment:
                     loads[node] = None
                 elif node not in body:
                     path.append(node)
-                    pending.append(iter(operands(node)))
+                    pending.append(iter(node.operands))
                     break
             else:
                 pending.pop()
@@ -60,14 +61,22 @@ class Fragment:
         self.buffers = tuple(dict.fromkeys([*loads, *map(target, self.roots)]))
 
     @cached_property
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> Hashable:
         """Equal for fragments that the same kernel computes."""
+        return self._described(attrgetter("signature"))
+
+    @cached_property
+    def outline(self) -> Hashable:
+        """Equal too where only their numbers differ."""
+        return self._described(attrgetter("outline"))
+
+    def _described(self, describe: Callable[[Node], Hashable]) -> Hashable:
         number = {node: n for n, node in enumerate((*self.loads, *self.body))}
         owners = [node.storage for node in self.buffers]
         return (
             tuple((n.shape, n.buffer_dtype, n.layout, owners.index(n.storage)) for n in self.buffers),
             tuple((number[root], self.buffers.index(target(root))) for root in self.roots),
-            tuple([(n.signature, n.widened, *map(number.get, operands(n))) for n in self.body]),
+            tuple([(describe(n), n.widened, *map(number.get, n.operands)) for n in self.body]),
         )
 
     @cached_property
@@ -146,11 +155,6 @@ def _placing(root: Node, variant: Variant) -> Callable[[Point, Divide], Point]:
 
 def _shift(dim: int, start: Extent) -> Callable[[Point, Divide], Point]:
     return lambda point, _: (*point[:dim], point[dim]._replace(index=point[dim].index + start), *point[dim + 1 :])
-
-
-def operands(node: Node) -> tuple[Node, ...]:
-    """The arguments whose values a node reads. The target of a write or a scatter is only a place."""
-    return node.args[1:] if node.op in ("write", "scatter") else node.args
 
 
 def target(node: Node) -> Node:

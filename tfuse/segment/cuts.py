@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import hint, product, symbols_in
 from tfuse.graph.node import VIEWS, Graph, Node
-from tfuse.sched.fragment import Fragment, operands, target
+from tfuse.sched.fragment import Fragment, target
 from tfuse.segment.groups import Group, Partition, needs_of, outliving
 from tfuse.segment.pricing import Price, Pricer
 from tfuse.segment.seeds import initially_stored, is_free
@@ -127,7 +127,7 @@ class Cuts:
             raise ScheduleError("its results are on different devices")
         ends = {root for root in fragment.roots if root.op in ("cut", "scatter") or root in self.forced}
         for node in fragment.body if ends else ():
-            for operand in ends.intersection(operands(node)):
+            for operand in ends.intersection(node.operands):
                 raise ScheduleError("a scatter must finish first" if operand.op == "scatter" else "a cut is forced")
             if node.op == "scatter" and target(node) in fragment.roots:
                 raise ScheduleError("a scatter's target must be filled first")
@@ -157,7 +157,7 @@ class Cuts:
             free = [node for node in fragment.body if node not in self._stored and node.op in (*VIEWS, "map")]
             inside = inside or ([free[len(free) // 2]] if len(free) > SHORT_CHAIN else [])
             # Only a write can be refused on its own, when it reads its own target through views.
-            inside = inside or [arg for root in roots for arg in operands(root) if arg not in self._stored]
+            inside = inside or [arg for root in roots for arg in root.operands if arg not in self._stored]
             if not inside:
                 raise
             self._stored.update(inside)

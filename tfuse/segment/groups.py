@@ -31,6 +31,11 @@ class Group:
     def body(self) -> tuple[Node, ...]:
         return self.fragment.body if self.fragment else ()
 
+    @cached_property
+    def is_ordered(self) -> bool:
+        """Whether it keeps its place among the calls."""
+        return self.call is not None and self.call.attr_as(Call).kind != "no_op" and not self.awaits
+
     @property
     def awaits(self) -> bool:
         return self.call is not None and self.call.attr_as(Call).transfer == "awaits"
@@ -128,19 +133,19 @@ class Partition:
         later = self._reach(group, self.after)
         if group in later:
             return True
-        first_after = min((self.rank(g) for g in later if _is_ordered(g)), default=math.inf)
+        first_after = min((self.rank(g) for g in later if g.is_ordered), default=math.inf)
         return first_after < math.inf and any(
-            _is_ordered(g) and self.rank(g) >= first_after for g in self._reach(group, self.before)
+            g.is_ordered and self.rank(g) >= first_after for g in self._reach(group, self.before)
         )
 
     def _reach(self, group: Group, step: Callable[[Group], list[Group]]) -> set[Group]:
         found: set[Group] = set()
         pending = [group]
-        while pending:
+        while pending and group not in found:
             for neighbour in step(pending.pop()):
                 if neighbour not in found:
                     found.add(neighbour)
-                    if not _is_ordered(neighbour):
+                    if not neighbour.is_ordered:
                         pending.append(neighbour)
         return found
 
@@ -152,7 +157,7 @@ class Partition:
         dag: nx.DiGraph[Group] = nx.DiGraph()
         dag.add_nodes_from(self.groups)
         dag.add_edges_from((earlier, group) for group in self.groups for earlier in self.before(group))
-        nx.add_path(dag, sorted(filter(_is_ordered, self.groups), key=self.rank))
+        nx.add_path(dag, sorted((group for group in self.groups if group.is_ordered), key=self.rank))
         return dag
 
     def regions(self, left_out: Container[Group]) -> list[tuple[Group, ...]]:
@@ -179,12 +184,8 @@ class Partition:
         for number, group in enumerate(nx.lexicographical_topological_sort(dag, key=self.rank)):
             is_free = group.call is not None and group.call.attr_as(Call).kind == "no_op" and bool(group.call.args)
             due[group] = -1 if is_free and all(due[earlier] < 0 for earlier in dag.pred[group]) else number
-            if group.awaits or (not _is_ordered(group) and any(earlier in late for earlier in dag.pred[group])):
+            if group.awaits or (not group.is_ordered and any(earlier in late for earlier in dag.pred[group])):
                 late[group] = None
         for group in reversed(late):
             due[group] = min((due[later] for later in dag.succ[group]), default=math.inf)
         return list(nx.lexicographical_topological_sort(dag, key=lambda group: (due[group], self.rank(group))))
-
-
-def _is_ordered(group: Group) -> bool:
-    return group.call is not None and group.call.attr_as(Call).kind != "no_op" and not group.awaits

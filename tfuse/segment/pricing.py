@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -12,7 +12,7 @@ import sympy
 from tfuse.errors import ScheduleError
 from tfuse.graph.variants import Variant
 from tfuse.sched.device import Device
-from tfuse.sched.domain import Domain, domains
+from tfuse.sched.domain import domains
 from tfuse.sched.estimate import Estimate, estimate
 from tfuse.sched.fragment import Fragment
 from tfuse.sched.profile import floor_bytes
@@ -83,7 +83,7 @@ def _variant(classes: frozenset[tuple[sympy.Symbol, tuple[int, int, int]]]) -> V
 class Pricer:
     """Schedules fragments for one device and one class of sizes. Equal fragments are scheduled once."""
 
-    _memo: ClassVar[OrderedDict[tuple[Any, ...], tuple[Any, ...] | str]] = OrderedDict()
+    _memo: ClassVar[OrderedDict[tuple[Any, ...], Any]] = OrderedDict()
 
     def __init__(self, device: Device, classes: Mapping[sympy.Symbol, tuple[int, int, int]]) -> None:
         self.device, self.classes = device, classes
@@ -95,7 +95,7 @@ class Pricer:
 
     def __call__(self, fragment: Fragment) -> Scheduled:
         """Raises `ScheduleError` if no kernel can compute the fragment."""
-        return Scheduled(fragment, self._for_each_domain(fragment, best_stages, named=True))
+        return Scheduled(fragment, self._once(_scheduled, fragment, fragment.key))
 
     def exactly(self, fragment: Fragment) -> Price:
         one = self(fragment)
@@ -103,27 +103,32 @@ class Pricer:
 
     def roughly(self, fragment: Fragment) -> Price:
         """Found without scheduling. It accepts a few fragments that no kernel can compute."""
-        found = self._for_each_domain(fragment, estimate, named=False)
-        launches = max((own.launches for own in found), default=0)
-        together = Estimate(sum(own.seconds for own in found), launches, sum(own.bytes for own in found))
-        return Price(together.total(self.device), together.bytes, len(found))
+        return self._once(_estimated, fragment, fragment.outline)
 
-    def _for_each_domain(
-        self, fragment: Fragment, find: Callable[[Domain, Device], Found], named: bool
-    ) -> tuple[Found, ...]:
+    def _once(self, find: Callable[[Fragment, Variant, Device], Found], fragment: Fragment, key: Hashable) -> Found:
         if len(fragment.body) > MAX_NODES and sum(node.op == "map" for node in fragment.body) > MAX_NODES:
             raise ScheduleError(f"a kernel holds at most {MAX_NODES} operations")
         classes = frozenset((s, self.classes[s]) for s in fragment.size_symbols if s in self.classes)
-        key = find, fragment.key, classes, self.device
-        found = self._memo.get(key)
+        found: Found | str | None = self._memo.get(whole := (find, key, classes, self.device))
         if found is None:
             try:
-                found = tuple(find(domain, self.device) for domain in domains(fragment, _variant(classes), named))
+                found = find(fragment, _variant(classes), self.device)
             except ScheduleError as refusal:
                 found = str(refusal)
-            self._memo[key] = found
+            self._memo[whole] = found
             if len(self._memo) > MEMO_SIZE:
                 self._memo.popitem(last=False)
         if isinstance(found, str):
             raise ScheduleError(found)
         return found
+
+
+def _scheduled(fragment: Fragment, variant: Variant, device: Device) -> tuple[Stages, ...]:
+    return tuple(best_stages(domain, device) for domain in domains(fragment, variant))
+
+
+def _estimated(fragment: Fragment, variant: Variant, device: Device) -> Price:
+    found = [estimate(domain, device) for domain in domains(fragment, variant, named=False)]
+    launches = max((own.launches for own in found), default=0)
+    together = Estimate(sum(own.seconds for own in found), launches, sum(own.bytes for own in found))
+    return Price(together.total(device), together.bytes, len(found))
