@@ -76,3 +76,25 @@ def test_the_rule():
     assert "is torch.float16 (4,), but torch.float32 (4,)" in mismatch(eager.half(), eager, exact)
     assert "[] is 3, but 4 in eager" in mismatch(torch.tensor(3), torch.tensor(4), torch.tensor(4))
     assert mismatch(3, 4, 4) == "is 3, but 4 in eager"
+
+
+@torch.compiler.nested_compile_region
+def layer(x):
+    return x.float().sin()
+
+
+WITH_BODIES = {
+    "cond": lambda x: torch.cond(x.abs().sum() > 0, lambda t: t.float().sin(), lambda t: t.float() * 2, (x,)),
+    "random": lambda x: torch.cond(x.abs().sum() > 0, lambda t: t.sin() * torch.rand_like(t), lambda t: t * 2, (x,)),
+    "loop": lambda x: torch.while_loop(lambda n, t: n < 2, lambda n, t: (n + 1, t.sin()), (x.new_zeros(()).long(), x)),
+    "region": lambda x: layer(layer(x)),
+}
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("fn", WITH_BODIES.values(), ids=WITH_BODIES)
+def test_branches_and_loops(fn, monkeypatch):
+    assert tfuse.check(fn, param(3, 4)) is None
+    monkeypatch.setitem(OPS, "sin", OPS["sin"]._replace(floats=f"({OPS['sin'].floats} * 1.001)"))
+    with pytest.raises(tfuse.MismatchError, match=r"result\S* is wrong"):
+        tfuse.check(fn, rand(3, 5))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 
-from tfuse.frontend.torch_private import TorchDispatchMode, is_mutable, pytree
+from tfuse.frontend.importing.torch_higher_order import is_higher_order
+from tfuse.frontend.torch_private import OpOverload, TorchDispatchMode, is_mutable, pytree
 
 aten = torch.ops.aten
 ULPS = 8  # of a tensor's largest value; floats narrower than 32 bits get 1
@@ -77,7 +80,22 @@ def _draws(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and "attention" not in op.__name__
 
 
-class Draws(TorchDispatchMode):
+class _Mode(TorchDispatchMode):
+    """It sees the ops inside branches and loops too."""
+
+    supports_higher_order_operators = True
+
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        def inside(body: Callable[..., Any], *operands: Any) -> Any:
+            with self:
+                return body(*operands)
+
+        if is_higher_order(op):
+            args = [partial(inside, arg) if callable(arg) and not isinstance(arg, OpOverload) else arg for arg in args]
+        return op(*args, **(kwargs or {}))
+
+
+class Draws(_Mode):
     """Keeps what each random op gives, since the same seed gives other numbers in float64."""
 
     def __init__(self) -> None:
@@ -85,13 +103,13 @@ class Draws(TorchDispatchMode):
         self.drawn: dict[Any, deque[Any]] = defaultdict(deque)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
+        result = self.run(op, args, kwargs)
         if _draws(op):
             self.drawn[op].append(pytree.tree_map_only(torch.Tensor, torch.clone, result))
         return result
 
 
-class Widening(TorchDispatchMode):
+class Widening(_Mode):
     """Makes float64 of each float that is made or cast to, float8 aside, and repeats eager's random numbers."""
 
     def __init__(self, draws: Draws) -> None:
@@ -106,7 +124,7 @@ class Widening(TorchDispatchMode):
 
         if not _draws(op):
             args, kwargs = (args, kwargs) if op is aten.view.dtype else pytree.tree_map(wide, (args, kwargs))
-            return pytree.tree_map(wide, op(*args, **(kwargs or {})))
+            return pytree.tree_map(wide, self.run(op, args, kwargs))
         if not self._draws.drawn.get(op):
             raise RuntimeError(f"{op} would draw other random numbers than eager's")
         drawn = pytree.tree_map(wide, self._draws.drawn[op].popleft())

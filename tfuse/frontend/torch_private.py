@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import logging
+import operator
 import pickle
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -223,8 +225,24 @@ def own_errors() -> Iterator[None]:
 
 def forward_of(module: torch.fx.GraphModule) -> Callable[..., Any]:
     """Runs the graph as it is now, whatever is done to it later."""
+    module = _with_plain_regions(module)
     _LazyGraphModule.force_recompile(module)
     return module.forward
+
+
+def _with_plain_regions(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """In torch 2.11 the op of a `nested_compile_region` has a backward only while it is traced."""
+    region = torch.ops.higher_order.invoke_subgraph
+    if not any(node.target is region for node in nodes_in(module)):
+        return module
+    graph = copy.deepcopy(module.graph)
+    for node in graph.find_nodes(op="call_function", target=region):
+        node.target, node.args = operator.call, (node.args[0], *node.args[2:])
+    plain = torch.fx.GraphModule(module, graph)
+    for name, body in list(plain.named_children()):
+        if isinstance(body, torch.fx.GraphModule):
+            setattr(plain, name, _with_plain_regions(body))
+    return plain
 
 
 def compiled_in_pieces(backend: Callable[..., Any]) -> Callable[..., Any]:
