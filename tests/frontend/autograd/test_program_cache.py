@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -11,8 +12,11 @@ from harness import DEVICE, compare, meta, param, rand
 import tfuse
 from tfuse import Recipe
 from tfuse.frontend.autograd import passes
+from tfuse.graph.pointwise import OPS
 from tfuse.runtime import cache
 from tfuse.runtime.launchable import Launchable
+from tfuse.sched.monoids import MONOIDS
+from tfuse.sched.values import apply
 from tfuse.segment import pricing
 
 
@@ -176,3 +180,20 @@ def test_no_backward_is_planned_in_vain(monkeypatch, is_a_model):
     hidden, logits = torch.compile(layers, backend="tfuse")(param(3))
     (logits if is_a_model else hidden + logits).sum().backward()
     assert len(planned) == 2
+
+
+def test_an_edited_row_or_monoid_from_outside_is_never_found(monkeypatch):
+    """The examples of docs/extending.md define theirs in a script."""
+
+    def run(fn):
+        pricing.Pricer._memo.clear()  # as in a new process
+        return tfuse.fuse(fn)(x)
+
+    x, largest = rand(3, 5), MONOIDS["maximum"]
+    monkeypatch.setattr(pricing.Pricer, "_memo", OrderedDict())
+    for name in ("sin", "cos"):
+        monkeypatch.setitem(OPS, "tan", OPS[name])
+        torch.testing.assert_close(run(torch.tan), getattr(x, name)())
+    for lift, expected in ((lambda v: (v,), x), (lambda v: (apply("abs", v),), x.abs())):
+        monkeypatch.setitem(MONOIDS, "maximum", largest._replace(lift=lift))
+        torch.testing.assert_close(run(lambda x: x.amax(1)), expected.amax(1))

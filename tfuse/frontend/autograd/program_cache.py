@@ -14,11 +14,13 @@ import sympy
 import torch
 
 from tfuse.frontend.torch_private import OpOverload, pickled, unpickled
-from tfuse.graph.node import Graph, Node
+from tfuse.graph.node import Fold, Graph, Node
+from tfuse.graph.pointwise import OPS
 from tfuse.planning.plan import Plan
 from tfuse.planning.program import Program
 from tfuse.planning.steering import Settings
 from tfuse.runtime import cache, torch_cuda
+from tfuse.sched.monoids import MONOIDS
 
 _UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError, RecursionError)
 _VALUES = (type, tuple, list, sympy.Basic, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -27,7 +29,7 @@ _VALUES = (type, tuple, list, sympy.Basic, torch.dtype, torch.device, torch.layo
 def kept(graph: Graph, settings: Settings, donated: frozenset[int], plan: Callable[[], Program]) -> Program:
     """What `plan` gives, from the cache if it can be. A `schedule` function may do anything, and so never is."""
     recipes = [recipe._fingerprint for recipe in settings.recipes]
-    if settings.hook or None in recipes or torch.compiler.config.force_disable_caches:
+    if settings.hook or None in recipes or _has_a_foreign_fold(graph) or torch.compiler.config.force_disable_caches:
         return plan()
     try:
         spelled = _Spelled(graph)
@@ -35,7 +37,7 @@ def kept(graph: Graph, settings: Settings, donated: frozenset[int], plan: Callab
         return plan()
     devices = [torch_cuda.describe(device) for device in dict.fromkeys(node.device for node in graph.nodes)]
     untuned = settings.autotune and torch.are_deterministic_algorithms_enabled()
-    name = cache.key(spelled.text, settings._replace(recipes=()), recipes, untuned, sorted(donated), devices)
+    name = cache.key(spelled.text, settings._replace(recipes=()), recipes, untuned, sorted(donated), devices, OPS)
     left_out = [*settings.recipes, *spelled.opaque]
     if entry := cache.read("plans", name):
         serials, program = unpickled(entry, left_out)
@@ -45,6 +47,13 @@ def kept(graph: Graph, settings: Settings, donated: frozenset[int], plan: Callab
     with suppress(*_UNPICKLABLE):
         cache.write("plans", name, pickled((spelled.serials, program), left_out))
     return program
+
+
+def _has_a_foreign_fold(graph: Graph) -> bool:
+    """The key covers tfuse's own source, and not a monoid that a script defines."""
+    monoids = {MONOIDS[node.attr_as(Fold).monoid] for node in graph.nodes if node.op == "fold"}
+    parts = (part for monoid in monoids for part in monoid if callable(part))
+    return any(not (part.__module__ or "").startswith("tfuse.") for part in parts)
 
 
 class _Spelled(pickle.Pickler):
