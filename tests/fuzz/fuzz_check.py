@@ -96,8 +96,8 @@ def _any_legal_schedule(rng, device):
 
 @contextmanager
 def _any_legal_cuts(rng):
-    """Every kernel is free, so each legal move that is tried is made. A random share of them is not tried."""
-    tried, propose = rng.choice([0, 0.3, 0.6, 1]), Search._propose
+    """Every kernel is free, so each legal move that is tried is made. Random shares are not tried, or are unmade."""
+    tried, doubted, propose = rng.choice([0, 0.3, 0.6, 1]), rng.choice([0, 0, 0.5]), Search._propose
 
     def free(domain, device):
         try:
@@ -110,7 +110,7 @@ def _any_legal_cuts(rng):
         mock.patch.object(pricing, "best_stages", free),
         mock.patch.object(pricing, "estimate", return_value=Estimate(0, 0, 0)),
         mock.patch.object(pricing.Pricer, "_memo", OrderedDict()),
-        mock.patch.object(Search, "_may_beat", return_value=False),
+        mock.patch.object(Search, "_may_beat", lambda *_: rng.random() < doubted),
         mock.patch.object(Search, "_propose", lambda self, move: rng.random() < tried and propose(self, move)),
         mock.patch.object(Search, "_regions", Search._regions if rng.random() < 0.6 else lambda self: []),
     ):

@@ -55,6 +55,22 @@ def test_recipes_of_every_format_still_apply(fn, shapes, recipes):
         assert eval(plan.recipe).kernels.keys() == recipe.kernels.keys()
 
 
+def test_a_value_that_gets_its_buffer_back_is_recomputed_nowhere():
+    def shared(x, y, w):
+        v = x * y[0]
+        a = v.softmax(0)
+        return a, a @ w + v, v * v.var(0) * v.var(1, keepdim=True)
+
+    args = (
+        meta(1 << 20, 24, dtype=torch.float32),
+        meta(1 << 20, 24, dtype=torch.float32),
+        meta(24, 24, dtype=torch.float32),
+    )
+    inputs = [tfuse.Input(tuple(x.shape), x.dtype) for x in args]
+    plan = tfuse.fuse(shared, inputs).plan(*args)
+    assert tfuse.fuse(shared, inputs, recipe=eval(plan.recipe)).plan(*args).source == plan.source
+
+
 def test_torch_compile_takes_a_recipe_for_each_graph():
     def fn(x):
         h = x.exp() + 1

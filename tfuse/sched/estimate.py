@@ -103,7 +103,8 @@ def _launch(values: Sequence[Value], local: Axes, device: Device) -> Estimate:
     heaviest = max(accesses, key=lambda access: moved[access.buffer, access.op == "store"])
     size, contiguous = heaviest.buffer.dtype.itemsize, {atom for atom, c in heaviest.index.terms.items() if c == 1}
     is_across = row > 1 and not contiguous <= local
-    computing = _instructions(values, points, contiguous) / (CONSTANTS.issue_rate * device.clock * device.processors)
+    issued = _instructions(values, every - local, contiguous)
+    computing = issued / (CONSTANTS.issue_rate * device.clock * device.processors)
     loaded = sum(count for (_, is_store), count in moved.items() if not is_store)
 
     def seconds(width: int) -> float:
@@ -122,7 +123,7 @@ def _launch(values: Sequence[Value], local: Axes, device: Device) -> Estimate:
     return Estimate(min(map(seconds, widths)), 1, total)
 
 
-def _instructions(values: Sequence[Value], points: int, contiguous: set[Atom]) -> float:
+def _instructions(values: Sequence[Value], parallel: Axes, contiguous: set[Atom]) -> float:
     work: dict[Axes, float] = defaultdict(float)
     for value in values:
         if value.op in ("fold", "scan"):
@@ -132,8 +133,14 @@ def _instructions(values: Sequence[Value], points: int, contiguous: set[Atom]) -
             work[value.axes] += instructions(value) + ACCESS + DIVISION * divisions
         else:
             work[value.axes] += instructions(value)
-    uses = {axes: ROW_USES if axes.isdisjoint(contiguous) else COLUMN_USES for axes in work}
-    return sum(count * max(_size(axes), points / uses[axes]) for axes, count in work.items() if axes)
+    largest = max(map(_size, work))
+
+    def repeats(axes: Axes) -> float:
+        """A value is computed again by each thread and each program that it is broadcast to."""
+        uses = ROW_USES if axes.isdisjoint(contiguous) else COLUMN_USES
+        return max(_size(axes), max(largest, _size(axes | parallel)) / uses)
+
+    return sum(count * repeats(axes) for axes, count in work.items() if axes)
 
 
 def _later_sweeps(values: Sequence[Value], local: Axes) -> int:

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+import networkx as nx
+
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import hint, product, symbols_in
 from tfuse.graph.node import VIEWS, Graph, Node
@@ -84,9 +86,17 @@ class Cuts:
         self._stored -= move.dropped
 
     def unmake(self, groups: Sequence[Group]) -> None:
-        """Put the seeds that they grew from in their place, with exact prices."""
-        self.partition.exchange(groups, [])
-        nodes = {node for group in groups for node in group.body if node not in self.partition.maker}
+        """Put the seeds that they grew from in their place, with exact prices.
+
+        A value that gets its buffer back is loaded by all its readers, so groups that recompute one go too.
+        """
+        sharing: nx.Graph[Group | Node] = nx.Graph()
+        free = (group for group in self.partition.groups if group not in self.fixed)
+        sharing.add_edges_from((group, node) for group in free for node in self._seeds.intersection(group.body))
+        reached = set(groups).union(*(own for own in nx.connected_components(sharing) if not own.isdisjoint(groups)))
+        gone = [group for group in self.partition.groups if group in reached]
+        self.partition.exchange(gone, [])
+        nodes = {node for group in gone for node in group.body if node not in self.partition.maker}
         self._plant(sorted(nodes, key=self.graph.position.__getitem__), self.price.exactly)
 
     def dropped(self, move: Move) -> frozenset[Node]:
