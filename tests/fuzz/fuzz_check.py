@@ -110,7 +110,8 @@ def _any_legal_cuts(rng):
         mock.patch.object(pricing, "best_stages", free),
         mock.patch.object(pricing, "estimate", return_value=Estimate(0, 0, 0)),
         mock.patch.object(pricing.Pricer, "_memo", OrderedDict()),
-        mock.patch.object(Search, "_may_beat", lambda *_: rng.random() < doubted),
+        mock.patch.object(Search, "_may_beat", side_effect=lambda *_: rng.random() < doubted),
+        mock.patch.object(Search, "_is_at_the_floor", side_effect=lambda _: rng.random() >= doubted),
         mock.patch.object(Search, "_propose", lambda self, move: rng.random() < tried and propose(self, move)),
         mock.patch.object(Search, "_regions", Search._regions if rng.random() < 0.6 else lambda self: []),
     ):

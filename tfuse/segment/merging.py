@@ -48,6 +48,7 @@ class Search:
         self._queue: list[tuple[float, int, Move]] = []
         self._serial = itertools.count()
         self._only_small = self._is_exact = False
+        self._whole: set[Group] = set()  # the regions that were taken as they are
         self._lost: list[Move] = []  # by their estimates
         self._settled: dict[Group, int] = {}  # the survivors in no doubt, and how many are like each
         self._stake = 0.0  # the least saving that is worth an exact price
@@ -82,9 +83,10 @@ class Search:
         self._stake = STAKE * seconds(survivors)
         for group, fragment in survivors.items():
             with suppress(ScheduleError):
-                exact = self.cuts.group(fragment, self.cuts.price.exactly).price
-                if not self._may_beat(exact.seconds, [group], ERROR, alike[fragment.key]):
-                    group.price, self._settled[group] = exact, alike[fragment.key]
+                exact, copies = self.cuts.group(fragment, self.cuts.price.exactly), alike[fragment.key]
+                is_unbeatable = group in self._whole and self._is_at_the_floor(exact)
+                if is_unbeatable or not self._may_beat(exact.price.seconds, [group], ERROR, copies):
+                    group.price, self._settled[group] = exact.price, copies
         return [group for group in survivors if group not in self._settled]
 
     def _may_beat(self, exact: float, estimated: Sequence[Group], error: float, copies: float) -> bool:
@@ -94,13 +96,16 @@ class Search:
         return max((exact - seconds(estimated) * error) * copies, (exact - floor) * FLUKE) > self._stake
 
     def _take_if_at_the_floor(self, move: Move) -> None:
-        """No other cuts of a region can beat one kernel that moves each byte once, so none need be priced."""
         with suppress(ScheduleError):
             self._evaluate(move)
-            (whole,) = move.new
-            floor = self.cuts.seconds_to_move(min(whole.price.bytes, self.cuts.bytes((*whole.needs, *whole.roots))))
-            if whole.price.seconds <= floor * AT_THE_FLOOR + 3 * self.device.launch_seconds:
+            if self._is_at_the_floor(*move.new):
                 self.cuts.make(move)
+                self._whole.update(move.new)
+
+    def _is_at_the_floor(self, group: Group) -> bool:
+        """No other cuts can beat one kernel that moves each byte once, by more than the model errs."""
+        floor = self.cuts.seconds_to_move(min(group.price.bytes, self.cuts.bytes((*group.needs, *group.roots))))
+        return group.price.seconds <= floor * AT_THE_FLOOR + 3 * self.device.launch_seconds
 
     def _drain(self) -> None:
         while self._queue:
