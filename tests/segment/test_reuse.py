@@ -68,15 +68,24 @@ def loss(x, w, labels):
 @pytest.mark.parametrize("entry", [tfuse.fuse, lambda fn: torch.compile(fn, backend="tfuse")])
 def test_a_gradient_takes_the_place_of_the_logits_unless_the_graph_is_retained(entry, request):
     args = param(4, 8), param(8, 256), ids(256, 4)
-    expected, saved = torch.autograd.grad(loss(*args), args[:2]), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        result = entry(loss)(*args)
-    (logits,) = (x for x in saved if type(x) is torch.Tensor and x.shape == (4, 256))
+    expected, result = torch.autograd.grad(loss(*args), args[:2]), entry(loss)(*args)
+    (logits,) = (x for x in result.grad_fn.saved_tensors if type(x) is torch.Tensor and x.shape == (4, 256))
     for retain in (True, True, False):
         torch.testing.assert_close(logits, args[0] @ args[1])
         torch.testing.assert_close(torch.autograd.grad(result, args[:2], retain_graph=retain), expected)
     if request.node.callspec.params["any_device"] == "h100":
         assert not torch.allclose(logits, args[0] @ args[1])
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("entry", [tfuse.fuse, lambda fn: torch.compile(fn, backend="tfuse")])
+def test_backward_leaves_what_a_hook_on_saved_tensors_has_kept(entry):
+    args, kept = (param(4, 8), param(8, 256), ids(256, 4)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append((x, x.clone())) or x, lambda x: x):
+        result = entry(loss)(*args)
+    torch.testing.assert_close(torch.autograd.grad(result, args[:2]), torch.autograd.grad(loss(*args), args[:2]))
+    assert (4, 256) in [x.shape for x, _ in kept]
+    assert all(torch.equal(*pair) for pair in kept)
 
 
 @pytest.mark.sampled(3)

@@ -33,6 +33,7 @@ class Case(NamedTuple):
     staged: bool = False  # whether a result's gradient already has the shares of the results computed from it
     shares: tuple[int, ...] = ()  # if any, it gives its shares of these results' gradients, and nothing else
     zeros: bool = False  # whether it gives zeros, and not None, where no gradient reaches
+    hooked: bool = False  # whether a hook has been given the saved tensors, and so may still hold them
 
 
 class Flow:

@@ -93,8 +93,11 @@ class Backward:
         return self[self.flow.everything].plan
 
     def __getitem__(self, case: Case) -> Pass:
+        if case.hooked and not self._donated:
+            return self[case._replace(hooked=False)]
         if case not in self._passes:
-            donated = frozenset() if case.shares else self._donated  # Backward proper will still read what was saved.
+            # After shares, backward proper will still read what was saved.
+            donated = frozenset() if case.shares or case.hooked else self._donated
             plan = Plan(planned(self.flow.pruned(case), self._settings, self._is_kept, donated), self._function)
             self._passes[case] = Pass(plan, None if case.shares else self._capture)
         return self._passes[case]

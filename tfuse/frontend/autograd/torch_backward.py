@@ -14,7 +14,7 @@ from tfuse.frontend.autograd.gradients import Case
 from tfuse.frontend.autograd.passes import Backward
 from tfuse.frontend.autograd.torch_joins import Joins
 from tfuse.frontend.autograd.torch_relays import Links, Relays, spare_hooks
-from tfuse.frontend.autograd.torch_saved import SavedInputs, check_unchanged
+from tfuse.frontend.autograd.torch_saved import SavedInputs, check_unchanged, has_packing_hooks
 from tfuse.frontend.autograd.torch_wiring import differentiated
 
 _NO_SECOND_DERIVATIVE = "tfuse has no double backward; leave uncompiled the code whose second derivative you need"
@@ -61,7 +61,7 @@ class _Node:
         else:
             context.set_materialize_grads(False)
         outputs = self.function.forward(context, *args)
-        context.noted = self.saved_inputs.note(args, context.to_save)
+        context.noted, context.hooked = self.saved_inputs.note(args, context.to_save), has_packing_hooks()
         return outputs
 
     def backward(self, context: Any, *gradients: Any) -> Any:
@@ -75,7 +75,7 @@ class _Node:
         check_unchanged(noted)
         del noted
         unpacked = context.relays and context.relays.finish(context, arriving)
-        case = Case(arriving, staged=bool(unpacked), zeros=bool(self.subclasses))
+        case = Case(arriving, staged=bool(unpacked), zeros=bool(self.subclasses), hooked=context.hooked)
         with self.passes.running(case):
             found = self.function.backward(_Context(context, unpacked) if unpacked else context, *gradients)
         if self.subclasses and case != self.passes.flow.everything._replace(zeros=True):

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from tfuse.errors import TraceError
 
-_packing_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+def has_packing_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 class SavedInputs:
@@ -24,7 +26,7 @@ class SavedInputs:
 
     def note(self, args: Sequence[Any], saved: Sequence[Any]) -> Sequence[tuple[Tensor, Tensor]]:
         """Each, with its data now. A hook that packs them must be free to let their memory go."""
-        if _packing_hooks(True):
+        if has_packing_hooks():
             return ()
         if self._positions is None:
             storages = {x.untyped_storage() for x in saved if _is_plain(x)}
