@@ -58,7 +58,7 @@ def levels() -> dict[str, str]:
         "Schedule": "\n".join(nest.schedule.calls),
         "Nest": "\n".join(value(own, lowered) for own, _ in nest.body.walk()),
         "Kernel": kernel,
-        "Launch": f"{launcher}\n\n{host}",
+        "Launch": f"{launcher}\n\n\n{host}",
     }
 
 
