@@ -65,7 +65,7 @@ PATCHES: dict[When, list[Patch]] = {
     ],
     When.CAPTURING: [
         Patch("torch._dynamo.symbolic_convert:InliningInstructionTranslator.get_globals_source_and_value",
-              torch_reads.global_of, "after `exec` or `runpy`, globals are sought in another module", fixed_in="2.16"),
+              torch_reads.global_of, "after `exec` or `runpy`, globals are sought in another module"),
         Patch("torch._dynamo.variables.builder:VariableBuilder._wrap", torch_reads.value_of,
               "numpy's numbers are taken for tensors, which no branch may read"),
         Patch("torch._dynamo.variables.tensor:TensorVariable.method_attr_requires_grad", torch_reads.requires_grad,
