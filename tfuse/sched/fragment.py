@@ -15,6 +15,7 @@ from tfuse.graph.coordinates import Divide, Point
 from tfuse.graph.extents import Extent, canonical, hint, symbols_in
 from tfuse.graph.index import Index
 from tfuse.graph.node import Indexing, Node
+from tfuse.graph.order import post_order
 from tfuse.graph.variants import Variant
 from tfuse.sched.values import Buffer
 
@@ -38,24 +39,17 @@ class Fragment:
     def __init__(self, roots: Iterable[Node], is_stored: Callable[[Node], bool]) -> None:
         """The roots and all that they need, back to other nodes for which `is_stored` holds."""
         self.roots = tuple(roots)
-        body: dict[Node, None] = {}
-        loads: dict[Node, None] = {}
         own = set(self.roots)
-        path: list[Node] = []
-        pending = [iter(self.roots)]
-        while pending:
-            for node in pending[-1]:
-                if node not in own and is_stored(node):
-                    loads[node] = None
-                elif node not in body:
-                    path.append(node)
-                    pending.append(iter(node.operands))
-                    break
-            else:
-                pending.pop()
-                if path:
-                    body[path.pop()] = None
-        self.body = tuple(body)  # each node after its operands
+        loads: dict[Node, None] = {}
+
+        def needs(node: Node) -> tuple[Node, ...]:
+            if node in own or not is_stored(node):
+                return node.operands
+            loads[node] = None
+            return ()
+
+        order = post_order(self.roots, needs)
+        self.body = tuple([node for node in order if node not in loads])  # each node after its operands
         self.loads = tuple(loads)
         # The nodes that name its buffers. A write or a scatter goes to the buffer of its target.
         self.buffers = tuple(dict.fromkeys([*loads, *map(target, self.roots)]))

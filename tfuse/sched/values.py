@@ -40,6 +40,7 @@ import torch
 
 from tfuse.graph.extents import Extent
 from tfuse.graph.index import ALWAYS, NEVER, ZERO, Axis, Guards, Index, Loaded, substitute_guards
+from tfuse.graph.order import post_order
 from tfuse.graph.pointwise import NARROW_FLOATS, OPS, compute_dtype
 
 NO_AXES: frozenset[Axis] = frozenset()
@@ -304,18 +305,4 @@ def rebuild(
 
 
 def in_order(roots: Iterable[Value], known: Container[Value] = ()) -> list[Value]:
-    """The roots and all that they need, each after what it needs. The walk stops at `known` values."""
-    order: dict[Value, None] = {}
-    path: list[Value] = []
-    pending = [iter(roots)]
-    while pending:
-        for value in pending[-1]:
-            if value not in order and value not in known:
-                path.append(value)
-                pending.append(iter(value.needs))
-                break
-        else:
-            pending.pop()
-            if path:
-                order[path.pop()] = None
-    return list(order)
+    return post_order(roots, operator.attrgetter("needs"), known)
