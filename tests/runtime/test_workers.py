@@ -57,7 +57,9 @@ def here(monkeypatch):
     kill_the_workers()
 
 
-def test_workers_give_the_same_binaries_under_the_settings_of_the_moment(here, monkeypatch):
+def test_workers_give_the_same_binaries_under_the_settings_of_the_moment(here, monkeypatch, tmp_path):
+    # A binary names Triton's source files, and the user's cache may hold one from another installation.
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     source = tfuse.explain(lambda x: x.softmax(1), meta(64, 300), eager_rounding=True).plans[0].source
     kernels = [replace(own) for own in execute(source).values() if isinstance(own, Launchable)] + fills(1)
     usual = built(kernels)
