@@ -14,7 +14,7 @@ from tfuse.api.reference import same_random_state
 from tfuse.frontend import torch_private
 from tfuse.frontend.backend import Compiled, compile_graph, with_rare_collections
 from tfuse.frontend.options import Options
-from tfuse.frontend.patches.torch_table import meta_as_planned
+from tfuse.frontend.patches.torch_table import When, meta_as_planned, patched
 from tfuse.frontend.torch_private import pytree
 
 
@@ -51,6 +51,7 @@ def graphs_of(fn: Callable[..., Any], args: tuple[Any, ...], options: Options) -
     with (
         torch_private.dynamo_sandbox(root) as remember_frame,
         with_rare_collections(),
+        patched(When.FAKING),
         same_random_state(),
         _same_attributes(call.modules),
         meta_as_planned(call.tensors),

@@ -109,11 +109,13 @@ def _compiled(module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: _Co
     if not compiler.views.is_sound:
         return _left_to_eager(module, options, "one result is a view of another that is expanded or has another dtype")
     rewrite = partial(rewrite_around_calls, options=options)
+    has_backward = torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
+    decompositions = early_decompositions(options, has_backward)
     key = _cache_key(module, inputs, options) if names is None else None
     try:
         with patched(When.INTERPOLATING, partial(is_kept_whole, options)), with_rare_collections():
             run, passes, about = torch_aot.compile_with_autograd(
-                module, inputs, compiler, _decompositions(options), rewrite, choose_saved, key, options.cudagraphs
+                module, inputs, compiler, decompositions, rewrite, choose_saved, key, options.cudagraphs
             )
     except RefusedUpdate as refusal:
         return _left_to_eager(module, options, str(refusal).partition("\n")[0])
@@ -196,21 +198,16 @@ class _Compiler:
 
 @contextmanager
 def with_rare_collections() -> Iterator[None]:
-    """Tracing and planning make millions of objects, and each full collection of garbage walks them all."""
+    """Tracing and planning make millions of objects, and each collection of the older generations walks them all.
+
+    The young are still collected while they are in the processor's cache.
+    """
     usual = gc.get_threshold()
-    gc.set_threshold(usual[0] and max(usual[0], 100_000), *usual[1:])
+    gc.set_threshold(usual[0] and max(usual[0], 2000), max(usual[1], 1000), *usual[2:])
     try:
         yield
     finally:
         gc.set_threshold(*usual)
-
-
-def _decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
-    table = early_decompositions(options)
-    if options.eager_rounding:  # Their own casts then round, as the user's do.
-        del table[torch.ops.aten._to_copy.default]
-    drawing = [op for op in table if options.eager_random and torch.Tag.nondeterministic_seeded in op.tags]
-    return {op: decomposition for op, decomposition in table.items() if op not in drawing}
 
 
 def _cache_key(module: Any, inputs: Sequence[Any], options: Options) -> torch_aot_cache.Key | None:

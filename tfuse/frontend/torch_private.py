@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch._decomp
@@ -46,6 +46,7 @@ __all__ = [
     "suggest_memory_format",
 ]
 
+Leaf = TypeVar("Leaf")
 OpOverload = torch._ops.OpOverload
 DATA_DEPENDENT = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
 _mode_of, _FAKE = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE
@@ -78,6 +79,21 @@ def is_mutable(op: Any) -> bool:
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def map_leaves(kind: type[Leaf], function: Callable[[Leaf], Any], value: Any) -> Any:
+    """For an op's arguments or results, which nest only in lists, tuples and dicts. A pytree is far slower."""
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)([map_leaves(kind, function, item) for item in value])
+    if isinstance(value, dict):
+        return {name: map_leaves(kind, function, item) for name, item in value.items()}
+    return function(value) if isinstance(value, kind) else value
+
+
+def leaves_of(kind: type[Leaf], value: Any) -> list[Leaf]:
+    found: list[Leaf] = []
+    map_leaves(kind, found.append, value)
+    return found
 
 
 def nodes_in(module: torch.nn.Module) -> list[torch.fx.Node]:

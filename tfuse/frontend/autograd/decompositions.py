@@ -18,9 +18,8 @@ from torch import Tensor
 
 from tfuse.frontend import ops, torch_private
 from tfuse.frontend.autograd import patch_convolution
-from tfuse.frontend.custom_ops import exponentials, fast_exp
 from tfuse.frontend.importing import rehearsal
-from tfuse.frontend.ops import eager_strides, foreach, pooling, random
+from tfuse.frontend.ops import eager_strides, foreach, norms, pooling, random
 from tfuse.frontend.ops.lowering import DECOMPOSITIONS, entering, wide
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_private import pytree
@@ -28,8 +27,8 @@ from tfuse.graph.pointwise import DTYPES, NARROW_FLOATS
 
 aten = torch.ops.aten
 # `empty_like` is among them because it needs only a shape, and must not keep its operand alive.
-_TABLE = torch_private.decompositions_of(aten.native_layer_norm, aten._fused_rms_norm, aten.empty_like.default)
-_TABLE |= foreach.TABLE | random.TABLE
+_TABLE = torch_private.decompositions_of(aten.empty_like.default)
+_TABLE |= foreach.TABLE | norms.TABLE | random.TABLE
 _BATCH_NORMS = torch_private.decompositions_of(
     aten.native_batch_norm,
     aten.cudnn_batch_norm,
@@ -42,7 +41,9 @@ _BATCH_NORMS = torch_private.decompositions_of(
 _state = threading.local()
 
 
-def early_decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
+def early_decompositions(options: Options, has_backward: bool) -> dict[Any, Callable[..., Any]]:
+    """Tracing takes several times as long for each piece as the importer does, which replays them for equal layers."""
+
     def guarded(op: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(decomposition)
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -63,7 +64,11 @@ def early_decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
 
         return run
 
-    return {**{op: guarded(op, function) for op, function in _TABLE.items()}, aten._to_copy.default: _own_cast}
+    left = {op for op in _TABLE if options.eager_random and torch.Tag.nondeterministic_seeded in op.tags}
+    left |= set() if has_backward or options.eager_rounding else set(norms.TABLE)
+    table = {op: guarded(op, function) for op, function in _TABLE.items() if op not in left}
+    # Under `eager_rounding` a decomposition's own casts round, as the user's do.
+    return table if options.eager_rounding else {**table, aten._to_copy.default: _own_cast}
 
 
 def is_kept_whole(options: Options, x: Tensor) -> bool:
@@ -163,31 +168,7 @@ for _op in DECOMPOSITIONS:
         _around(_from_the_shape, _op)
 
 
-# Softmax and losses
-
-
-@_decomposes(aten._softmax.default)
-def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    widened = wide(x)
-    shift, total = exponentials(widened, dim)
-    result: Tensor = fast_exp(widened - shift) * total.reciprocal()
-    return (result if half_to_float else result.to(x.dtype)).contiguous()
-
-
-@_decomposes(aten._safe_softmax.default)
-def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    widened = wide(x.to(dtype or x.dtype))
-    shift, total = exponentials(widened, dim)
-    result: Tensor = fast_exp(widened - shift) * torch.where(total == 0, 0.0, total.reciprocal())
-    return result.to(dtype or x.dtype).contiguous()
-
-
-@_decomposes(aten._log_softmax.default)
-def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    widened = wide(x)
-    shift, total = exponentials(widened, dim)
-    result: Tensor = widened - shift - total.log()
-    return (result if half_to_float else result.to(x.dtype)).contiguous()
+# Losses and norms
 
 
 @_decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)

@@ -257,6 +257,7 @@ def _as_dynamo_does(state: pgo.CodeState) -> Iterator[None]:
             unobserved(),
             getattr(torch.compiler, "_compile_session_context", nullcontext)(),  # of newer releases
             patched(When.TRACING),
+            patched(When.FAKING),
             patched(When.CAPTURING),
             torch._dynamo.config.patch(_SETTINGS),
             torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]

@@ -25,9 +25,10 @@ from tfuse.frontend.importing.calls import Calls, Traced, identity
 from tfuse.frontend.importing.in_place import in_place
 from tfuse.frontend.importing.restricted import Restricted
 from tfuse.frontend.lines import line_of
+from tfuse.frontend.ops import norms
 from tfuse.frontend.ops.lowering import LOWERINGS, Context, Expected, Unsupported
 from tfuse.frontend.options import Options
-from tfuse.frontend.torch_private import OpOverload, TorchDispatchMode, pytree
+from tfuse.frontend.torch_private import OpOverload, TorchDispatchMode, leaves_of, map_leaves, pytree
 from tfuse.frontend.torch_shapes import SYMBOLIC, may_overlap, rounded_floats
 from tfuse.graph.node import RETURNED_VIEW, Graph, Node, Origin
 from tfuse.graph.pointwise import DTYPES, NARROW_FLOATS, compute_dtype
@@ -173,7 +174,7 @@ class _Importer(Calls):
             return self.seed(fake)
         if ops.is_library(op):
             return self.call(op, args, kwargs, fake, "library", "its library is faster than a generated kernel")
-        results = [leaf for leaf in pytree.tree_leaves(fake) if isinstance(leaf, torch.Tensor)]
+        results = leaves_of(torch.Tensor, fake)
         self.coarse = bool(results) and results[0].dtype in NARROW_FLOATS
         try:
             if any(self.unknown(size) for result in results for size in (*result.shape, result.storage_offset())):
@@ -188,13 +189,13 @@ class _Importer(Calls):
             if ops.name(op).startswith(("empty", "new_empty")):
                 self.uninitialized.add(made.node)
                 return made
-            return pytree.tree_map_only(Traced, self.rounded, made) if self.options.eager_rounding else made
+            return map_leaves(Traced, self.rounded, made) if self.options.eager_rounding else made
         except Unsupported as refusal:
             if ops.is_view(op):
                 return self.call(op, args, kwargs, fake, "no_op", "it is a view", aliases=True)
             if op is aten.lift_fresh_copy.default and fake.is_cpu:
                 return self.call(op, args, kwargs, fake, "no_op", "it is a constant")
-            tensors = [arg.fake for arg in pytree.tree_leaves(args) if isinstance(arg, Traced)]
+            tensors = [arg.fake for arg in leaves_of(Traced, args)]
             reads = not results and (not tensors or (op is aten._local_scalar_dense.default and tensors[0].is_cpu))
             if reads or (self.uses_a_gpu and _is_scalar_arithmetic(op, [*tensors, *results])):
                 return self.call(op, args, kwargs, fake, "no_op", "it only concerns numbers on the host")
@@ -202,7 +203,7 @@ class _Importer(Calls):
 
     def checked_as_in_eager(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
         """The fused op, with eager's checks of its indices and numbers. One that eager refuses is left to raise."""
-        traced = pytree.tree_map_only(Traced, lambda tensor: tensor.fake, (args, kwargs))
+        traced = map_leaves(Traced, lambda tensor: tensor.fake, (args, kwargs))
         if ops.is_fusible(op) and rehearsal.is_refused(op, *traced):
             raise Unsupported("eager refuses its arguments")
         self.lookups = []
@@ -270,9 +271,7 @@ class _Importer(Calls):
         """Raises `Unsupported` if the op, or any piece of it, has no lowering."""
         if not ops.is_fusible(op):
             raise Unsupported(f"tfuse has no lowering for {op}")
-        leaves, tree = pytree.tree_flatten(fake)
-        results = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        operands = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Traced)]
+        results, operands = leaves_of(torch.Tensor, fake), leaves_of(Traced, (args, kwargs))
         if not results:
             raise Unsupported("it gives no tensor")
         device = results[0].device
@@ -286,14 +285,18 @@ class _Importer(Calls):
         if op in LOWERINGS:
             expected = [Expected(self.shape(result.shape), result.dtype) for result in results]
             context = Restricted(device, self.origin, expected, self.coarse, self.options)
-            given, named = pytree.tree_map(partial(self.operand, context), (args, kwargs))
+            given, named = map_leaves(object, partial(self.operand, context), (args, kwargs))
             made = LOWERINGS[op](context, *given, **named)
             self.lookups += context.lookups
         else:
             made = _Decomposer(self).run(op, args, kwargs)
+            if op not in norms.TABLE:
+                made = map_leaves(Traced, lambda tensor: tensor.node, made)
         base = operands[0].base or operands[0] if ops.is_view(op) else None
-        pairs = zip(made if isinstance(made, list | tuple) else [made], leaves, strict=True)
-        return tree.unflatten([leaf if leaf is None else self.finished(new, leaf, base) for new, leaf in pairs])
+        nodes = made if isinstance(made, list | tuple) else [made]
+        if isinstance(fake, torch.Tensor):
+            return self.finished(nodes[0], fake, base)
+        return [own if own is None else self.finished(new, own, base) for new, own in zip(nodes, fake, strict=True)]
 
     def operand(self, context: Context, value: Any) -> Any:
         if isinstance(value, complex):
@@ -307,7 +310,11 @@ class _Importer(Calls):
         dtype = value.fake.dtype
         return context.convert(context.constant(self.item(value), compute_dtype(dtype)), dtype)
 
-    def finished(self, node: Node | None, fake: torch.Tensor, base: Traced | None) -> Traced:
+    def finished(self, node: Node | Traced | None, fake: torch.Tensor, base: Traced | None) -> Traced:
+        """A norm's result is its last piece, as where tracing took the norm apart, so that recipes name it alike."""
+        if isinstance(node, Traced):
+            is_alike = str((node.fake.dtype, node.fake.stride())) == str((fake.dtype, fake.stride()))
+            return Traced(node.node, fake, node.base) if is_alike else self.finished(node.node, fake, base)
         if node is None:
             raise Unsupported("its decomposition leaves out a result")
         if base is not None:
@@ -395,7 +402,7 @@ class _Decomposer(TorchDispatchMode):
                 self.importer.tapes[key] = tape
         if tape.result is NotImplemented:
             raise Unsupported("its decomposition does not cover these arguments")
-        return pytree.tree_map_only(torch.Tensor, lambda fake: self.lookup(fake).node, tape.result)
+        return map_leaves(torch.Tensor, self.lookup, tape.result)
 
     def remember(self, traced: Traced) -> torch.Tensor:
         self.traced[id(traced.fake)] = traced
@@ -420,8 +427,8 @@ class _Decomposer(TorchDispatchMode):
         return self.lower(*self.ops[-1])
 
     def lower(self, op: OpOverload, args: Any, kwargs: Any, fake: Any) -> Any:
-        given, named = pytree.tree_map_only(torch.Tensor, self.lookup, (args, kwargs))
+        given, named = map_leaves(torch.Tensor, self.lookup, (args, kwargs))
         # Only the user's casts round.
         is_cast = op is aten._to_copy.default
         made = self.importer.fused(torch.ops.prims.convert_element_type.default if is_cast else op, given, named, fake)
-        return pytree.tree_map_only(Traced, self.remember, made)
+        return map_leaves(Traced, self.remember, made)

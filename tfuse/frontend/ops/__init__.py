@@ -16,6 +16,7 @@ from tfuse.frontend.ops import (  # noqa: F401 - they fill the tables
     indexing,
     interpolation,
     layout,
+    norms,
     padding,
     pointwise,
     pooling,
@@ -83,7 +84,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.tril_indices,
         aten.triu_indices,
     )
-    table = {**torch_private.core_decompositions(), **more, **DECOMPOSITIONS}
+    table = {**torch_private.core_decompositions(), **more, **norms.TABLE, **DECOMPOSITIONS}
     return {
         op: partial(_unless_data_decides, f)
         for op, f in table.items()

@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 
-from tfuse.frontend.torch_private import pytree
-
 
 def planned_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
@@ -18,5 +16,7 @@ def described(planned: torch.device, usual: Any, /, *args: Any, **kwargs: Any) -
 
 
 def made(planned: torch.device, usual: Any, /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = pytree.tree_map_only(torch.device, lambda d: planned if d.type == "meta" else d, (args, kwargs))
-    return usual(*args, **kwargs)
+    def moved(value: Any) -> Any:
+        return planned if isinstance(value, torch.device) and value.type == "meta" else value
+
+    return usual(*map(moved, args), **{name: moved(value) for name, value in kwargs.items()})

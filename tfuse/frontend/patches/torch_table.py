@@ -28,6 +28,7 @@ class When(Enum):
     """Patches that are applied together, and the state that `patched` passes to each."""
 
     TRACING = auto()  # in Dynamo and in AOTAutograd
+    FAKING = auto()  # in both, for `fuse` and `explain`
     CAPTURING = auto()  # in Dynamo, for `fuse`
     CHOOSING_SYMBOLS = auto()  # Dynamo's record of what has varied
     ON_META = auto()  # the device that stands for meta
@@ -62,6 +63,10 @@ PATCHES: dict[When, list[Patch]] = {
         *(Patch(f"torch.fx.experimental.sym_node:SymNode.{name}", torch_numbers.as_written,
                 "sympy regroups the arithmetic of floats, which then round otherwise than Python's")
           for name in ("add", "sub", "mul")),
+    ],
+    When.FAKING: [
+        Patch(f"{_SUBCLASSES}.fake_tensor:FakeTensorMode._cache_key", torch_numbers.key_for_any_float,
+              "arithmetic with each new float misses the cache, and runs the op's reference in Python"),
     ],
     When.CAPTURING: [
         Patch("torch._dynamo.symbolic_convert:InliningInstructionTranslator.get_globals_source_and_value",
