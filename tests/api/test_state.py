@@ -348,10 +348,12 @@ def test_dropout_that_is_off_gives_its_argument():
     as_in_eager(lambda wrap: wrap(lambda x: x * 2 if F.dropout(x, 0.5, False) is x else x * 3)(rand(3)))
 
 
-def test_a_gradient_that_was_gained_through_a_view():
+@either_entry
+@pytest.mark.parametrize("updated", [0, 1], ids=["base", "view"])
+def test_a_gradient_that_was_gained_through_an_alias(updated, entry):
     def fn(x, weight):
-        y = x * 2
-        y[0].add_(weight)
-        return y + 1 if y.requires_grad else y * 2
+        aliases = (y := x * 2), y[0]
+        aliases[updated].add_(weight)
+        return y + aliases[1] if aliases[1 - updated].requires_grad else y * aliases[1]
 
-    as_in_eager(lambda wrap: wrap(fn)(rand(2, 3), param(3)))
+    as_in_eager(lambda wrap: wrap(fn)(rand(2, 3), param(3)), entry)

@@ -20,8 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tfuse
 from tfuse.frontend.backend import compile_graph
 from tfuse.frontend.options import Options
-from tfuse.frontend.patches.torch_table import When, patched
-from tfuse.frontend.torch_private import is_dense, python_dispatcher
+from tfuse.frontend.torch_private import python_dispatcher
 from tfuse.graph.extents import hint
 from tfuse.runtime import ledger, torch_cuda
 from tfuse.sched.cost import Cost
@@ -157,25 +156,13 @@ def _observe(function, program, sizes, device=DEVICE):
     return {f"{role} {n}": x for role, tensors in groups.items() for n, x in enumerate(tensors)}
 
 
-def _loses_its_gaps(program, sizes):
-    """AOTAutograd traces a dense copy of an argument whose update autograd records. `select_scatter` shows that."""
-    args = program.arguments(sizes, "cpu")[0]
-    program.function()(*args)
-    return "_scatter(" in " ".join(program.lines) and any(x.grad_fn and not is_dense(x) for x in args)
-
-
-def _traced_strides(program, sizes):
-    """Where a dimension of size 1 breaks a tie between operands, PyTorch's tracing may order a result otherwise."""
+def _refuses_a_view(program, sizes):
+    """Whether Dynamo does, having given a result other strides than eager's before any backend can correct them."""
     mode = _fake_mode()
     args = [mode.from_tensor(arg, static_shapes=True) for arg in program.arguments(sizes)[0]]
-    with mode, patched(When.TRACING), python_dispatcher():
-        return {f"output {n}": significant_strides(x) for n, x in enumerate(program.function()(*args))}
-
-
-def _refuses_a_view(program, sizes):
-    """Whether PyTorch's own tracing does, having given a result other strides than eager's."""
     try:
-        _traced_strides(program, sizes)
+        with mode, python_dispatcher():
+            program.function()(*args)
     except (ValueError, RuntimeError) as error:
         return "Cannot view a tensor" in str(error)
     return False
@@ -207,21 +194,18 @@ def check(case, also_compile=False):
                 with ledger.complete_writes():
                     actual = _observe(compiled, case.program, sizes)
             except Exception as error:
-                if "Cannot view a tensor" in str(error) and _refuses_a_view(case.program, sizes):
+                if case.entry == "compile" and "Cannot view" in str(error) and _refuses_a_view(case.program, sizes):
                     return None
                 raise
             try:
                 _assert_equal(actual, expected)
             except AssertionError:
-                if "layer_norm(" in " ".join(case.program.lines) and case.program.special:
-                    with _LayerNormByItsFormula():
-                        _assert_equal(actual, _observe(eager, case.program, sizes))
-                else:
+                if "layer_norm(" not in " ".join(case.program.lines) or not case.program.special:
                     raise
+                with _LayerNormByItsFormula():
+                    _assert_equal(actual, _observe(eager, case.program, sizes))
             for name in (name for name in expected if name.startswith("output")):
-                ours, theirs = (significant_strides(found[name]) for found in (actual, expected))
-                if ours != theirs and not _loses_its_gaps(case.program, sizes):
-                    assert ours == _traced_strides(case.program, sizes)[name], f"strides of {name}"
+                assert significant_strides(actual[name]) == significant_strides(expected[name]), f"strides of {name}"
     if also_compile:
         compile_for_the_gpu(plans)
     return plans

@@ -20,14 +20,20 @@ from tfuse.frontend.autograd.gradients import Flow
 from tfuse.frontend.autograd.library import rewrite_around_calls
 from tfuse.frontend.autograd.passes import Backward, Pass, planned
 from tfuse.frontend.autograd.saving import choose_saved
-from tfuse.frontend.autograd.torch_joins import Views, add_twins
+from tfuse.frontend.autograd.torch_joins import Views, add_twins, unless_bypassed
 from tfuse.frontend.autograd.torch_wiring import Wiring
 from tfuse.frontend.capture import torch_streams
 from tfuse.frontend.capture.attention import simplify_masks
 from tfuse.frontend.capture.sharing import SHARED, in_eager, shares_memory, while_shared_alike
+from tfuse.frontend.capture.torch_checkpoints import RepeatedUpdate, restore_checkpoints
 from tfuse.frontend.capture.torch_frames import has_an_eager_backward, true_inputs
 from tfuse.frontend.capture.torch_guards import complete_guards
-from tfuse.frontend.capture.torch_misread import leave_if_misread, watch_reads_of_backward
+from tfuse.frontend.capture.torch_misread import (
+    leave_if_misread,
+    leave_to_python,
+    may_break_the_graph,
+    watch_reads_of_backward,
+)
 from tfuse.frontend.capture.torch_returned import Finish, drop_repeats, order_hooks, restore_grad_mode, take_out_hooks
 from tfuse.frontend.importing.importer import import_graph
 from tfuse.frontend.importing.rehearsal import RefusedUpdate
@@ -86,7 +92,7 @@ def compile_graph(
     `function` are cached.
     With `will_run`, forward's kernels compile while backward is planned.
     """
-    leave_if_misread(module)
+    leave_if_misread(module, is_fused=function is not None)
     switch, hook, repeat = restore_grad_mode(module), take_out_hooks(module), drop_repeats(module)
     order_hooks(module)
     views = add_twins(module)
@@ -117,6 +123,11 @@ def _compiled(module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: _Co
             run, passes, about = torch_aot.compile_with_autograd(
                 module, inputs, compiler, decompositions, rewrite, choose_saved, key, options.cudagraphs
             )
+    except RepeatedUpdate as update:
+        if names is not None or may_break_the_graph():
+            leave_to_python(update.what)
+        restore_checkpoints(module)
+        return _left_to_eager(module, options, f"it has {update.what}")
     except RefusedUpdate as refusal:
         return _left_to_eager(module, options, str(refusal).partition("\n")[0])
     except (RuntimeError, AssertionError) as error:
@@ -128,6 +139,8 @@ def _compiled(module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: _Co
     written = torch_wiring.written_inputs(about, module, len(inputs))
     if not torch_wiring.updates_soundly(about, inputs, is_merged=written is None):
         return _left_to_eager(module, options)
+    if written:
+        run = unless_bypassed(run, module, written)
     if written != []:
         run = while_shared_alike(run, module, inputs, written)
     return Compiled(run, passes, torch_wiring.wiring(about), written, compiler.atens)

@@ -114,9 +114,16 @@ class Scaled(torch.autograd.Function):
         return gradient * SCALE
 
 
+def scaled_by_a_hook(x):
+    y = x + 1
+    y.register_hook(lambda gradient: gradient * SCALE)
+    return y
+
+
 @pytest.mark.parametrize("values", [(2.0, 3.0), (False, True), (rand(3), rand(3))], ids=["float", "bool", "tensor"])
-def test_a_global_that_a_custom_backward_reads_must_not_change_after_the_call(values, entry, monkeypatch):
-    f, x = entry(lambda x: Scaled.apply(x).sum()), param(3)
+@pytest.mark.parametrize("scaled", [Scaled.apply, scaled_by_a_hook], ids=["function", "hook"])
+def test_a_global_that_backward_reads_must_not_change_after_the_call(scaled, values, entry, monkeypatch):
+    f, x = entry(lambda x: scaled(x).sum()), param(3)
     for value in values:
         monkeypatch.setitem(globals(), "SCALE", value)
         torch.testing.assert_close(torch.autograd.grad(f(x), x)[0], torch.ones_like(x) * value)
@@ -288,6 +295,42 @@ def test_an_updated_argument_that_is_not_returned_gets_that_gradient(entry):
     as_in_eager(story, entry)
 
 
+def returns_an_earlier_view(x):
+    earlier = x[:2]
+    x.mul_(2)
+    return earlier
+
+
+def reads_an_earlier_view(x):
+    return returns_an_earlier_view(x).sin() + x[1:].cos().sum()
+
+
+@pytest.mark.parametrize("fn", [returns_an_earlier_view, reads_an_earlier_view])
+def test_the_gradient_of_an_earlier_view_goes_past_an_updated_argument_that_is_a_view(fn, entry):
+    def story(wrap):
+        f, seen = wrap(fn), []
+        for taken in (torch.clone, torch.ops.aten.alias):
+            result = f(y := taken((x := param(4)) * 2))
+            y.retain_grad()
+            (result.sum() + y.sum()).backward()
+            seen += [y.grad, x.grad]
+        return seen
+
+    as_in_eager(story, entry)
+
+
+def test_an_update_of_a_view_goes_past_its_hook_and_is_compiled_without_one(entry):
+    def story(wrap):
+        f, x = wrap(lambda y: y.mul_(2)[1:].sin()), param(4)
+        plain, hooked = (x * 2)[1:], (x * 2)[1:]
+        hooked.register_hook(lambda gradient: gradient * 5)
+        return [torch.autograd.grad(f(y).sum(), x) for y in (plain, hooked)]
+
+    with tfuse.record() as plans:
+        as_in_eager(story, entry)
+    assert plans
+
+
 def test_a_view_that_feeds_another_result_is_still_a_view(entry):
     def story(wrap):
         y = (x := param(6)) * 2
@@ -442,3 +485,15 @@ def test_a_checkpoint_saves_only_its_inputs(entry):
     assert max(saved) == 4 * 64
     expected = F.gelu(args[0] @ args[1]) @ args[2]
     torch.testing.assert_close(*(torch.autograd.grad(z.sum(), args) for z in (y, expected)), rtol=1e-4, atol=1e-4)
+
+
+def test_autocast_casts_a_weight_as_it_is_now(entry):
+    def story(wrap):
+        f, weight, seen = wrap(lambda x: x @ weight), torch.ones(2, 2, device=DEVICE, requires_grad=True), []
+        with torch.autocast(DEVICE, cache_enabled=wrap is entry):
+            for _ in range(2):
+                seen.append(f(torch.ones_like(weight)))
+                weight.detach().add_(1)
+        return seen
+
+    as_in_eager(story, entry)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import check, check_fused, compare, param, rand
+from harness import as_in_eager, check, check_fused, compare, either_entry, param, rand
 
 import tfuse
 
@@ -157,3 +157,25 @@ def test_a_buffer_with_gaps_that_the_function_makes():
         return y, y.as_strided((3, 4), (8, 1), 1) + 1
 
     check(fn, rand(4, 6), fallbacks=["aten.copy.default"])
+
+
+@either_entry
+@pytest.mark.parametrize("part", [lambda x: x[:, 1::2], lambda x: x.t()[1:4]], ids=["rows", "columns"])
+def test_an_argument_keeps_its_gaps_while_autograd_records_its_update(part, entry):
+    def fn(x):
+        copies = x.contiguous(), x.reshape(-1)
+        x.mul_(2)[1:].add_(1)
+        return *(own + 1 for own in copies), x.select_scatter(x[0] * 2, 0, 1), x.slice_scatter(x[:1], 0, 1, 2)
+
+    def story(wrap):
+        f, seen = wrap(fn), []
+        for leaf in (param(4, 7), param(5, 9)):
+            results = f(part(base := leaf * 1))
+            total = sum(own.square().sum() for own in (*results, base))
+            seen += [results, [own.stride() for own in results], base, torch.autograd.grad(total, leaf)]
+        return seen
+
+    with tfuse.record() as plans:
+        as_in_eager(story, entry)
+    assert plans
+    assert not [op for plan in plans for op in plan.fallbacks]

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,8 +22,9 @@ from torch._functorch._aot_autograd.runtime_wrappers import make_output_handler
 from torch._functorch._aot_autograd.schemas import OutputType
 
 from tfuse.frontend.autograd.torch_wiring import differentiated
+from tfuse.frontend.capture.sharing import in_eager
 from tfuse.frontend.capture.torch_returned import example_of, results_of, set_results
-from tfuse.frontend.torch_private import pytree
+from tfuse.frontend.torch_private import pytree, tensors_in
 from tfuse.frontend.torch_shapes import may_overlap
 
 Edge = tuple[Any, int]  # a node of autograd's, and one of its outputs
@@ -96,6 +97,39 @@ def _viewed(view: Tensor) -> Iterator[Edge]:
     while node is not view._base.grad_fn and getattr(node, "next_functions", None):  # type: ignore[union-attr]
         yield node.next_functions[0]
         node = node.next_functions[0][0]
+
+
+def unless_bypassed(run: Callable[..., Any], module: fx.GraphModule, written: Sequence[int]) -> Callable[..., Any]:
+    """Once a view is updated, gradients go straight to its base: past its old node, and from its earlier views.
+
+    Tracing takes each argument for a base, and no guard says otherwise. So a call that could tell runs in eager.
+    """
+    inputs = list(map(example_of, module.graph.find_nodes(op="placeholder")))
+    recorded = {n: _has_earlier_views(module.graph, inputs[n]) for n in written if getattr(inputs[n], "grad_fn", None)}
+    if not recorded:
+        return run
+    otherwise = in_eager(module, "it updates an argument that is a view, and has a hook or earlier views")
+
+    def checked(*args: Any) -> Any:
+        views = (n for n in recorded if args[n]._is_view())
+        return (otherwise if any(recorded[n] or args[n]._backward_hooks for n in views) else run)(*args)
+
+    return checked
+
+
+def _has_earlier_views(graph: fx.Graph, x: Tensor) -> bool:
+    """Whether one may be read after the last update. Any op that takes `x` or a view and makes nothing may be that."""
+    base = x if x._base is None else x._base
+    seen, views, earlier, is_read = set[int](), set[fx.Node](), set[fx.Node](), False
+    for node in graph.nodes:
+        operands, made = tensors_in(list(map(example_of, node.all_input_nodes))), tensors_in(example_of(node))
+        views |= {node} if any(own is not x and own._base is base for own in made) else set()
+        is_read |= not earlier.isdisjoint(node.all_input_nodes)
+        takes_it = any(own is base or own._base is base for own in operands)
+        if takes_it and seen.issuperset(map(id, made)):
+            earlier = set(views)
+        seen.update(map(id, made))
+    return is_read
 
 
 class Joins:

@@ -11,7 +11,7 @@ import torch
 from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
 from torch._guards import TracingContext
 
-from tfuse.frontend.torch_shapes import is_expanded
+from tfuse.frontend.torch_shapes import may_overlap
 
 GRADIENT_OF = "tfuse_gradient_of"  # in a node's `meta`, the results whose whole gradient it is; ~n for input n
 
@@ -76,7 +76,7 @@ def written_inputs(about: Any, module: torch.nn.Module, count: int) -> list[int]
 
 def updates_soundly(about: Any, inputs: Sequence[Any], is_merged: bool) -> bool:
     """AOTAutograd cannot copy into an expanded input. Having merged inputs, it takes views and gradients wrongly."""
-    expanded = {n for n, x in enumerate(inputs) if isinstance(x, torch.Tensor) and is_expanded(x)}
+    expanded = {n for n, x in enumerate(inputs) if isinstance(x, torch.Tensor) and may_overlap(x)}
     if not is_merged:
         first = len(about.input_info) - len(inputs)
         return not any(

@@ -22,12 +22,6 @@ def _without_overlap(op: Any, base: Tensor, *args: Any, **kwargs: Any) -> Any:
     return op(base.clone(), *args, **kwargs) if is_expanded(base) else NotImplemented
 
 
-def _elementwise(op: Any, a: Tensor, b: Any) -> Any:
-    """Tracing lets a broadcast operand decide the order. It has the rule right for a comparison."""
-    contiguous = all(x.is_contiguous() for x in (a, b) if isinstance(x, Tensor))
-    return NotImplemented if contiguous else laid_out_like(torch.eq(a, b), op(a, b))
-
-
 def _like_the_first(op: Any, x: Tensor, *args: Any) -> Any:
     return laid_out_like(x, op(x, *args))
 
@@ -63,10 +57,7 @@ def _each(wrapper: Callable[..., Any], *packets: Any) -> dict[Any, Callable[...,
 _PADS = (aten.reflection_pad2d, aten.reflection_pad3d, aten.replication_pad2d, aten.replication_pad3d)
 WRAPPERS = {
     **_each(_without_overlap, *KEEP_STORAGE),
-    **_each(_elementwise, aten.logical_and, aten.logical_or, aten.logical_xor, aten.heaviside, aten.logaddexp),
-    **_each(_elementwise, aten.floor_divide, aten.copysign.Tensor),
     **_each(_like_the_first, aten.zero),
-    aten.ldexp.Tensor: lambda op, x, exponent: _elementwise(op, x, exponent.contiguous()),
     **_each(_in_its_memory_format, aten.max_unpool2d, aten.channel_shuffle),
     **_each(_on_the_cpu(_in_its_memory_format), *_PADS),
     **_each(_on_the_cpu(_as_a_cat), aten.roll),

@@ -15,11 +15,12 @@ from unittest import mock
 import torch
 from torch._C import DispatchKey
 
+from tfuse.frontend.capture import torch_checkpoints
 from tfuse.frontend.custom_ops import MODES
 from tfuse.frontend.ops import composites, interpolation
 from tfuse.frontend.patches import torch_keys, torch_meta, torch_numbers, torch_reads, torch_results, torch_tangents
 from tfuse.frontend.patches.torch_hooks import Hooks, configured, saved_values
-from tfuse.frontend.patches.torch_updates import Updates, as_a_slice, faked
+from tfuse.frontend.patches.torch_updates import Updates, as_a_slice, faked, with_its_gaps
 from tfuse.frontend.patches.torch_windows import Windows
 from tfuse.frontend.torch_private import OpOverload, compile_lock
 
@@ -59,7 +60,7 @@ PATCHES: dict[When, list[Patch]] = {
     When.TRACING: [
         Patch("torch:ops.aten.dropout.default", composites.dropout, "it copies the argument that eager returns"),
         Patch(f"{_SUBCLASSES}.fake_tensor:FakeTensorMode._cached_dispatch_impl", faked,
-              "a changed copy of a whole storage gets other strides or another offset than eager's"),
+              "elementwise ops and changed copies of a whole storage get other strides or offsets than eager's"),
         *(Patch(f"torch.fx.experimental.sym_node:SymNode.{name}", torch_numbers.as_written,
                 "sympy regroups the arithmetic of floats, which then round otherwise than Python's")
           for name in ("add", "sub", "mul")),
@@ -94,6 +95,10 @@ PATCHES: dict[When, list[Patch]] = {
         Patch("torch:ops.aten.one_hot.default", composites.one_hot, "a class that is too large raises nothing"),
         Patch("torch._higher_order_ops.auto_functionalize:try_use_slice", as_a_slice,
               "the start of a slice that a custom op updates is counted from that of the storage"),
+        Patch(f"{_AOT}.graph_capture_wrappers:maybe_to_fresh_input", with_its_gaps,
+              "an updated argument loses its gaps, so that `contiguous` and `reshape` give views where eager copies"),
+        Patch("torch._higher_order_ops.wrap:TagActivationCheckpoint.__call__", torch_checkpoints.watched,
+              "a checkpoint's updates are made once, and eager makes them again in backward"),
         Patch("torch._functorch.aot_autograd:create_functional_call", torch_results.traced_call,
               "a result that is a view skips hooks and a custom backward, and no node says whose gradient it is"),
         Patch(f"{_AOT}.collect_metadata_analysis:ViewMetaSequence", lambda _, result: torch_results.Views(result),

@@ -16,8 +16,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from tfuse.errors import TraceError
 from tfuse.frontend.importing.rehearsal import rehearse_update
 from tfuse.frontend.ops.eager_strides import laid_out_like
+from tfuse.frontend.patches.torch_strides import with_eagers_strides
 from tfuse.frontend.patches.torch_windows import WINDOWING, Windows
-from tfuse.frontend.torch_private import OpOverload, is_mutable, pytree
+from tfuse.frontend.torch_private import OpOverload, is_dense, is_mutable, pytree
 from tfuse.frontend.torch_shapes import KEEP_STORAGE, has_spare_storage, is_expanded, likely, may_overlap
 from tfuse.frontend.torch_tracing import by_name
 
@@ -71,6 +72,13 @@ def as_a_slice(usual: Any, base: Tensor, view: Tensor) -> Any:
     return None if likely(base.storage_offset()) else usual(base, view)
 
 
+def with_its_gaps(usual: Any, position: int, x: Any, about: Any) -> Any:
+    """The copy that tracing updates in an argument's place, where autograd records that."""
+    fresh = usual(position, x, about)
+    has_gaps = isinstance(x, FunctionalTensor) and fresh is not x and not (is_dense(x) or may_overlap(x))
+    return aten.copy(x.detach(), x.detach()).copy_(x) if has_gaps and not fresh._is_view() else fresh
+
+
 def faked(usual: Any, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """Torch 2.11 would keep an expanded operand's overlap. A result from its cache always starts its storage."""
     if op in KEEP_STORAGE and is_expanded(args[0]):
@@ -78,7 +86,7 @@ def faked(usual: Any, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) ->
             args = args[0].clone(), *args[1:]
     if op in KEEP_STORAGE and has_spare_storage(args[0]):
         return mode._dispatch_impl(op, types, args, kwargs)
-    return usual(mode, op, types, args, kwargs)
+    return with_eagers_strides(mode, op, args, kwargs, usual(mode, op, types, args, kwargs))
 
 
 def _updated(op: OpOverload, args: Any, kwargs: Any) -> list[FunctionalTensor]:
