@@ -9,6 +9,7 @@ import torch
 from tfuse.graph.build import broadcast_shape
 from tfuse.graph.extents import product
 from tfuse.graph.node import Call, Fold, Indexing, Node, Result, Scan, Span
+from tfuse.graph.order import post_order
 from tfuse.graph.pointwise import CONVERSIONS, OPS
 from tfuse.planning import pipeline, planner
 from tfuse.sched.monoids import MONOIDS
@@ -37,7 +38,7 @@ NODES = {
     "call": (Call, 0, MANY),
     "result": (Result, 1, 1),
 }
-LOWERED, UNLOWERED = {"reduce", "carry", "state", "update"}, {"fold", "tuple"}
+LOWERED, UNLOWERED = {"reduce", "carry", "state", "update", "narrow", "dot", "regroup"}, {"fold", "tuple", "factor"}
 
 
 def _expected_shape(node):
@@ -86,6 +87,8 @@ def verify_graph(graph):
     overwritten = set()
     for node in graph.nodes:
         verify_node(node)
+        for own in post_order([node.product.pattern], lambda own: own.args) if node.product else ():
+            verify_node(own)
         assert all(graph.position[arg] < graph.position[node] for arg in node.args), f"{node} precedes an argument"
         assert overwritten.isdisjoint(node.overwrites), f"{node} overwrites what is gone"
         overwritten.update(node.overwrites)
@@ -118,6 +121,9 @@ def _verify_block(block, opened, known):
         assert step.op not in UNLOWERED, f"{step} is in a nest"
         assert step.axes <= opened, f"{step} is outside its loops along {step.axes - opened}"
         assert known.issuperset(step.needs), f"{step} precedes what it needs"
+        if step.op == "dot":
+            a, b, *_ = step.sources
+            assert (a.op, b.op, a.over & b.over) == ("narrow", "narrow", step.over), f"{step} has the wrong operands"
         known.add(step)
 
 
@@ -157,6 +163,7 @@ def verifying():
         for module, name, wrap in (
             (pipeline, "invariant", rewrite),
             (pipeline, "simplify", rewrite),
+            (pipeline, "with_factors", rewrite),
             (pipeline, "with_spent_buffers", whole),
             (planner, "variant_steps", variant),
         ):

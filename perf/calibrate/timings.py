@@ -23,7 +23,6 @@ from tfuse.graph.index import Index
 from tfuse.planning import tuning
 from tfuse.runtime.torch_cuda import architecture
 from tfuse.sched import search
-from tfuse.sched.cost import cost_of
 from tfuse.sched.device import H100
 from tfuse.sched.nest import lower
 from tfuse.sched.values import Value
@@ -60,7 +59,7 @@ def candidates(chosen: Schedule, count: int, rng: random.Random) -> list[Schedul
 
 def _kernel(schedule: Schedule) -> Kernel:
     nest = lower(schedule)
-    return kernel([search.Stage(nest, cost_of(nest, H100))], "candidate", lambda _, buffer: buffer, contract=True)
+    return kernel([search.Stage.of(nest, H100)], "candidate", lambda _, buffer: buffer, contract=True)
 
 
 def _compiled(entry: Entry, count: int, seed: int) -> list[list[Timing]]:

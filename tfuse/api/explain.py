@@ -19,7 +19,8 @@ from tfuse.errors import ArgumentError, ExportError
 from tfuse.frontend.capture.torch_failures import NotWhole
 from tfuse.frontend.options import Options
 from tfuse.planning.plan import Plan
-from tfuse.planning.segment import Segment, microseconds
+from tfuse.planning.segment import Segment
+from tfuse.segment.pricing import microseconds
 
 # Graphviz takes seconds for more, which a notebook should not spend unasked.
 MAX_SEGMENTS_SHOWN = 100

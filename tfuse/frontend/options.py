@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 
 from tfuse.errors import OptionError
 from tfuse.planning.recipe import Recipe
 from tfuse.planning.steering import ScheduleHook, Settings
+from tfuse.segment.directed import Products
 
 MODES: dict[str, dict[str, bool]] = {
     "default": {},
@@ -30,6 +31,7 @@ class Options:
     eager_rounding: bool = False
     eager_random: bool = False
     batch_invariant: bool = False
+    products: Products = "library"
     cpu: Literal["interpret", "eager"] | None = None
 
     @staticmethod
@@ -45,6 +47,10 @@ class Options:
         options = Options(**{**MODES[mode or "default"], **given})
         if options.cpu not in (None, "interpret", "eager"):
             raise OptionError(f"cpu={options.cpu!r} is not valid; give 'interpret' or 'eager'")
+        if options.products not in get_args(Products):
+            raise OptionError(f"products={options.products!r} is not valid; give 'auto', 'generated' or 'library'")
+        if options.batch_invariant and options.products != "library":
+            raise OptionError("batch_invariant does not cover generated products; leave products='library'")
         if options.schedule is not None and not callable(options.schedule):
             raise OptionError("schedule must be a function from a segment to a Schedule or None")
         if not all(isinstance(recipe, Recipe) for recipe in options.recipes):
@@ -58,7 +64,7 @@ class Options:
     def settings(self, backward: bool = False) -> Settings:
         contract = not (self.eager_rounding or self.batch_invariant)
         recipes = tuple(recipe for recipe in self.recipes if recipe.backward == backward)
-        return Settings(self.schedule, self.autotune, contract, self.batch_invariant, recipes, backward)
+        return Settings(self.schedule, self.autotune, contract, self.batch_invariant, recipes, backward, self.products)
 
     def fuses_on(self, device: torch.device) -> bool:
         """Whether work on the device goes to generated kernels."""

@@ -54,6 +54,9 @@ class Builder:
         """`source` as `dtype`, rounded as eager rounds it."""
         return self.node("map", [source], "cast", source.shape, dtype)
 
+    def factor(self, source: Node, dtype: torch.dtype | None = None) -> Node:
+        return self.node("map", [source], "factor", source.shape, dtype)
+
     def map(self, op: str, *operands: Node | Scalar) -> Node:
         """Numbers take the dtype of the tensors, which must agree."""
         values = operands[1:] if op == "where" else operands

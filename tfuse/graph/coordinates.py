@@ -60,7 +60,7 @@ def broadcast(operand: Node, point: Point) -> Read:
 
 
 def reads(node: Node, point: Point, variant: Variant, divide: Divide = Index.divmod) -> list[Read]:
-    """What a map, a view, a cat or a pad reads to give its element at `point`."""
+    """What a map, a view, a cat, a pad or a product reads to give its element at `point`."""
 
     def moved(dim: int, coordinate: Coordinate) -> Point:
         return (*point[:dim], coordinate, *point[dim + 1 :])
@@ -89,7 +89,7 @@ def reads(node: Node, point: Point, variant: Variant, divide: Divide = Index.div
                 pieces.append(Read(piece, moved(dim, inside), when))
                 start = canonical(start + length)
             return pieces
-    return [broadcast(operand, point) for operand in node.args]
+    return [broadcast(operand, point) for operand in node.operands]
 
 
 def _window(

@@ -22,6 +22,9 @@
 | `call`     | operands                  | `Call`: an opaque ATen call on the host                     |
 | `result`   | a call                    | `Result`                                                    |
 
+The result of a matrix product has a second form, which a kernel can compute. Those nodes are not in the graph, and
+never get a buffer: they are the result's `operands`.
+
 A buffer's contents are overwritten at most once, by a node that comes after all their direct readers.
 """
 
@@ -29,7 +32,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -38,6 +41,7 @@ import sympy
 import torch
 
 from tfuse.graph.extents import Extent, Shape, dense_strides, hint, symbols_in
+from tfuse.graph.order import post_order
 
 Op: TypeAlias = Literal[
     "input", "constant", "iota", "map", "reshape", "permute", "expand", "slice", "pad", "cat",
@@ -123,7 +127,23 @@ class Node:
     @cached_property
     def operands(self) -> tuple[Node, ...]:
         """The arguments whose values it reads. The target of a write or a scatter is only a place."""
+        if self.op == "result" and (product := self.args[0].product):
+            return (self._generated(product.pattern),)
         return self.args[1:] if self.op in ("write", "scatter") else self.args
+
+    @property
+    def product(self) -> Product | None:
+        return self.attr.product if isinstance(self.attr, Call) else None
+
+    def _generated(self, pattern: Node) -> Node:
+        made: dict[Node, Node] = {}
+        for node in post_order([pattern], lambda node: node.args):
+            if node.op == "input":
+                made[node] = self.args[0].args[node.attr_as(int)]
+            else:
+                args = tuple(made[arg] for arg in node.args)
+                made[node] = replace(node, args=args, origin=self.origin, serial=self.serial)
+        return made[pattern]
 
     @cached_property
     def layout(self) -> Shape:
@@ -155,7 +175,8 @@ class Node:
     @cached_property
     def symbols(self) -> frozenset[sympy.Symbol]:
         attr = self.attr.arguments if isinstance(self.attr, Call) else self.attr
-        return frozenset(symbols_in(self.shape, self.strides, attr))
+        inside = post_order([self.product.pattern], lambda node: node.args) if self.product else ()
+        return frozenset(symbols_in(self.shape, self.strides, attr)).union(*(node.symbols for node in inside))
 
     @property
     def previous(self) -> Node | None:
@@ -202,6 +223,15 @@ class Named(NamedTuple):
     items: tuple[tuple[str, Any], ...]
 
 
+class Product(NamedTuple):
+    """A library call that a kernel can compute too."""
+
+    pattern: Node  # its result, from inputs that stand for the call's arguments
+    flops: Extent
+    factor_bytes: int  # of an element, if the library may use tensor cores; or else 0
+    is_aligned: bool  # whether the rows of its matrices start at multiples of 16 bytes
+
+
 class Call(NamedTuple):
     """`target(*args, **kwargs)`, run by PyTorch. The graph's tensors appear in it as `Operand`s."""
 
@@ -213,6 +243,7 @@ class Call(NamedTuple):
     aliases: bool = False  # whether the results are views of the first operand
     mutates: tuple[int, ...] = ()  # the operands that it overwrites
     transfer: Literal["starts", "awaits"] | None = None  # between the two, a collective still uses its tensors
+    product: Product | None = None
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -275,6 +306,10 @@ class Graph:
         defined = {symbol: renamed(node) for symbol, node in self.defined.items()}
         outputs, effects = map(renamed, self.outputs), map(renamed, self.effects)
         return Graph(self.inputs, outputs, effects, defined, self.hints, self.inputs_may_move, self.first_saved)
+
+    def in_order(self, nodes: Iterable[Node]) -> list[Node]:
+        """Those of them that it has, each once."""
+        return sorted(self.position.keys() & set(nodes), key=self.position.__getitem__)
 
     def with_effects(self, more: Iterable[Node]) -> Graph:
         effects = (*self.effects, *more)

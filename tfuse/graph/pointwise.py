@@ -158,4 +158,5 @@ OPS = {
 }
 
 # Maps that only change the dtype. `copy` rounds nothing until it is stored, and `cast` always rounds.
-CONVERSIONS = frozenset(["copy", "cast"])
+# `factor` is a copy that tensor cores may round to its source's dtype, or from float32 to TF32.
+CONVERSIONS = frozenset(["copy", "cast", "factor"])

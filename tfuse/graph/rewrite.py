@@ -1,5 +1,6 @@
 """Rewrites of the whole graph, before it is cut into segments."""
 
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +12,11 @@ from tfuse.graph.pointwise import NARROW_FLOATS
 _UNIQUE = frozenset(["input", "call", "result", "write", "scatter", "cut"])
 
 
-def pinned_nodes(graph: Graph) -> set[Node]:
-    """The nodes that need a buffer of their own, whatever the cuts."""
-    pinned = {node for node in (*graph.outputs, *graph.effects) if isinstance(node, Node)}
+def pinned_nodes(graph: Graph, generated: Container[Node] = ()) -> set[Node]:
+    """The nodes that need a buffer of their own whatever the cuts, if kernels compute the `generated` calls."""
+    pinned = {node for node in (*graph.outputs, *graph.effects) if isinstance(node, Node) and node not in generated}
     for node in graph.nodes:
-        if node.op in _UNIQUE:
+        if node.op in _UNIQUE and (node.args[0] if node.op == "result" else node) not in generated:
             pinned.add(node)
             pinned.update(node.args if node.op == "call" else node.args[:1] if node.op == "scatter" else ())
     return pinned

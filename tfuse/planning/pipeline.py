@@ -6,6 +6,7 @@ from collections.abc import Container
 
 from tfuse.graph.invariance import invariant
 from tfuse.graph.node import Graph
+from tfuse.graph.products import with_factors
 from tfuse.graph.rewrite import simplify
 from tfuse.planning.planner import Planner
 from tfuse.planning.program import Program
@@ -18,6 +19,8 @@ def compile_program(graph: Graph, settings: Settings, donated: Container[int] = 
     if settings.batch_invariant:
         graph = invariant(graph)
     graph = simplify(graph)
+    if settings.products != "library":
+        graph = with_factors(graph)
     planner = Planner.of(graph, settings)
     steps = planner.segment()  # cuts, schedules and packs
     steps = with_spent_buffers(graph, steps, donated)

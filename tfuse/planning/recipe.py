@@ -35,6 +35,7 @@ class Recipe:
     _: KW_ONLY
     cut: Sequence[str] = ()  # values that go through memory
     join: Sequence[str] = ()  # values that share a kernel with their readers
+    generated: Sequence[str] = ()  # products that kernels compute, and not their library
     backward: bool = False
     format: int = FORMAT
 
@@ -45,12 +46,16 @@ class Recipe:
             raise OptionError("a recipe's kernels are a dict whose keys name what each stores, as in 'add_0 mul_1'")
         if not all(own is None or callable(own) for key in self.kernels for own in self._rewrites(key)):
             raise OptionError("a kernel's schedule is a function of its automatic one, None, or a list of such")
-        if not all(isinstance(n, list | tuple) and all(isinstance(x, str) for x in n) for n in (self.cut, self.join)):
-            raise OptionError("cut and join are lists of names, as in cut=['mul_1']")
+        if not all(isinstance(n, list | tuple) and all(isinstance(x, str) for x in n) for n in self._lists):
+            raise OptionError("cut, join and generated are lists of names, as in cut=['mul_1']")
         if both := [name for name in self.join if name in (*self._stored, *self.cut)]:
             raise OptionError(f"the recipe both joins {both[0]} and stores or cuts it")
         if twice := [name for name in self._stored if self._stored.count(name) > 1]:
             raise OptionError(f"the recipe names {twice[0]} twice")
+
+    @property
+    def _lists(self) -> tuple[Sequence[str], ...]:
+        return self.cut, self.join, self.generated
 
     @property
     def _stored(self) -> list[str]:
@@ -58,7 +63,7 @@ class Recipe:
 
     @property
     def _names(self) -> set[str]:
-        return {*self._stored, *self.cut, *self.join}
+        return {*self._stored, *self.cut, *self.join, *self.generated}
 
     @property
     def _fingerprint(self) -> str | None:
@@ -68,7 +73,7 @@ class Recipe:
         }
         if any(None in codes for codes in kernels.values()):
             return None
-        return repr((sys.version, kernels, self.cut, self.join, self.backward))
+        return repr((sys.version, kernels, self._lists, self.backward))
 
     def _rewrites(self, key: str) -> Sequence[Rewrite]:
         given = self.kernels[key]
@@ -115,8 +120,10 @@ class Bound:
             )
         kernels = {key: tuple(nodes[name] for name in key.split()) for key in recipe.kernels}
         self._rewrites = {frozenset(roots): recipe._rewrites(key) for key, roots in kernels.items()}
-        cut, join = (tuple(nodes[name] for name in own) for own in (recipe.cut, recipe.join))
-        self.directions = Directions(names, tuple(kernels.values()), cut, join)
+        cut, join, generated = (tuple(nodes[name] for name in own) for own in recipe._lists)
+        if other := next((node for node in generated if node.op != "result"), None):
+            raise ScheduleError(f"{names[other]} is no matrix product, so it cannot be listed as generated")
+        self.directions = Directions(names, tuple(kernels.values()), cut, join, generated)
 
     def rewrites(self, roots: Iterable[Node], domains: int) -> Sequence[Rewrite]:
         """One for each domain of the kernel that stores the roots."""
@@ -130,14 +137,20 @@ def recipe_text(steps: Sequence[Step], names: Mapping[Node, str], backward: bool
     lines = []
     for one in (one for step in steps for one in step.scheduled):
         fragment = one.fragment
-        inside = [names[n] for n in fragment.body if n.strides and n.op == "map" and n not in fragment.roots]
+        inside = [
+            names[n] for n in fragment.body if n in names and n.strides and n.op == "map" and n not in fragment.roots
+        ]
         remarks = [*source_lines(Step((one,), None, (), (), "")), *[f"computes {' '.join(inside)}"] * bool(inside)]
         lines += [f"# {line}" for remark in remarks for line in textwrap.wrap(_printable(remark), WIDTH)]
         written = [_function_text(stages[0].nest.schedule, fragment, names) for stages in one.domains] or ["None"]
         several = "[\n" + textwrap.indent("".join(f"{text},\n" for text in written), "    ") + "]"
         lines.append(f'"{" ".join(names[root] for root in fragment.roots)}": {several if written[1:] else written[0]},')
     kernels = textwrap.indent("".join(f"{line}\n" for line in lines), " " * 8)
-    role = "    backward=True,\n" * backward
+    products = [node for step in steps for node in step.nodes if node.op == "result"]
+    role = f"    generated={list(dict.fromkeys(names[node] for node in products))},\n".replace("'", '"') * bool(
+        products
+    )
+    role += "    backward=True,\n" * backward
     return f"tfuse.Recipe(\n    {{\n{kernels}    }},\n{role}    format={FORMAT},\n)"
 
 

@@ -16,19 +16,27 @@ from tfuse.planning import tuning
 from tfuse.runtime.support import execute
 from tfuse.runtime.triton_compiler import KernelReport, capability
 from tfuse.sched import values
-from tfuse.sched.cost import cost_of
 from tfuse.sched.device import Device
 from tfuse.sched.domain import Domain
+from tfuse.sched.products import factor_dtype, flops_of
 from tfuse.sched.schedule import Schedule
 from tfuse.sched.search import Stage, Stages
 from tfuse.sched.values import Buffer
-from tfuse.segment.pricing import Launched, Scheduled, bytes_moved, launches, predicted_seconds
+from tfuse.segment.pricing import (
+    Launched,
+    Scheduled,
+    bytes_moved,
+    call_seconds,
+    launches,
+    microseconds,
+    predicted_seconds,
+)
 from tfuse.segment.steps import Step
 from tfuse.triton_gen import launcher
 from tfuse.triton_gen.host import source_lines
 from tfuse.triton_gen.kernel import Kernel, kernel
 
-Kind = Literal["pointwise", "reduction", "normalization", "scan", "no_op", "library", "fallback"]
+Kind = Literal["pointwise", "reduction", "normalization", "scan", "product", "no_op", "library", "fallback"]
 _UNITS = (1e9, "GB"), (1e6, "MB"), (1e3, "kB")
 
 
@@ -67,7 +75,7 @@ class Segment:
             return list(self._step.scheduled)
 
         def repriced(stages: Stages) -> Stages:
-            return tuple(Stage(nest, cost_of(nest, self._device)) for nest, _ in stages)
+            return tuple(Stage.of(nest, self._device) for nest, _ in stages)
 
         with hinting(self._hints):
             return [Scheduled(fragment, tuple(map(repriced, domains))) for fragment, domains in self._step.scheduled]
@@ -79,7 +87,9 @@ class Segment:
             kind: Kind = self._step.call.attr_as(Call).kind
             return kind
         kinds = set(map(_kind, self._domains))
-        order: tuple[Kind, ...] = ("scan", "normalization", "reduction", "pointwise")
+        if kinds and any(node.op == "result" for node in self._step.nodes):
+            return "product"
+        order: tuple[Kind, ...] = ("product", "scan", "normalization", "reduction", "pointwise")
         return next((kind for kind in order if kind in kinds), "no_op")
 
     @property
@@ -115,9 +125,12 @@ class Segment:
 
     @property
     def predicted_seconds(self) -> float:
-        """The cost model's GPU time. For a call it is only a floor, the time to move its bytes."""
+        """The cost model's GPU time. For a call other than a matrix product it is a floor, the time of its bytes."""
         if self._step.call is None or self.kind == "no_op":
             return predicted_seconds(self._scheduled, self._device)
+        if self._step.call.product:
+            with hinting(self._hints):
+                return call_seconds(self._step.call, self._variant, self._device)
         return self.bytes / self._device.bandwidth + self._device.launch_seconds
 
     @cached_property
@@ -160,13 +173,21 @@ class Segment:
             return ""
         size = next((f"{self.bytes / n:.3g} {unit}" for n, unit in _UNITS if self.bytes >= n), f"{self.bytes} B")
         if self._step.call:
-            return f"{size}, at least {microseconds(self.predicted_seconds)}"
+            how = "predicted" if self._step.call.product else "at least"
+            return f"{size}, {how} {microseconds(self.predicted_seconds)}"
         # Traffic beyond the operands' size is the schedule's own doing, and so does not count as work.
         operands = self._size({node for one in self._step.scheduled for node in one.fragment.buffers}, self._step.roots)
-        floor = min(self.bytes, operands) / self._device.bandwidth
+        with hinting(self._hints):
+            floor = max(min(self.bytes, operands) / self._device.bandwidth, sum(map(self._multiplying, self._domains)))
         times = {"predicted": self.predicted_seconds, "measured": measured}
         shares = (f"{how} {microseconds(t)}, {floor / t:.0%} of the roofline" for how, t in times.items() if t)
         return "; ".join([size, *shares])
+
+    def _multiplying(self, domain: Domain) -> float:
+        """The least time of its products on tensor cores."""
+        device = self._device
+        cycles = (flops_of(fold) / device.flops(factor_dtype(fold).itemsize) for fold in domain.products)
+        return sum(cycles) / (device.processors * device.clock)
 
     def _size(self, tensors: Iterable[Node], results: Iterable[Node] = ()) -> int:
         with hinting(self._hints):
@@ -203,15 +224,13 @@ class Segment:
         return kernels
 
 
-def microseconds(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f} us"
-
-
 def _checks(domain: Domain) -> int:
     return sum(value.op == "checked" for value in domain.values)
 
 
 def _kind(domain: Domain) -> Kind:
+    if domain.products:
+        return "product"
     if any(fold.op == "scan" for fold in domain.folds):
         return "scan"
     for store in domain.stores:

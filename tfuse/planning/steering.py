@@ -19,7 +19,7 @@ from tfuse.planning.tuning import tuned
 from tfuse.sched.device import Device
 from tfuse.sched.schedule import Schedule
 from tfuse.sched.search import Stages, stages_of
-from tfuse.segment.directed import Directions, refusing
+from tfuse.segment.directed import Directions, Products, refusing
 from tfuse.segment.pricing import Pricer, Scheduled
 from tfuse.segment.steps import Reschedule, Step, segment
 
@@ -36,6 +36,7 @@ class Settings(NamedTuple):
     batch_invariant: bool = False
     recipes: tuple[Recipe, ...] = ()
     backward: bool = False
+    products: Products = "library"
 
 
 _Stored = tuple[Settings, Mapping[Node, str], ScheduleError | None]
@@ -64,7 +65,7 @@ class Steering:
 
     @property
     def directions(self) -> Directions:
-        return self._recipe.directions
+        return self._recipe.directions._replace(products=self._settings.products)
 
     def steps(self, graph: Graph, price: Pricer, reschedule: Reschedule) -> list[Step]:
         """A recipe that was accepted once never stops a call, as one with a size of 1 might: it has other axes."""

@@ -13,7 +13,9 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from tfuse.runtime.torch_cuda import current_device, raw_stream
+import torch
+
+from tfuse.runtime.torch_cuda import current_device, empty_on_current_device, raw_stream
 from tfuse.runtime.triton_compiler import Binary
 
 Launch = Callable[..., None]  # of the number of programs, the tensors and the scalars
@@ -72,6 +74,7 @@ def launch({parameters}):
     if programs < 1 or ({aligned}) & 15 or not tensor_0.get_device() == {index} == current_device():
         return otherwise({parameters})
     buffer, size, extra = staging.parts
+    {allocation}
     try:
         pack(buffer, 0, programs, 1, 1, {threads}, 1, 1, {shared}, raw_stream({index}), 0, 0, {values})
     except struct.error as error:
@@ -103,17 +106,20 @@ def loaded(binary: Binary, types: Sequence[str], aligned: Sequence[bool], index:
     pointers, scratch = range(len(aligned)), binary.parameters - len(types)
     scalars = [f"scalar_{n}" for n in range(len(types) - len(aligned))]
     layout = struct.Struct(_CONFIG + "".join(_CODES.get(kind, "P") for kind in types) + "P" * scratch)
+    # Global scratch memory comes first. The allocator gives it to no other stream, and aligns it to 512 bytes.
+    appended = ["memory.data_ptr()", *"0" * (scratch - 1)] if binary.scratch else "0" * scratch
     source = _LAUNCHER.format(
+        allocation=f"memory = empty((programs * {binary.scratch},), (1,), uint8)" * bool(binary.scratch),
         parameters=", ".join(["programs", *(f"tensor_{n}" for n in pointers), *scalars]),
         reads="; ".join(f"address_{n} = tensor_{n}.data_ptr()" for n in pointers),
         aligned=" | ".join(f"address_{n}" for n in pointers if aligned[n]) or 0,
-        values=", ".join([*(f"address_{n}" for n in pointers), *scalars, *"0" * scratch]),
+        values=", ".join([*(f"address_{n}" for n in pointers), *scalars, *appended]),
         size=layout.size - struct.calcsize(_CONFIG), index=index, threads=binary.threads, shared=binary.shared,
     )  # fmt: skip
     names: dict[str, Any] = {
         "otherwise": otherwise, "recover": recover, "handle": handle, "pack": layout.pack_into, "staging": _staging,
         "driver_launch": driver.cuLaunchKernelEx, "raw_stream": raw_stream, "current_device": current_device,
-        "struct": struct,
+        "struct": struct, "empty": empty_on_current_device, "uint8": torch.uint8,
     }  # fmt: skip
     exec(source, names)
     launch: Launch = names["launch"]

@@ -19,7 +19,7 @@ from tfuse.runtime import progress, torch_cuda, triton_compiler, workers
 from tfuse.runtime.cuda_driver import Launch, loaded
 from tfuse.runtime.triton_compiler import Assembled, Binary, Job, KernelReport
 from tfuse.runtime.triton_interpreter import LOCK, interpret
-from tfuse.runtime.triton_standalone import on_aligned_copies
+from tfuse.runtime.triton_standalone import needs_alignment, on_aligned_copies
 from tfuse.triton_gen import prelude
 
 Aligned = tuple[bool, ...] | None  # for each pointer, whether it is a multiple of 16; None if all are
@@ -92,10 +92,11 @@ class Launchable:
             self._loaded[index, aligned](programs, *args)
 
     def _load(self, index: int, aligned: tuple[bool, ...]) -> Launch:
-        binary = _awaited(self.binary(torch_cuda.architecture(index), None if all(aligned) else aligned))
-        if not all(aligned) and binary.shared > torch_cuda.describe(torch.device("cuda", index)).shared_bytes:
-            return partial(on_aligned_copies, self._launch, self.function.arg_names)
-        return loaded(binary, self.types, aligned, index, self._launch)
+        if all(aligned) or not needs_alignment(self.text):
+            binary = _awaited(self.binary(torch_cuda.architecture(index), None if all(aligned) else aligned))
+            if all(aligned) or binary.shared <= torch_cuda.describe(torch.device("cuda", index)).shared_bytes:
+                return loaded(binary, self.types, aligned, index, self._launch)
+        return partial(on_aligned_copies, self._launch, self.function.arg_names)
 
     def binary(self, arch: int, aligned: Aligned = None) -> Future[Binary]:
         """Start compiling, unless that has been done."""

@@ -55,7 +55,8 @@ class Binary(NamedTuple):
     cubin: bytes
     threads: int
     shared: int  # bytes
-    parameters: int  # with the pointers to scratch memory that Triton appends, and these kernels never use
+    parameters: int  # with the pointers to scratch memory that Triton appends
+    scratch: int  # bytes of it that each program needs, for its descriptors
 
 
 class Assembled(NamedTuple):
@@ -173,7 +174,14 @@ def _without_tritons_cache(source: ASTSource, target: GPUTarget, given: dict[str
 def binary(compiled: Assembled) -> Binary:
     metadata, ptx, cubin = compiled
     parameters = ptx.partition(".entry ")[2].partition(")")[0].count(".param")
-    return Binary(metadata["name"], cubin, metadata["num_warps"] * WARP, metadata["shared"], parameters)
+    return Binary(
+        metadata["name"],
+        cubin,
+        metadata["num_warps"] * WARP,
+        metadata["shared"],
+        parameters,
+        metadata["global_scratch_size"],
+    )
 
 
 def report(compiled: Assembled) -> KernelReport:

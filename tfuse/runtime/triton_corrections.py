@@ -20,6 +20,9 @@ _BUILDER, _Handle = interpreter.interpreter_builder, interpreter.TensorHandle
 _NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _ASSEMBLY = {
     "cvt.rn.bf16x2.f32": lambda x: x.to(tl.bfloat16).to(tl.float32),
+    "cvt.rna.tf32.f32": lambda x: tl.where(
+        x != x, x, ((x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13).to(tl.float32, bitcast=True)
+    ),
     "ex2.approx.ftz.f32": lambda x: tl.exp2(x),
 }
 # The libdevice functions that torch has under another name.
@@ -81,14 +84,16 @@ def _changes() -> list[tuple[Any, str, Any]]:
         (_BUILDER, "get_all_ones_value", lambda t: _Handle(~_BUILDER.get_null_value(t).data, t.scalar)),
         (_BUILDER, "cast_impl", _cast),
         (_BUILDER, "create_fp_to_fp", lambda source, dtype, rounding: _cast(source, dtype)),
+        (_BUILDER, "create_dot", _dot),
+        (interpreter.TensorDescHandle, "validate", lambda self: None),  # On a GPU, a misaligned tensor is copied.
         (interpreter.ReduceOps, "generic_reduce", _reduce),
         (interpreter.ScanOps, "generic_scan", _scan),
     ]
 
 
-def _range(count: Any, num_stages: int = 1) -> Iterator[Any]:
+def _range(*ends: Any, num_stages: int = 1, flatten: bool = False) -> Iterator[Any]:
     """Loop variables are tensors, as in compiled code: they truncate on `//`, and have `.to`."""
-    return (_typed(n, "i32") for n in range(count))
+    return (_typed(n, "i32") for n in range(*ends))
 
 
 def _binary(a: Any, b: Any, function: Callable[..., np.ndarray]) -> Any:
@@ -110,6 +115,11 @@ def _cast(source: Any, dtype: Any) -> Any:
         tensor = tensor.clamp(torch.finfo(narrow).min, torch.finfo(narrow).max)
     bits = tensor.to(narrow).view(torch.uint8 if narrow.itemsize == 1 else torch.uint16)
     return _Handle(bits.numpy(), dtype.scalar)
+
+
+def _dot(a: Any, b: Any, total: Any, *_: Any) -> Any:
+    """Triton would multiply the bits of a bfloat16 as an integer."""
+    return _Handle(_cast(a, total.dtype).data @ _cast(b, total.dtype).data + total.data, total.dtype.scalar)
 
 
 def _elementwise(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:

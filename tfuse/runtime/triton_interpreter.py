@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton.language as tl
 from triton.runtime import interpreter
 
 from tfuse.errors import IndexRangeError
@@ -60,20 +61,28 @@ def _audit(ledger: Ledger, names: Sequence[str], scope: Any, arguments: Sequence
     def check(method: str, verb: str, pointer_at: int, mask_at: int) -> None:
         original = getattr(_BUILDER, method)
 
-        def call(*args: Any) -> Any:
+        def call(*args: Any, **named: Any) -> Any:
             pointers, mask = args[pointer_at], np.broadcast_to(args[mask_at].data, args[pointer_at].data.shape)
             ledger.enter(verb, pointers.attr["owner"], pointers.data[mask])
             # Triton's native code reads the arrays' memory as if they were dense.
             result = original(
-                *(_Handle(np.ascontiguousarray(a.data), a.dtype) if isinstance(a, _Handle) else a for a in args)
+                *(_Handle(np.ascontiguousarray(a.data), a.dtype) if isinstance(a, _Handle) else a for a in args),
+                **named,
             )
-            if verb == "loads" and not mask.all():
+            if verb == "loads" and args[2] is None and not mask.all():
                 size = result.data.itemsize
                 result.data.view(f"u{size}")[~mask] = (1 << 8 * size - 1) - 1  # a NaN, or a huge integer
             return result
 
         scope.set_attr(_BUILDER, method, call)
 
+    def in_matrix(descriptor: Any, offsets: Any) -> Any:
+        pointers, mask = materialize(descriptor, offsets)
+        pointers.attr["owner"] = descriptor.base.attr["owner"]
+        return pointers, _Handle(mask, tl.int1)
+
+    materialize = interpreter.TensorDescHandle.materialize_pointers
+    scope.set_attr(interpreter.TensorDescHandle, "materialize_pointers", in_matrix)
     for name, argument in zip(names, arguments, strict=True):
         argument.handle.attr["owner"] = ledger.accounts.get(name)
     for method, position in (("create_addptr", 0), ("create_splat", 1), ("create_broadcast", 0), ("create_bitcast", 0)):

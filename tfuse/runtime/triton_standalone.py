@@ -6,6 +6,7 @@ constant of an int that is 1, and a float32 of a float.
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,7 +43,10 @@ class launchable:
             self.binaries[key] = self.load(key[1:])
         if self.binaries[key] is None:
             return on_aligned_copies(self.launch, self.function.arg_names, programs, *args)
-        self.binaries[key][programs, 1, 1](*addresses, *args[self.pointers :])
+        launch = self.binaries[key][programs, 1, 1]
+        if self.binaries[key].metadata.global_scratch_size:
+            return contextvars.copy_context().run(_with_scratch, launch, *addresses, *args[self.pointers :])
+        launch(*addresses, *args[self.pointers :])
 
     def compile(self, aligned: Sequence[int], target: Any = None, **changes: Any) -> Any:
         signature = dict(zip(self.function.arg_names, self.types, strict=True))
@@ -56,13 +60,26 @@ class launchable:
         return self.fitting[gpu]
 
     def load(self, aligned: Sequence[int]) -> Any:
-        """None if it is the misaligned pointers that keep it from fitting."""
+        """None if it is the misaligned pointers that keep it from running."""
+        if not all(aligned) and needs_alignment(self.function.src):
+            return None
         binary = self.compile(aligned)
         if not all(aligned) and binary.metadata.shared > _shared_bytes():
             return None
         binary[1, 1, 1]  # Indexing loads it, and counts its spills in words.
         # The allowance of registers comes from an estimate, and spilling costs more than occupancy gains.
         return self.compile(aligned, maxnreg=None) if "maxnreg" in self.options and binary.n_spills > 4 else binary
+
+
+def _with_scratch(launch: Callable[..., None], *args: Any) -> None:
+    """Descriptors are made in global memory. The caller's own allocator for that stays as it is."""
+    triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.uint8, device=DEVICE))
+    launch(*args)
+
+
+def needs_alignment(source: str) -> bool:
+    """The copy engine takes no matrix that starts off a 16-byte boundary."""
+    return "tl.make_tensor_descriptor" in source
 
 
 def _shared_bytes() -> int:
@@ -76,7 +93,7 @@ def _fits(*kernels: Any) -> bool:
 
 
 def on_aligned_copies(launch: Callable[..., None], names: Sequence[str], programs: int, *args: Any) -> None:
-    """For a kernel whose misaligned accesses would change a tile's layout through more shared memory than there is.
+    """For a kernel that needs aligned pointers, or would need more shared memory than there is without them.
 
     It cannot be planned again: earlier launches of its step may have overwritten their inputs by now.
     """

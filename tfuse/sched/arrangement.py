@@ -34,6 +34,10 @@ def arrangements(domain: Domain) -> Iterator[Schedule]:
         yield from [bulk] * (bulk.axes != free.axes)
 
 
+def plainly_arranged(domain: Domain) -> Schedule:
+    return _merged(_in_memory_order(Schedule.of(domain)), _indices(domain))
+
+
 def _blocks_outermost(schedule: Schedule) -> Iterator[Schedule]:
     """Each thread holds the whole of a tile's outermost dimension, and so folds along it with no exchange."""
     outer, innermost = list(schedule.leaves[:-1]), schedule.leaves[-1:]

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tfuse.graph.extents import hint
 from tfuse.sched.device import VECTOR_BYTES, WARP, Device
 from tfuse.sched.nest import Nest
-from tfuse.sched.profile import Access, Names, Profile, Reduction, profile
+from tfuse.sched.profile import Access, Names, Profile, Reduction
 
 SECTOR, LINE = 32, 128  # bytes
 MAX_THREAD_REGISTERS, MAX_RESIDENT_PROGRAMS = 255, 32
@@ -104,6 +104,11 @@ class Geometry(NamedTuple):
     warps: int
     stages: int = 1
     interior: float = 0.0  # the fraction of tiles that run without tail guards
+    # Only dots have these.
+    pipelined: str | None = None  # the loop
+    copied: frozenset[str] = frozenset()
+    programs: int = 0
+    flatten: bool = False
 
 
 class Cost(NamedTuple):
@@ -116,10 +121,6 @@ class Cost(NamedTuple):
     shared: float = 0.0  # bytes of shared memory that a program may need. Only the compiler knows for sure.
 
 
-def cost_of(nest: Nest, device: Device) -> Cost:
-    return price(profile(nest), geometry_of(nest), device)
-
-
 def geometry_of(nest: Nest) -> Geometry:
     leaves = nest.schedule.leaves
     extents = {leaf.axis.name: hint(leaf.axis.extent) for leaf in leaves}
@@ -129,6 +130,10 @@ def geometry_of(nest: Nest) -> Geometry:
         nest.schedule.warp_count,
         max((leaf.stages for leaf in leaves), default=1),
         interior_fraction(extents[switch]) if switch else 0.0,
+        next((leaf.axis.name for leaf in leaves if leaf.stages > 1), None),
+        nest.schedule.copied,
+        nest.schedule.programs,
+        nest.schedule.flatten,
     )
 
 
@@ -221,7 +226,7 @@ def price(work: Profile, geometry: Geometry, device: Device, k: Constants = CONS
     slots = max(int(slots), 1)
     resident = slots * device.processors
 
-    dram, wasted = _dram_bytes(work, geometry, min(resident / programs, 1), device, k, waste)
+    dram, wasted = dram_bytes(work, geometry, min(resident / programs, 1), device, k, waste)
     waiting = k.program_latency + barriers * k.barrier_latency * (1 + k.barrier_warps * geometry.warps)
     for phase, count in work.phases.items():
         latency = count * phase.waits * (k.dram_latency if phase.streams else k.l2_latency)
@@ -359,7 +364,7 @@ def _traffic(access: Access, work: Profile, geometry: Geometry, layout: _Layout,
     return _Traffic(instructions, barriers, lines, l2_bytes, elements * size if pipelined else 0, scalar_words, waste)
 
 
-def _dram_bytes(
+def dram_bytes(
     work: Profile, geometry: Geometry, running: float, device: Device, k: Constants, waste: dict[Access, float]
 ) -> tuple[float, float]:
     """The bytes that DRAM moves, and how many a dense stream would move in that time."""

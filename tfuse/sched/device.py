@@ -27,5 +27,15 @@ class Device:
         """Triton pipelines a loop with asynchronous copies, which came with sm_80."""
         return self.architecture >= 80
 
+    @property
+    def has_tma(self) -> bool:
+        return self.architecture >= 90
 
+    def flops(self, factor_bytes: int) -> float:
+        """What one processor can do in a cycle on tensor cores, or without them if `factor_bytes` is 0."""
+        return _TENSOR_FLOPS.get(self.architecture, 512) * 2 / factor_bytes if factor_bytes else 256.0
+
+
+# With two-byte factors, from the data sheets. Other cards have 1024, or half that for float32 sums if made for games.
+_TENSOR_FLOPS = {80: 2048, 90: 4096, 100: 8192, 103: 8192}
 H100 = Device()

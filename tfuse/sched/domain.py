@@ -21,6 +21,7 @@ from tfuse.sched import values
 from tfuse.sched.axes import Inference, ordered_axes, within_fold
 from tfuse.sched.fragment import Fragment, Output, target, window
 from tfuse.sched.monoids import MONOIDS
+from tfuse.sched.products import Matrices, matrices
 from tfuse.sched.sums import simpler_sum
 from tfuse.sched.values import Buffer, Check, Value
 
@@ -61,6 +62,11 @@ class Domain:
     def folds(self) -> list[Value]:
         """Its folds and scans."""
         return [value for value in self.values if value.op in ("fold", "scan")]
+
+    @cached_property
+    def products(self) -> dict[Value, Matrices]:
+        """The folds that tensor cores can take."""
+        return {fold: found for fold in self.folds if (found := matrices(fold))}
 
     @cached_property
     def loaded(self) -> set[Buffer]:
@@ -253,6 +259,8 @@ def _checking(value: Value, indices: list[Value]) -> Value:
 
 
 def _map(node: Node, operands: list[Value]) -> Value:
+    if node.attr == "factor":
+        return values.factor(operands[0], node.args[0].dtype, node.dtype)
     if node.attr == "cast" or (node.attr != "copy" and OPS[node.attr_as(str)].jumps):
         operands = [values.rounded(value, arg.dtype) for value, arg in zip(operands, node.args, strict=True)]
     if node.attr in ("copy", "cast"):

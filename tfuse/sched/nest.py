@@ -7,19 +7,23 @@ do not depend on each other share a sweep, and one that depends on another start
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+import torch
+
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import known_le
 from tfuse.graph.index import ALWAYS, NEVER, Axis, Div, Guards, Index, conjunction, guard
+from tfuse.graph.order import post_order
 from tfuse.sched import values
 from tfuse.sched.domain import Domain
 from tfuse.sched.monoids import MONOIDS
-from tfuse.sched.schedule import Leaf, Schedule
-from tfuse.sched.tiles import tile
+from tfuse.sched.schedule import MAX_LANES, Leaf, Schedule
+from tfuse.sched.tiles import require_at_most, tile
+from tfuse.sched.tma import Box, box_of
 from tfuse.sched.values import Component, Value
 
 
@@ -65,6 +69,29 @@ class Nest:
     lanes: tuple[Axis, ...]
     body: Block
     rest: Domain | None
+    flats: Mapping[Axis, tuple[Axis, ...]]  # the lanes that stand for several others in a dot
+
+    @cached_property
+    def operands(self) -> set[Value]:
+        """The loads that its dots multiply, as they are or after pointwise ops."""
+        factors = (value for value, _ in self.body.walk() if value.op == "narrow")
+        before = post_order(factors, lambda value: () if value.op in ("dot", "part", "reduce") else value.sources)
+        return {value for value in before if value.op == "load"}
+
+    @cached_property
+    def possible_boxes(self) -> dict[Value, Box]:
+        """The accesses that the copy engine could make. It is not ordered with a load of what it overwrites."""
+        stores = {value for value, _ in self.body.walk() if value.op == "store"}
+        both = self.schedule.domain.loaded.intersection(store.buffer for store in stores)
+        prefetched = {load for block in self.body.blocks() for load in block.prefetched}
+        wanted = (own for own, _ in self.body.walk() if own in stores or own in self.operands - prefetched)
+        apart = (own for own in wanted if own.buffer not in both and own.buffer.dtype != torch.bool)
+        return {access: box for access in apart if (box := box_of(access, self.lanes))}
+
+    @cached_property
+    def boxes(self) -> dict[Value, Box]:
+        copied = self.schedule.copied
+        return {access: box for access, box in self.possible_boxes.items() if access.op in copied} if copied else {}
 
     @cached_property
     def depths(self) -> dict[Axis, int]:
@@ -84,8 +111,10 @@ class Nest:
 
 def lower(schedule: Schedule, keep_units: bool = False) -> Nest:
     """Raises `ScheduleError` if the schedule cannot compute its domain."""
-    leaves, stores, rest = tile(schedule, keep_units)
-    grid, lanes = (tuple(leaf.axis for leaf in leaves if leaf.role == role) for role in ("grid", "lane"))
+    leaves, dots, stores, rest = tile(schedule, keep_units)
+    grid, lanes = tuple(leaf.axis for leaf in leaves if leaf.role == "grid"), tuple(dots.lanes)
+    for axes in {value.axes for value in values.in_order(stores)} if schedule.dots and not keep_units else ():
+        require_at_most(MAX_LANES, "lane", axes.intersection(lanes))
     switch = next((leaf for leaf in schedule.leaves if leaf.axis.name == schedule.unswitched), None)
     if switch is not None and switch.role not in ("grid", "loop"):
         raise ScheduleError(f"cannot unswitch {switch.axis.name!r}: it is {switch.role}, not a loop or a grid axis")
@@ -94,9 +123,11 @@ def lower(schedule: Schedule, keep_units: bool = False) -> Nest:
     if switch is not None and switch.role == "grid":
         _unswitch(body, frozenset(grid))
     for block in body.blocks():
+        if schedule.dots:
+            _put_off(block)
         _reuse_between_sweeps(block)
     _check_overwrites(body, grid, schedule.domain)
-    return Nest(schedule, grid, lanes, body, rest)
+    return Nest(schedule, grid, lanes, body, rest, dots.flats)
 
 
 def accumulator(carry: Value) -> tuple[Value, ...]:
@@ -107,7 +138,9 @@ def accumulator(carry: Value) -> tuple[Value, ...]:
 
 def _update(carry: Value) -> Value:
     old = accumulator(carry)
-    new = MONOIDS[carry.name].combine(old, carry.sources)
+    new, term = MONOIDS[carry.name].combine(old, carry.sources), carry.sources[0]
+    if term.op == "dot" and carry.arg == "add":
+        new = (Value("dot", term.dtype, None, (*term.sources, *old), over=term.over),)
     kept = tuple(values.select(carry.guards, after, before) for after, before in zip(new, old, strict=True))
     return Value("update", carry.dtype, carry, kept, over=old[0].axes)
 
@@ -185,6 +218,16 @@ def _prefetch(load: Value, leaf: Leaf) -> Prefetch:
 
     depth = leaf.stages - 1
     return Prefetch(tuple(at(Index(constant=k)) for k in range(depth)), at(Index.of(leaf.axis) + depth))
+
+
+def _put_off(block: Block) -> None:
+    """What a loop does not need is computed after it. Its accumulators leave few registers."""
+    inside = {value for step in block.steps if isinstance(step, Block) for value, _ in step.walk()}
+    early = set(values.in_order(inside))
+    last = max((n for n, step in enumerate(block.steps) if isinstance(step, Block)), default=0)
+    late = [n for n, step in enumerate(block.steps[:last]) if isinstance(step, Value) and step not in early]
+    order = [*(n for n in range(last + 1) if n not in late), *late, *range(last + 1, len(block.steps))]
+    block.steps = [block.steps[n] for n in order if n < len(block.steps)]
 
 
 def _reuse_between_sweeps(block: Block) -> None:

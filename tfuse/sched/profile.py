@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+import torch
+
 from tfuse.graph.extents import divisibility, hint
 from tfuse.graph.index import Axis, Div, Guard, Index, Loaded, Mod
 from tfuse.graph.pointwise import OPS
@@ -37,6 +39,20 @@ class Access(NamedTuple):
     interior_vector: int  # the same, where tail guards are dropped
     masked: bool  # whether its guards differ between lanes
     share: float  # of the elements that its guards let through
+    is_operand: bool = False  # of a dot
+    is_box: bool = False  # whether the copy engine could make it
+
+
+class Dot(NamedTuple):
+    rows: str
+    columns: str
+    depth: str
+    loops: Names
+    size: int  # of a factor's element, in bytes
+    is_loaded: tuple[
+        bool, ...
+    ]  # for the rows and the columns, whether the operand goes from memory to the dot as it is
+    accumulates: bool
 
 
 class Stream(NamedTuple):
@@ -79,6 +95,8 @@ class Profile(NamedTuple):
     streams: Counter[Stream]
     only_folds: bool  # whether it stores nothing but their results
     doubles: frozenset[Names]  # the lanes of the 64-bit values that may have to change their layout
+    dots: tuple[Dot, ...]
+    flats: tuple[tuple[str, Names], ...]  # each with the lanes that it stands for
 
 
 def footprints(accesses: Iterable[Value]) -> dict[tuple[Buffer, bool], float]:
@@ -108,7 +126,7 @@ def profile(nest: Nest) -> Profile:
     work: dict[tuple[Names, Names], float] = defaultdict(float)
     accesses: dict[tuple[Buffer, bool], list[Access]] = defaultdict(list)
     sweeps: dict[Buffer, dict[int, set[tuple[tuple[str, bool], ...]]]] = defaultdict(lambda: defaultdict(set))
-    reductions = []
+    reductions, dots = [], []
     seen: set[object] = set()
     edge = {leaf.axis for leaf in nest.schedule.leaves if nest.schedule.domain.edge in leaf.roots}
     for (value, around), sweep in zip(steps, sweep_of, strict=True):
@@ -129,6 +147,12 @@ def profile(nest: Nest) -> Profile:
         elif value.op in ("reduce", "scan"):
             over = lanes(value.over)
             reductions.append(Reduction(over, lanes(value.axes - value.over), loops, value.op == "scan"))
+        elif value.op == "dot":
+            a, b, *total = value.sources
+            (depth,), (rows,), (columns,) = (
+                lanes(own) for own in (value.over, a.over - value.over, b.over - value.over)
+            )
+            dots.append(Dot(rows, columns, depth, loops, a.dtype.itemsize, (_is_raw(a), _is_raw(b)), bool(total)))
     folded = NO_AXES.union(*(value.over for value, _ in steps if value.op == "reduce"))
     distinct = footprints(nest.schedule.domain.accesses)
     streams = (
@@ -157,7 +181,13 @@ def profile(nest: Nest) -> Profile:
         streams=Counter(streams),
         only_folds=bool(folded) and not any(value.op == "store" and value.axes & folded for value, _ in steps),
         doubles=frozenset(lanes(value.axes) for value, _ in steps if value.dtype.itemsize == 8 and _is_data(value)),
+        dots=tuple(dots),
+        flats=tuple((flat.name, tuple(part.name for part in parts)) for flat, parts in nest.flats.items()),
     )
+
+
+def _is_raw(narrow: Value) -> bool:
+    return narrow.sources[0].op == "load" and narrow.sources[0].dtype == narrow.dtype != torch.float32
 
 
 def _is_data(value: Value) -> bool:
@@ -175,9 +205,9 @@ def instructions(value: Value) -> float:
             return 2 * doubled
         return OPS[value.name].cost * doubled
     if _is_access(value):
-        return 0.75 * (
-            value.buffer.dtype != value.sources[0].dtype if value.sources else value.buffer.dtype != value.dtype
-        )
+        return 0.75 * (value.buffer.dtype != (value.sources[0] if value.op == "store" else value).dtype)
+    if value.op == "narrow":
+        return 0 if _is_raw(value) else value.dtype.itemsize / 4
     return {"convert": 2, "round": 2, "checked": 6, "index": 1}.get(value.op, 0)
 
 
@@ -242,7 +272,8 @@ def _access(value: Value, nest: Nest, loops: Names) -> Access:
     is_store = value.op == "store"
     cached = not is_store and hint(value.buffer.span) * size <= L1_RESIDENT and not value.axes.issuperset(nest.grid)
     masked = any(not g.index.axes.isdisjoint(lanes) for g in value.guards)
-    return Access(size, is_store, atomic, cached, loops, strides, vector, interior, masked, _share(value))
+    for_dots = (value in nest.operands, value in nest.possible_boxes) if nest.schedule.dots else ()
+    return Access(size, is_store, atomic, cached, loops, strides, vector, interior, masked, _share(value), *for_dots)
 
 
 def _phases(nest: Nest, steps: list[tuple[Value, tuple[Axis, ...]]]) -> list[Phase]:
@@ -250,7 +281,7 @@ def _phases(nest: Nest, steps: list[tuple[Value, tuple[Axis, ...]]]) -> list[Pha
     starts = [0]
     for position in range(1, len(steps)):
         (before, around), (_, loops) = steps[position - 1], steps[position]
-        if before.op in ("reduce", "scan") or around != loops or before.op == "update":
+        if before.op in ("reduce", "scan", "dot") or around != loops or before.op == "update":
             starts.append(position)
     spans: list[list[int]] = []  # for each step, where its value is first and last held
     defined: dict[Value, int] = {}
@@ -268,13 +299,16 @@ def _phases(nest: Nest, steps: list[tuple[Value, tuple[Axis, ...]]]) -> list[Pha
             spans[position] = [loop_end.index(loop_end[position]), loop_end[position]]
         defined[value] = position
 
+    # These stay in shared memory, or in their accumulator.
+    unheld = {own for value in defined if value.op == "narrow" and _is_raw(value) for own in (value, *value.sources)}
+    unheld |= {value for value in defined if value.op == "dot" and value.sources[2:]}
     phases = []
     for start, end in zip(starts, [*starts[1:], len(steps)], strict=True):
         live: dict[Names, float] = defaultdict(float)
         leaving: dict[Names, float] = defaultdict(float)
         waits, streams = 0, False
         for position, ((value, loops), (first, last)) in enumerate(zip(steps, spans, strict=True)):
-            if value.op in ("const", "test", "index") or first >= end or last < start:
+            if value.op in ("const", "test", "index") or first >= end or last < start or value in unheld:
                 continue
             names = tuple(axis.name for axis in nest.lanes if axis in value.axes)
             words = value.dtype.itemsize / 4
@@ -282,7 +316,7 @@ def _phases(nest: Nest, steps: list[tuple[Value, tuple[Axis, ...]]]) -> list[Pha
                 live[names] += max(value.buffer.dtype.itemsize / 4, 0.5)
                 waits = max(waits, 1 + any(needed.op == "checked" and _needs_a_load(needed) for needed in value.needs))
                 streams |= value.axes.issuperset((*nest.grid, *loops))
-            elif first < start or value.op == "state":
+            elif first < start or value.op in ("state", "dot"):
                 live[names] += words
             if last >= end:
                 leaving[names] += words

@@ -12,6 +12,7 @@ from tfuse.graph.extents import Extent, bounds, canonical, ceil_divide, power_of
 from tfuse.graph.index import ZERO, Axis, Index
 from tfuse.sched.domain import Domain
 from tfuse.sched.peeling import peeled
+from tfuse.sched.values import Op
 
 Role = Literal["grid", "loop", "unroll", "lane"]
 
@@ -52,6 +53,10 @@ class Schedule:
     limits: tuple[Limit, ...]
     warp_count: int = 4
     unswitched: str | None = None
+    dots: frozenset[str] = frozenset()  # the lanes along which tensor cores add
+    copied: frozenset[Op] = frozenset()  # "load" and "store", if the copy engine makes those that it can
+    programs: int = 0  # if any, they take the tiles of the grid in turns
+    flatten: bool = False
     calls: tuple[str, ...] = ()
 
     @staticmethod
@@ -143,6 +148,8 @@ class Schedule:
         leaf = self._leaf(axis)
         if role not in get_args(Role):
             raise ScheduleError(f"{role!r} is not a role; the roles are {', '.join(get_args(Role))}")
+        if axis in self.dots and role != "lane":
+            raise ScheduleError(f"cannot make {axis!r} {role}: a dot runs along it")
         if leaf.stages > 1 and role != "loop":
             raise ScheduleError(f"cannot make {axis!r} {role}: it is pipelined")
         step = f".parallelize({axis!r}, {role!r})"
@@ -179,6 +186,42 @@ class Schedule:
         step = f".pipeline({axis!r}, {stages}{', explicit=True' if explicit else ''})"
         return self._replacing({leaf: [leaf._replace(stages=stages, explicit=explicit)]}, {}, step)
 
+    def dot(self, axis: str) -> Schedule:
+        """Give tensor cores the products that are summed along the lanes of `axis`.
+
+        The factor whose lanes come first gives the rows. Neither may have a lane that the other has too.
+
+        sum(a[i, k] * b[j, k], k)   ->   tl.dot(a, b.T)
+        """
+        leaf = self._leaf(axis)
+        if not any(leaf.roots & product.depth for product in self.domain.products.values()):
+            raise ScheduleError(
+                f"cannot use a dot along {axis!r}: no product that tensor cores take is summed along it"
+            )
+        if leaf.role != "lane":
+            raise ScheduleError(f"cannot use a dot along {axis!r}: it is {leaf.role}, and must be lanes")
+        return replace(self, dots=self.dots | {axis}, calls=(*self.calls, f".dot({axis!r})"))
+
+    def tma(self, *, stores: bool = True) -> Schedule:
+        """Let the copy engine load the operands of dots, and store tiles, where those are boxes in aligned matrices.
+
+        Every other access uses pointers, as all do before sm_90.
+        """
+        self._require_a_dot("tma")
+        copied = frozenset[Op](["load", "store"] if stores else ["load"])
+        return replace(self, copied=copied, calls=(*self.calls, ".tma()" if stores else ".tma(stores=False)"))
+
+    def persist(self, programs: int, *, flatten: bool = False) -> Schedule:
+        """Start at most this many programs, which take the tiles of the grid in turns.
+
+        With `flatten`, one pipeline spans them, so that a tile's first loads overlap the end of the one before.
+        """
+        self._require_a_dot("persist")
+        if type(programs) is not int or not 0 < programs < 2**16:
+            raise ScheduleError(f"cannot persist in {programs!r} programs: give a positive int below 65536")
+        step = f".persist({programs}{', flatten=True' if flatten else ''})"
+        return replace(self, programs=programs, flatten=bool(flatten), calls=(*self.calls, step))
+
     def warps(self, count: int) -> Schedule:
         """Run each program on `count` warps."""
         if type(count) is not int or count not in (1, 2, 4, 8, 16, 32):
@@ -191,6 +234,10 @@ class Schedule:
                 return leaf
         advice = ". To start anew, use schedule.reset()" * (name in self.reset().axes)
         raise ScheduleError(f"there is no axis {name!r}; the axes are {', '.join(self.axes) or 'none'}{advice}")
+
+    def _require_a_dot(self, primitive: str) -> None:
+        if not self.dots:
+            raise ScheduleError(f"{primitive} is for kernels with tensor cores; apply dot first")
 
     def _plain_leaf(self, name: str, verb: str) -> Leaf:
         leaf = self._leaf(name)

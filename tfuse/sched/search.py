@@ -17,13 +17,16 @@ from tfuse.errors import ScheduleError
 from tfuse.graph.extents import bounds, power_of_two
 from tfuse.graph.index import Axis
 from tfuse.sched.arrangement import arrangements
-from tfuse.sched.cost import Cost, cost_of
+from tfuse.sched.cost import Cost, geometry_of, price
 from tfuse.sched.device import WARP, Device
 from tfuse.sched.domain import Domain
+from tfuse.sched.dot_cost import dot_price
+from tfuse.sched.dot_structure import dot_structures
+from tfuse.sched.estimate import estimate as estimated
 from tfuse.sched.estimate import estimate_with
 from tfuse.sched.monoids import is_pairwise
 from tfuse.sched.nest import Nest, lower
-from tfuse.sched.profile import floor_bytes
+from tfuse.sched.profile import floor_bytes, profile
 from tfuse.sched.schedule import Schedule
 from tfuse.sched.structure import Mode, Structure, Tiling, unrolling
 
@@ -43,6 +46,11 @@ class Stage(NamedTuple):
     nest: Nest
     cost: Cost
 
+    @staticmethod
+    def of(nest: Nest, device: Device) -> Stage:
+        work, geometry = profile(nest), geometry_of(nest)
+        return Stage(nest, dot_price(work, geometry, device) if work.dots else price(work, geometry, device))
+
 
 Stages = tuple[Stage, ...]  # of one domain
 
@@ -53,13 +61,41 @@ def seconds(stages: Stages, device: Device) -> float:
 
 def stages_of(schedule: Schedule, device: Device) -> Stages:
     """The launches that a schedule takes. Finishing steps are scheduled automatically."""
-    nest = lower(schedule)
-    return Stage(nest, cost_of(nest, device)), *(best_stages(nest.rest, device) if nest.rest else ())
+    nest = lower(schedule if device.has_tma or not schedule.copied else replace(schedule, copied=frozenset()))
+    return Stage.of(nest, device), *(best_stages(nest.rest, device) if nest.rest else ())
 
 
 @lru_cache(maxsize=4096)
 def best_stages(domain: Domain, device: Device) -> Stages:
     """Raises `ScheduleError` if no structure computes the domain."""
+    dotted = _with_dots(domain, device) if domain.products else ()
+    if dotted and estimated(domain, device).total(device) > seconds(dotted, device) * WORTH_TUNING:
+        return dotted
+    try:
+        plain = _without_dots(domain, device)
+    except ScheduleError:
+        if dotted:
+            return dotted
+        raise
+    return min(plain, dotted or plain, key=lambda found: seconds(found, device))
+
+
+def _with_dots(domain: Domain, device: Device) -> Stages:
+    """Empty if no schedule with tensor cores computes the domain."""
+    seeded = []
+    for structure in dot_structures(domain, device):
+        with suppress(ScheduleError):
+            seeded.append((structure.estimate(seed := structure.seed()), structure, seed))
+    seeded.sort(key=lambda entry: entry[0])
+    tuned = [own.descend(seed) for hope, own, seed in seeded[:DESCENTS] if hope <= seeded[0][0] * WORTH_TUNING]
+    for _, structure, tiling in sorted(tuned, key=lambda entry: entry[0]):
+        with suppress(ScheduleError):
+            if (stages := stages_of(structure.schedule(tiling), device))[0].cost.shared <= device.shared_bytes:
+                return stages
+    return ()
+
+
+def _without_dots(domain: Domain, device: Device) -> Stages:
     floor = floor_bytes(domain) / device.bandwidth + device.launch_seconds
     tuned: list[tuple[float, Structure, Tiling]] = []
     seeded: list[tuple[float, Structure, Tiling]] = []
@@ -99,14 +135,14 @@ def best_stages(domain: Domain, device: Device) -> Stages:
     if not best:
         raise refusal
     if best[0].cost.shared > device.shared_bytes:  # No descent found its way out of tiles that are too large.
-        return best_stages(domain, replace(device, max_tile=device.max_tile // 2))
+        return _without_dots(domain, replace(device, max_tile=device.max_tile // 2))
     return best
 
 
 def tuned_structures(domain: Domain, device: Device) -> list[tuple[float, Structure, Tiling]]:
     """Every structure with its best tiling, from the lowest estimate."""
     tuned = []
-    for structure in structures(domain, device):
+    for structure in (*(dot_structures(domain, device) if domain.products else ()), *structures(domain, device)):
         with suppress(ScheduleError):
             tuned.append(structure.descend(structure.seed()))
     return sorted(tuned, key=lambda entry: entry[0])

@@ -15,9 +15,9 @@ from typing import Literal, NamedTuple
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import bounds, hint, power_of_two
 from tfuse.graph.index import Axis
-from tfuse.sched.cost import Geometry, interior_fraction, price
+from tfuse.sched.cost import Cost, Geometry, interior_fraction, price
 from tfuse.sched.device import VECTOR_BYTES, WARP, Device
-from tfuse.sched.nest import lower
+from tfuse.sched.nest import Nest, lower
 from tfuse.sched.profile import Profile, footprints, profile
 from tfuse.sched.schedule import Schedule
 from tfuse.sched.values import NO_AXES
@@ -43,6 +43,9 @@ class Tiling(NamedTuple):
     programs: int  # to aim for, where a fold is shared out over the grid
     stages: int = 1
     unswitch: bool = False
+    # Only dots have these.
+    band: int = 1  # rows of tiles that are walked together, column by column, so that their operands stay in L2
+    copied: int = 0  # the copy engine makes nothing, loads, or stores too
 
 
 def unrolling(extent: int) -> tuple[int, int]:
@@ -100,13 +103,7 @@ class Structure:
             raise ScheduleError("no tile of it fits in registers")
         typical = [min(self.widest[n], VECTOR_BYTES) if n in self.free else lane for n, lane in enumerate(lanes)]
         nest = lower(self.schedule(Tiling(tuple(typical), USUAL_WARPS, 0), typical=True), keep_units=True)
-        self._profile = profile(nest)
-        if nest.rest is not None:
-            own = sum(footprints(a for a in nest.rest.accesses if not a.buffer.is_partial).values())
-            self._finishing = own / self.device.bandwidth + 1.5 * self.device.launch_seconds
-            self._each_share = own / self.device.bandwidth / SHARES_OF_EQUAL_COST
-
-        contiguous = {lane for access in self._profile.accesses for step, lane in access.strides if step == 1}
+        contiguous = {lane for access in self._study(nest).accesses for step, lane in access.strides if step == 1}
         square = [n for n in self.free if f"{self.axes[n].name}.inner" in contiguous]
         heavy = self.arranged.domain.heavy
         for n in square:
@@ -116,6 +113,15 @@ class Structure:
         seeds = [self._filled(lanes, first, size) for first in ([], square) for size in SEED_TILES]
         seeds += [seed._replace(stages=STAGES) for seed in seeds if self.looped]
         return min(seeds, key=self.estimate)
+
+    def _study(self, nest: Nest) -> Profile:
+        """A typical nest, whose profile stands for those of all tilings."""
+        self._profile = profile(nest)
+        if nest.rest is not None:
+            own = sum(footprints(a for a in nest.rest.accesses if not a.buffer.is_partial).values())
+            self._finishing = own / self.device.bandwidth + 1.5 * self.device.launch_seconds
+            self._each_share = own / self.device.bandwidth / SHARES_OF_EQUAL_COST
+        return self._profile
 
     def _filled(self, resident: list[int], first: list[int], size: int) -> Tiling:
         """Grow a tile to `size`: by a warp's worth along each `first` axis, then from the inside outwards."""
@@ -183,15 +189,18 @@ class Structure:
     def estimate(self, tiling: Tiling) -> float:
         if tiling not in self._estimates:
             assert self._profile is not None
-            extents, switch = self.extents(tiling), self._switch()
-            interior = interior_fraction(extents[switch]) if tiling.unswitch and switch else 0.0
-            stages = tiling.stages if self._pipelined(extents) else 1
-            cost = price(self._profile, Geometry(extents, tiling.warps, stages, interior), self.device)
+            cost = self._priced(self._profile, tiling)
             total = cost.seconds + self.device.launch_seconds + self._finishing
             total += self._each_share * math.prod(self._shares(tiling).values())
             total = total if cost.shared <= self.device.shared_bytes else math.inf
             self._estimates[tiling] = total * (1 if tiling.warps == USUAL_WARPS else UNUSUAL_PENALTY)
         return self._estimates[tiling]
+
+    def _priced(self, work: Profile, tiling: Tiling) -> Cost:
+        extents, switch = self.extents(tiling), self._switch()
+        interior = interior_fraction(extents[switch]) if tiling.unswitch and switch else 0.0
+        stages = tiling.stages if self._pipelined(extents) else 1
+        return price(work, Geometry(extents, tiling.warps, stages, interior), self.device)
 
     def descend(self, tiling: Tiling) -> tuple[float, Structure, Tiling]:
         least = self.device.launch_seconds * LEAST_GAIN_IN_LAUNCHES

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tfuse.graph.index import Axis
 from tfuse.sched import values
 from tfuse.sched.monoids import MONOIDS
+from tfuse.sched.products import simpler_product
 from tfuse.sched.values import Value, apply
 
 # Multiplying out grows exponentially with an expression's depth.
@@ -18,7 +19,7 @@ _DERIVED = "map", "part", "convert", "round"
 
 def simpler_sum(term: Value, over: frozenset[Axis]) -> Value | None:
     """The sum of `term` over the axes, if there is a better way to it than adding the terms up."""
-    return _one_hot_sum(term, over) or _softmax_weighted_sum(term, over)
+    return simpler_product(term, over) or _one_hot_sum(term, over) or _softmax_weighted_sum(term, over)
 
 
 def _one_hot_sum(term: Value, over: frozenset[Axis]) -> Value | None:

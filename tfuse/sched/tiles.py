@@ -7,22 +7,26 @@ partial results, which a further domain finishes.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import reduce
 from typing import NamedTuple
+
+import torch
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import Extent, bounds, dense_strides, maximum, product
 from tfuse.graph.index import ALWAYS, NEVER, ZERO, Axis, Guards, Index, Loaded, conjunction, guard
 from tfuse.sched import values
 from tfuse.sched.domain import Domain
+from tfuse.sched.dots import Dots, Factor
 from tfuse.sched.monoids import MONOIDS, Reduce, State, identity
 from tfuse.sched.schedule import MAX_LANES, MAX_UNROLL, Leaf, Role, Schedule
-from tfuse.sched.values import Buffer, Join, Value
+from tfuse.sched.values import NO_AXES, Buffer, Join, Value
 
 
 class Tiled(NamedTuple):
     leaves: tuple[Leaf, ...]
+    dots: Dots  # with all its lanes
     stores: tuple[Value, ...]
     rest: Domain | None  # what must wait for the partial results of this launch
 
@@ -49,8 +53,12 @@ class _Tiler:
         self.leaves = tuple(
             leaf
             for leaf in schedule.leaves
-            if leaf.axis.extent != 1 or keep_units or leaf.axis.name == schedule.unswitched
+            if leaf.axis.extent != 1
+            or leaf.axis.name == schedule.unswitched
+            or (keep_units and not (schedule.dots and leaf.role == "lane"))
         )
+        self.dots = Dots(leaf.axis for leaf in self.leaves if leaf.role == "lane")
+        self.dotted = NO_AXES.union(*(leaf.roots for leaf in schedule.leaves if leaf.axis.name in schedule.dots))
         kept = {leaf.axis for leaf in self.leaves}
 
         def without_units(leaf: Axis | Loaded) -> Index | None:
@@ -66,8 +74,8 @@ class _Tiler:
         self.states: dict[Value, State] = {}
         for role, limit in (("lane", MAX_LANES), ("unroll", MAX_UNROLL)):
             axes = [leaf.axis for leaf in self.leaves if leaf.role == role]
-            if (size := product(axis.extent for axis in axes)) > limit and not (keep_units and role == "lane"):
-                raise ScheduleError(f"the {role} axes {_listed(axes)} together have {size} elements, over {limit}")
+            if role == "unroll" or not (keep_units or self.dotted):
+                require_at_most(limit, role, axes)
 
     def parts(self, roots: frozenset[Axis], *roles: Role) -> frozenset[Axis]:
         return frozenset(leaf.axis for leaf in self.leaves if leaf.roots & roots and (not roles or leaf.role in roles))
@@ -92,7 +100,7 @@ class _Tiler:
             if leaf.role == "unroll":
                 stores = _unroll(stores, leaf.axis)
         leaves = tuple(leaf for leaf in self.leaves if leaf.role != "unroll")
-        return Tiled(leaves, _added_together(store for store in stores if store.guards != NEVER), rest)
+        return Tiled(leaves, self.dots, _added_together(store for store in stores if store.guards != NEVER), rest)
 
     def lower(self, value: Value) -> None:
         new = self.new.__getitem__
@@ -101,6 +109,8 @@ class _Tiler:
                 self.states[value] = self.fold(value)
             case "part":
                 self.new[value] = self.states[value.sources[0]][value.arg_as(int)]
+            case "factor":
+                self.new[value] = new(value.sources[0])
             case "scan":
                 self.new[value] = self.scan(value)
             case "store":
@@ -124,18 +134,30 @@ class _Tiler:
         for axis in fold.over if monoid.is_pairwise else ():
             if not self.in_order(axis, "grid") or (not lanes and self.parts(fold.over)):
                 raise ScheduleError(f"a batch-invariant sum along {axis.name!r} needs lanes, or a grid around lanes")
+        if fold.over & self.dotted and fold in self.domain.products:
+            return (self.product(fold, mask),)
         if not loops:
             whole = not self.parts(fold.over, "grid")
             count = product(axis.extent for axis in fold.over) if whole else None
             return monoid.reduce(state, _reducer(before | lanes, mask, count, monoid.is_pairwise))
         # Joining tuples is dear, so a row's tile is reduced in each iteration and only the results are joined.
-        if len(state) > 1 and [leaf.axis for leaf in self.leaves if leaf.role == "lane"][-1:] in ([a] for a in lanes):
+        # So it is beside a dot, whose accumulator leaves no room for another.
+        if self.dotted or (len(state) > 1 and self.dots.lanes[-1:] in ([axis] for axis in lanes)):
             before |= lanes
         if before:
             state, mask = monoid.reduce(state, _reducer(before, mask)), ALWAYS
         carry = Value("carry", fold.dtype, fold.arg, state, guards=mask, over=loops)
         state = tuple(values.part(carry, position) for position in range(len(state)))
         return monoid.reduce(state, _reducer(lanes - before, ALWAYS)) if lanes - before else state
+
+    def product(self, fold: Value, mask: Guards) -> Value:
+        factors = [Factor(self.new[own], own.arg_as(torch.dtype)) for own in fold.sources[0].sources]
+        if not (lanes := self.parts(fold.over, "lane")):
+            raise ScheduleError(f"a dot along {_listed(fold.over)} needs more than one lane there")
+        total = _reducer(self.parts(fold.over, "unroll"), ALWAYS)("add", self.dots.product(factors, lanes, mask))
+        if loops := self.parts(fold.over, "loop"):
+            total = values.part(Value("carry", fold.dtype, fold.arg, (total,), over=loops), 0)
+        return self.dots.unflattened(total)
 
     def in_order(self, axis: Axis, role: Role) -> bool:
         """Whether the axis is one run of lanes after another, along one leaf with this role."""
@@ -147,6 +169,8 @@ class _Tiler:
     def scan(self, scan: Value) -> Value:
         (axis,) = scan.over
         loops, lanes = self.parts(scan.over, "loop"), self.parts(scan.over, "lane")
+        if self.dotted:
+            raise ScheduleError(f"the scan along {axis.name!r} cannot share a kernel with a dot")
         if not self.in_order(axis, "loop"):
             raise ScheduleError(f"the scan along {axis.name!r} needs a loop, lanes, or a loop around lanes")
         source = self.new[scan.sources[0]]
@@ -182,6 +206,11 @@ class _Tiler:
         used = values.NO_AXES.union(*(value.over for value in values.in_order(finished)))
         axes = tuple(axis for axis in (*shares.values(), *self.domain.axes) if axis in used)
         return Domain(axes, finished, shares=self.domain.shares.union(shares.values()))
+
+
+def require_at_most(limit: int, role: str, axes: Collection[Axis]) -> None:
+    if (size := product(axis.extent for axis in axes)) > limit:
+        raise ScheduleError(f"the {role} axes {_listed(axes)} together have {size} elements, over {limit}")
 
 
 def _listed(axes: Iterable[Axis]) -> str:

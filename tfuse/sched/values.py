@@ -11,6 +11,7 @@ Values are interned, so equal expressions are one object and common subexpressio
 | `map`     | pointwise op `arg`                                                             |
 | `convert` | the source as `dtype`                                                          |
 | `round`   | the source rounded to the narrow float `arg`                                   |
+| `factor`  | the source, which tensor cores may round to `arg`, or to TF32 if that is float32 |
 | `checked` | the source as a coordinate that passes a `Check`, asserted where `guards` hold |
 | `fold`    | the states in `sources`, joined `over` some axes by monoid `arg`               |
 | `part`    | component `arg` of a fold or a carry                                           |
@@ -23,6 +24,13 @@ Applying a schedule replaces each `fold` with these:
 | `carry`   | a fold `over` loops, of the states in `sources` where `guards` hold            |
 | `state`   | a `Component` of a carry's accumulator, inside its loops                       |
 | `update`  | sets the accumulator of carry `arg` to `sources`                               |
+
+A product on tensor cores needs these too:
+
+| `load`    | with a source, gives that where `guards` fail, and may keep its buffer's dtype |
+| `narrow`  | the source in the tensor cores' `dtype`, as a tile `over` two lanes            |
+| `dot`     | the product of two such `over` one lane, added to a third source if it has one |
+| `regroup` | the source with the lanes of `index` in the place of those that it is `over`   |
 """
 
 from __future__ import annotations
@@ -45,6 +53,7 @@ from tfuse.graph.pointwise import NARROW_FLOATS, OPS, compute_dtype
 
 NO_AXES: frozenset[Axis] = frozenset()
 LOOK_BACK = 5  # how many ops deep a value's range or digits are looked for
+_BINDING = frozenset(["fold", "reduce", "carry", "dot", "regroup"])  # They do not vary along what they run over.
 _FOLDED: dict[str, Callable[..., Any]] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "maximum": max}
 
 
@@ -80,7 +89,7 @@ class Component(NamedTuple):
 
 Op: TypeAlias = Literal[
     "const", "index", "test", "load", "map", "convert", "round", "checked", "fold", "part", "tuple", "scan", "store",
-    "reduce", "carry", "state", "update",
+    "factor", "reduce", "carry", "state", "update", "narrow", "dot", "regroup",
 ]  # fmt: skip
 Arg: TypeAlias = "str | float | sympy.Expr | torch.dtype | Buffer | Store | Check | Join | Component | Value | None"
 Kind = TypeVar("Kind")
@@ -124,7 +133,7 @@ class Value:
             indices = [index, *(g.index for g in (sorted(guards, key=str) if len(guards) > 1 else guards))]
             self.needs += tuple(leaf.value for i in indices for leaf in i.leaves if isinstance(leaf, Loaded))
             axes = axes.union(*(i.axes for i in indices))
-        self.axes = axes - over if op in ("fold", "reduce", "carry") else axes | over if over else axes
+        self.axes = axes - over if op in _BINDING else axes | over if over else axes
         return cls._interned.setdefault(key, self)
 
     def __repr__(self) -> str:
@@ -223,6 +232,11 @@ def rounded(value: Value, dtype: torch.dtype) -> Value:
     return Value("round", value.dtype, dtype, (value,))
 
 
+def factor(value: Value, dtype: torch.dtype, wide: torch.dtype) -> Value:
+    value = convert(value, wide)
+    return Value("factor", value.dtype, dtype, (value,)) if value.axes else value
+
+
 def _fits(value: Value, dtype: torch.dtype, depth: int) -> bool:
     """Whether the value is known to need no rounding."""
     if value.op in ("round", "load"):
@@ -299,7 +313,7 @@ def rebuild(
     guards = NEVER if guards >= NEVER else guards
     if value.op == "test":
         return test(guards)
-    if value.op == "load":
+    if value.op == "load" and (not sources or guards == NEVER):
         return load(value.buffer, index, guards)
     return Value(value.op, value.dtype, value.arg, sources, index, guards, value.over if over is None else over)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from dataclasses import dataclass
 
 import networkx as nx
@@ -39,17 +39,23 @@ class Cuts:
         pinned: set[Node],
         given: set[Node],
         price: Pricer,
+        generated: Container[Node],
         forced: Collection[Node] = (),
     ) -> None:
-        """Of `nodes`. Those `given` have buffers already, the `pinned` must get them, and no kernel spans `forced`."""
-        self.graph, self.pinned, self.price, self.forced = graph, pinned, price, forced
+        """Of `nodes`. Those `given` have buffers already, the `pinned` must get them, and no kernel spans `forced`.
+
+        A product starts between buffers: as a kernel if its call is `generated`, or else as that call.
+        """
+        self.graph, self.pinned, self.price, self.forced, self._generated = graph, pinned, price, forced, generated
         self.partition = Partition(graph)
         self.fixed: set[Group] = set()  # no move touches these
         self.refusals: dict[Node, str] = {}  # why a buffer was not fused away
+        self.verdicts: dict[Group, str] = {}  # why a product has its form
         self._sizes: dict[Node, int] = {}
         open_ended = (self.bytes([node]) for node in nodes if symbols_in(price.variant.shape(node.shape)))
         self._growth = max(GROWN_BYTES / (max(open_ended, default=0) or GROWN_BYTES), 1)
-        self._seeds = given | initially_stored(graph.dag.subgraph(nodes) if given else graph.dag, nodes, pinned)
+        first = pinned.union(*(node.args for node in nodes if node.product))
+        self._seeds = given | initially_stored(graph.dag.subgraph(nodes) if given else graph.dag, nodes, first)
         self._seeds |= outliving(graph, nodes, self._seeds)
         self._stored = set(given)
         self._plant(nodes, price.roughly)
@@ -97,7 +103,7 @@ class Cuts:
         gone = [group for group in self.partition.groups if group in reached]
         self.partition.exchange(gone, [])
         nodes = {node for group in gone for node in group.body if node not in self.partition.maker}
-        self._plant(sorted(nodes, key=self.graph.position.__getitem__), self.price.exactly)
+        self._plant(self.graph.in_order(nodes), self.price.exactly)
 
     def dropped(self, move: Move) -> frozenset[Node]:
         roots = [move.recomputed] if move.recomputed else [root for group in move.old for root in group.roots]
@@ -152,7 +158,7 @@ class Cuts:
             elif node in self._stored and node.op != "input":
                 seeds.setdefault(node.args[0] if node.op in ("result", "part") else node, []).append(node)
         for node, roots in seeds.items():
-            if node.op == "call":
+            if node.op == "call" and not (roots and node in self._generated):
                 needs = tuple(dict.fromkeys([*node.args, *self.graph.definitions(node)]))
                 self.partition.add(Group(tuple(roots), needs, call=node))
             else:
@@ -163,11 +169,12 @@ class Cuts:
         try:
             self.partition.add(self.group(fragment, quote))
         except ScheduleError:
-            inside = [node for node in fragment.body if node not in self._stored and not is_free(node)]
-            free = [node for node in fragment.body if node not in self._stored and node.op in (*VIEWS, "map")]
+            unstored = [node for node in fragment.body if node not in self._stored and node in self.graph.position]
+            inside = [node for node in unstored if not is_free(node)]
+            free = [node for node in unstored if node.op in (*VIEWS, "map")]
             inside = inside or ([free[len(free) // 2]] if len(free) > SHORT_CHAIN else [])
             # Only a write can be refused on its own, when it reads its own target through views.
-            inside = inside or [arg for root in roots for arg in root.operands if arg not in self._stored]
+            inside = inside or [arg for root in roots for arg in root.operands if arg in unstored]
             if not inside:
                 raise
             self._stored.update(inside)

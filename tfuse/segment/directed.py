@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import networkx as nx
 
@@ -13,8 +13,11 @@ from tfuse.graph.node import Graph, Node
 from tfuse.graph.rewrite import pinned_nodes
 from tfuse.sched.fragment import Fragment
 from tfuse.segment.cuts import Cuts, Move
+from tfuse.segment.forms import Forms
 from tfuse.segment.merging import Search
 from tfuse.segment.pricing import Pricer
+
+Products = Literal["auto", "generated", "library"]
 
 
 class Directions(NamedTuple):
@@ -22,6 +25,8 @@ class Directions(NamedTuple):
     kernels: tuple[tuple[Node, ...], ...] = ()  # what each stores
     cut: tuple[Node, ...] = ()
     join: tuple[Node, ...] = ()
+    generated: tuple[Node, ...] = ()  # the results of products
+    products: Products = "library"  # the form of all others
 
     def label(self, nodes: tuple[Node, ...]) -> str:
         return " ".join(self.names[node] for node in nodes)
@@ -38,18 +43,23 @@ def refusing(what: str) -> Iterator[None]:
 def directed_cuts(graph: Graph, price: Pricer, directions: Directions) -> Cuts:
     """A given kernel computes all that it needs, back to the values that must be in memory or are directed there."""
     listed = {root for roots in directions.kernels for root in roots}
-    pinned = pinned_nodes(graph) | listed | set(directions.cut)
-    left = pinned - listed
+    products = {node for node in graph.nodes if node.product}
+    named = {node.args[0] for node in (*directions.generated, *directions.join, *listed) if node.op == "result"}
+    stored, pinned = (pinned_nodes(graph, calls) | listed | set(directions.cut) for calls in (named, products))
+    left = stored - listed
     for node in reversed(graph.nodes):
         left.update(arg for arg in node.args if node in left and arg not in listed)
-    cuts = Cuts(graph, [node for node in graph.nodes if node in left], pinned, listed, price, directions.cut)
+    generated = products if directions.products == "generated" else named
+    cuts = Cuts(graph, [node for node in graph.nodes if node in left], pinned, listed, price, generated, directions.cut)
     for roots in directions.kernels:
         with refusing(f"no kernel can store {directions.label(roots)}"):
-            cuts.fix(Fragment(sorted(roots, key=graph.position.__getitem__), pinned.__contains__))
+            cuts.fix(Fragment(sorted(roots, key=graph.position.__getitem__), stored.__contains__))
     Search(cuts).run()
     for node in directions.join:
         with refusing(f"{directions.names[node]} cannot share a kernel with its readers"):
             _join(cuts, node)
+    if directions.products == "auto":
+        Forms(cuts).run()
     return cuts
 
 

@@ -10,9 +10,12 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import sympy
 
 from tfuse.errors import ScheduleError
+from tfuse.graph.extents import hint, product
+from tfuse.graph.node import Call, Node, Operand
 from tfuse.graph.variants import Variant
 from tfuse.sched.device import Device
 from tfuse.sched.domain import domains
+from tfuse.sched.dot_cost import library_seconds
 from tfuse.sched.estimate import Estimate, estimate
 from tfuse.sched.fragment import Fragment
 from tfuse.sched.profile import floor_bytes
@@ -47,12 +50,13 @@ class Launched(NamedTuple):
 
 
 def launches(scheduled: Iterable[Scheduled]) -> list[list[Launched]]:
-    """Stages that are equally far along, and agree on warps, share a launch."""
-    shared: dict[tuple[int, int], list[Launched]] = defaultdict(list)
+    """Stages that are equally far along, and agree on warps, share a launch. One with dots fills the GPU alone."""
+    shared: dict[tuple[int, ...], list[Launched]] = defaultdict(list)
     for fragment_number, one in enumerate(scheduled):
         for domain_number, stages in enumerate(one.domains):
             for depth, stage in enumerate(stages):
-                shared[depth, stage.nest.schedule.warp_count].append(Launched(fragment_number, domain_number, stage))
+                schedule, own = stage.nest.schedule, (fragment_number, domain_number)
+                shared[(depth, schedule.warp_count, *(own if schedule.dots else ()))].append(Launched(*own, stage))
     return [shared[key] for key in sorted(shared)]
 
 
@@ -64,6 +68,24 @@ def predicted_seconds(scheduled: Iterable[Scheduled], device: Device) -> float:
         longest = max(costs, key=lambda cost: cost.seconds)
         total += device.launch_seconds + longest.seconds + sum(c.busy_seconds for c in costs) - longest.busy_seconds
     return total
+
+
+def call_seconds(call: Node, variant: Variant, device: Device) -> float:
+    """Of a matrix product in its library."""
+    assert call.product is not None
+    pattern, flops, factor_bytes, is_aligned = call.product
+    tensors = [(pattern.shape, pattern.dtype)]
+    for position, view in (own for own in call.attr_as(Call).args if isinstance(own, Operand)):
+        shape, strides = view[:2] if view else (call.args[position].shape, call.args[position].layout)
+        tensors.append(
+            (tuple(n for n, step in zip(shape, strides, strict=True) if step != 0), call.args[position].dtype)
+        )
+    moved = sum(hint(variant(product(shape))) * dtype.itemsize for shape, dtype in tensors)
+    return library_seconds(hint(variant(flops)), moved, factor_bytes, is_aligned, device)
+
+
+def microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us"
 
 
 def bytes_moved(scheduled: Iterable[Scheduled]) -> float:
@@ -98,8 +120,7 @@ class Pricer:
         return Scheduled(fragment, self._once(_scheduled, fragment, fragment.key))
 
     def exactly(self, fragment: Fragment) -> Price:
-        one = self(fragment)
-        return Price(predicted_seconds([one], self.device), bytes_moved([one]), len(one.domains))
+        return _price(self(fragment), self.device)
 
     def roughly(self, fragment: Fragment) -> Price:
         """Found without scheduling. It accepts a few fragments that no kernel can compute."""
@@ -127,8 +148,16 @@ def _scheduled(fragment: Fragment, variant: Variant, device: Device) -> tuple[St
     return tuple(best_stages(domain, device) for domain in domains(fragment, variant))
 
 
+def _price(one: Scheduled, device: Device) -> Price:
+    return Price(predicted_seconds([one], device), bytes_moved([one]), len(one.domains))
+
+
 def _estimated(fragment: Fragment, variant: Variant, device: Device) -> Price:
-    found = [estimate(domain, device) for domain in domains(fragment, variant, named=False)]
+    """What a product costs depends too much on its tiles to be told without them."""
+    unnamed = domains(fragment, variant, named=False)
+    if any(domain.products for domain in unnamed):
+        return _price(Scheduled(fragment, _scheduled(fragment, variant, device)), device)
+    found = [estimate(domain, device) for domain in unnamed]
     launches = max((own.launches for own in found), default=0)
     together = Estimate(sum(own.seconds for own in found), launches, sum(own.bytes for own in found))
     return Price(together.total(device), together.bytes, len(found))

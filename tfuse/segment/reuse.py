@@ -75,6 +75,8 @@ def _may_share(nest: Nest, old: int, new: int) -> bool:
     loads = {value: n for n, value in enumerate(order) if value.buffer.slot == old}
     stores = {value.index: (value, n) for n, value in enumerate(order) if value.buffer.slot == new}
     everywhere = [s for s in nest.schedule.domain.stores if s.buffer.slot == new]
+    if nest.schedule.dots:  # Several threads may then hold an element.
+        return False
     if len(everywhere) != 1 or not loads or len(loads) != len(stores) or {v.index for v in loads} != stores.keys():
         return False
     for load, position in loads.items():

@@ -57,8 +57,8 @@ def variant_steps(
     is_directed = directions.join or any(set(roots) <= set(step.roots) for roots in directions.kernels)
     floor = least_bytes(scheduled) / device.bandwidth + 3 * device.launch_seconds
     if not scheduled or (not is_directed and seconds > FAR_FROM_THE_FLOOR * floor):
-        nodes = sorted(set(step.nodes), key=graph.position.__getitem__)
-        cuts = Cuts(graph, nodes, set(step.roots), set(step.needs), price)
+        calls = {node.args[0] for node in step.nodes if node.op == "result"}
+        cuts = Cuts(graph, graph.in_order([*step.nodes, *calls]), set(step.roots), set(step.needs), price, calls)
         Search(cuts).run()
         if sum(group.price.seconds for group in cuts.partition.groups) < seconds / AT_THE_FLOOR:
             return _steps(cuts, directions, reschedule)
@@ -74,7 +74,9 @@ def _steps(cuts: Cuts, directions: Directions, reschedule: Reschedule) -> list[S
     for group in cuts.partition.in_order(dag):
         if group.fragment is None:
             assert group.call is not None
-            step = Step((), group.call, group.roots, group.needs, group.call.attr_as(Call).reason)
+            step = Step(
+                (), group.call, group.roots, group.needs, cuts.verdicts.get(group, group.call.attr_as(Call).reason)
+            )
             after_call = after_call if group.call.attr_as(Call).kind == "no_op" else len(steps) + 1
             host = None
         else:
@@ -146,4 +148,5 @@ def _reason(cuts: Cuts, directions: Directions, group: Group) -> str:
     reasons: dict[str, list[str]] = {}
     for root in group.roots:
         reasons.setdefault(why_stored(root), []).append(directions.names[root])
-    return "; ".join(f"stores {' '.join(names)} because {why}" for why, names in reasons.items())
+    ends = (f"stores {' '.join(names)} because {why}" for why, names in reasons.items())
+    return "; ".join([*ends, *([f"it takes {cuts.verdicts[group]}"] if group in cuts.verdicts else [])])

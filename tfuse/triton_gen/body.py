@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -38,7 +38,7 @@ class Term(NamedTuple):
     lanes: Lanes = None
 
 
-def _type(dtype: torch.dtype) -> str:
+def type_name(dtype: torch.dtype) -> str:
     return f"tl.{_RENAMED.get(dtype, str(dtype).removeprefix('torch.'))}"
 
 
@@ -57,17 +57,21 @@ def _is_plain_float32(value: Value) -> bool:
     return is_number and (repr(value.arg) == "0.0" or abs(value.number) >= torch.finfo(torch.float32).tiny)
 
 
-def _narrowed(text: str, dtype: torch.dtype) -> str:
+def narrowed(text: str, dtype: torch.dtype) -> str:
     if dtype == torch.bool:
         return f"{text}.to(tl.int8)"
-    return f"to_{str(dtype).removeprefix('torch.')}({text})" if dtype.itemsize == 1 else f"{text}.to({_type(dtype)})"
+    return (
+        f"to_{str(dtype).removeprefix('torch.')}({text})" if dtype.itemsize == 1 else f"{text}.to({type_name(dtype)})"
+    )
 
 
 def _widened(text: str, held: torch.dtype, dtype: torch.dtype) -> str:
-    return f"from_float8_e5m2({text})" if held == torch.float8_e5m2 else f"{text}.to({_type(dtype)})"
+    return f"from_float8_e5m2({text})" if held == torch.float8_e5m2 else f"{text}.to({type_name(dtype)})"
 
 
 class Printer:
+    keeps_dims = True  # whether a reduction leaves its tile's rank as it is
+
     def __init__(self, writer: Writer, nest: Nest, tensor: Callable[[Buffer], Hashable]) -> None:
         self.writer, self.nest, self.tensor = writer, nest, tensor
         self.terms: ChainMap[Hashable, Term] = ChainMap()  # of values, axes and text that is already in a variable
@@ -86,9 +90,7 @@ class Printer:
             text = program if inner == 1 else f"{program} // {self.writer.size(inner)}"
             self.terms[axis] = self.let(axis.name, f"{text} % {self.writer.size(axis.extent)}" if position else text)
         for axis in self.nest.lanes:
-            spread = ", ".join(":" if dim == self.dims[axis] else "None" for dim in range(self.rank))
-            text = f"tl.arange(0, {axis.extent}){self.widen}{f'[{spread}]' * (self.rank > 1)}"
-            self.terms[axis] = self.variable(axis.name, Term(text, frozenset([axis])))
+            self.terms[axis] = self.variable(axis.name, Term(self.arange(axis), frozenset([axis])))
         self.block(self.nest.body)
 
     # Scopes and loops
@@ -185,15 +187,32 @@ class Printer:
         extents = {self.dims[axis]: axis.extent for axis in lanes or ()}
         return [] if lanes is None else [extents.get(dim, 1) for dim in range(self.rank)]
 
+    def dim(self, axis: Axis, lanes: Lanes) -> int:
+        return self.dims[axis]
+
+    def arange(self, axis: Axis) -> str:
+        dims = ", ".join(":" if dim == self.dims[axis] else "None" for dim in range(self.rank))
+        return f"tl.arange(0, {axis.extent}){self.widen}{f'[{dims}]' * (self.rank > 1)}"
+
+    def spread(self, term: Term, lanes: Lanes) -> str:
+        """Its text, in the rank of a tile with these lanes."""
+        return term.text
+
+    def together(self, terms: Sequence[Term]) -> tuple[list[str], Lanes]:
+        lanes = _joined(terms)
+        return [self.spread(term, lanes) for term in terms], lanes
+
     def filled(self, stem: str, number: Value, axes: frozenset[Axis]) -> Term:
         lanes = self.lanes(axes)
         return self.variable(
-            stem, Term(f"tl.full({self.shape(lanes)}, {_literal(number.number)}, {_type(number.dtype)})", lanes)
+            stem, Term(f"tl.full({self.shape(lanes)}, {_literal(number.number)}, {type_name(number.dtype)})", lanes)
         )
 
     def expanded(self, term: Term, lanes: Lanes) -> Term:
         lanes = _joined([term, Term("", lanes)])
-        return term if term.lanes == lanes else Term(f"tl.broadcast_to({term.text}, {self.shape(lanes)})", lanes)
+        if term.lanes == lanes:
+            return term
+        return Term(f"tl.broadcast_to({self.spread(term, lanes)}, {self.shape(lanes)})", lanes)
 
     # Indices
 
@@ -209,10 +228,11 @@ class Printer:
         ordered = sorted(index.terms.items(), key=lambda item: (-abs(hint(item[1])), self.sort_key(item[0])))
         terms = [(self.atom(atom), self.writer.size(coefficient)) for atom, coefficient in ordered]
         terms.sort(key=lambda item: item[0].lanes is not None)
-        texts = [term.text if scale == "1" else f"{term.text} * {scale}" for term, scale in terms]
+        texts, lanes = self.together([term for term, _ in terms])
+        texts = [text if scale == "1" else f"{text} * {scale}" for text, (_, scale) in zip(texts, terms, strict=True)]
         if index.constant != 0 or not texts:
             texts.insert(sum(term.lanes is None for term, _ in terms), self.writer.size(index.constant))
-        return Term(" + ".join(texts).replace("+ -", "- "), _joined(term for term, _ in terms))
+        return Term(" + ".join(texts).replace("+ -", "- "), lanes)
 
     def sort_key(self, atom: Atom) -> str:
         return self.terms[atom.value].text if isinstance(atom, Loaded) else str(atom)
@@ -223,16 +243,20 @@ class Printer:
         for index, relation, bound, _ in sorted(guards - self.proven, key=str):
             term = self.index(index)
             tests.append(Term(f"{term.text} {relation} {self.writer.size(bound)}", term.lanes))
-        text = " & ".join(f"({test.text})" if len(tests) > 1 else test.text for test in tests)
-        return self.let("mask", text, _joined(tests)) if tests else Term("")
+        texts, lanes = self.together(tests)
+        text = " & ".join(f"({text})" if len(tests) > 1 and text[-1] != "]" else text for text in texts)
+        return self.let("mask", text, lanes) if tests else Term("")
 
-    def address(self, access: Value, *others: Term, is_moved: bool) -> Term:
-        buffer, offset = access.buffer, self.index(access.index)
+    def pointer(self, access: Value) -> str:
+        buffer = access.buffer
         stem = "partial" if buffer.is_partial else "out" if buffer in self.stored else READ_ONLY
         by_index = access.op == "store" and any(isinstance(leaf, Loaded) for leaf in access.index.leaves)
-        pointer = self.writer.pointer(self.tensor(buffer), buffer.dtype, SCATTERED if by_index else stem)
+        return self.writer.pointer(self.tensor(buffer), buffer.dtype, SCATTERED if by_index else stem)
+
+    def address(self, access: Value, *others: Term, is_moved: bool) -> Term:
+        offset, pointer = self.index(access.index), self.pointer(access)
         # Through a pointer to bools, Triton makes each byte 0 or 1.
-        pointer += ".to(tl.pointer_type(tl.int8))" * (is_moved and buffer.dtype == torch.bool)
+        pointer += ".to(tl.pointer_type(tl.int8))" * (is_moved and access.buffer.dtype == torch.bool)
         text = pointer if offset.text == "0" else f"{pointer} + ({offset.text})"
         return self.expanded(Term(text, offset.lanes), _joined(others))
 
@@ -242,13 +266,18 @@ class Printer:
         """The access is the step itself, or its prefetch. What is moved stays as it was in memory."""
         if access.op != "load":  # A prefetch beyond the loop's end.
             zero = self.constant(access)
-            return Term(_narrowed(zero.text, step.buffer.dtype)) if step in self.moves.kept else zero
-        mask, is_moved = self.condition(access.guards), step in self.moves.kept
-        address = self.address(access, mask, is_moved=is_moved)
-        text = f"tl.load({', '.join(filter(None, [address.text, mask.text, self.eviction]))})"
+            return Term(narrowed(zero.text, step.buffer.dtype)) if step in self.moves.kept else zero
+        text, lanes = self.fetched(access, is_moved := step in self.moves.kept)
         if access.dtype != access.buffer.dtype and not is_moved:
             text = _widened(text, access.buffer.dtype, access.dtype)
-        return self.variable("x", Term(text, address.lanes))
+        return self.variable("x", Term(text, lanes))
+
+    def fetched(self, access: Value, is_moved: bool) -> Term:
+        mask = self.condition(access.guards)
+        address = self.address(access, mask, is_moved=is_moved)
+        other = _literal(access.sources[0].number) if access.sources and mask.text else ""
+        arguments = filter(None, [address.text, self.spread(mask, address.lanes), other, self.eviction])
+        return Term(f"tl.load({', '.join(arguments)})", address.lanes)
 
     def loaded(self, load: Value, term: Term) -> None:
         self.terms[(load, load.buffer.dtype) if load in self.moves.kept else load] = term
@@ -259,21 +288,25 @@ class Printer:
         terms = [self.held(choice, dtype) for choice in choices(value, dtype)]
         if value.op == "round":
             return terms[0]
-        terms.insert(0, self.terms[value.sources[0]])
-        return self.variable("where", Term(f"tl.where({', '.join(term.text for term in terms)})", _joined(terms)))
+        texts, lanes = self.together([self.terms[value.sources[0]], *terms])
+        return self.variable("where", Term(f"tl.where({', '.join(texts)})", lanes))
 
     def held(self, value: Value, dtype: torch.dtype) -> Term:
         """The value as a buffer of `dtype` holds it."""
         if (value, dtype) in self.terms:
             return self.terms[value, dtype]
-        return self.terms[value]._replace(text=_narrowed(self.terms[value].text, dtype))
+        return self.terms[value]._replace(text=narrowed(self.terms[value].text, dtype))
 
     def store(self, store: Value) -> None:
-        mask, source, is_moved = self.condition(store.guards), store.sources[0], store in self.moves.stores
+        source, is_moved = store.sources[0], store in self.moves.stores
         value = self.held(source, store.dtype) if is_moved or source.dtype != store.dtype else self.terms[source]
+        self.write(store, value, is_moved)
+
+    def write(self, store: Value, value: Term, is_moved: bool) -> None:
+        mask = self.condition(store.guards)
         address = self.address(store, mask, value, Term("", self.lanes(store.over) or None), is_moved=is_moved)
         eviction = "" if store.atomic else self.eviction
-        arguments = ", ".join(filter(None, [address.text, value.text, mask.text, eviction]))
+        arguments = ", ".join(filter(None, [*self.together([address, value, mask])[0], eviction]))
         if store.buffer in self.nest.schedule.domain.loaded:
             # Several warps may hold one element, and all must have read it.
             self.writer.line("tl.debug_barrier()")
@@ -293,9 +326,9 @@ class Printer:
                 return test if test.text else Term("tl.full([], 1, tl.int1)")
             case "index":
                 term = self.index(value.index)
-                text, lanes = f"({term.text}).to({_type(value.dtype)})", term.lanes
+                text, lanes = f"({term.text}).to({type_name(value.dtype)})", term.lanes
                 if not value.index.terms and isinstance(value.index.constant, int):
-                    text = f"tl.full([], {term.text}, {_type(value.dtype)})"
+                    text = f"tl.full([], {term.text}, {type_name(value.dtype)})"
             case "map":
                 stem, (text, lanes) = value.name, self.map(value)
             case "convert":
@@ -305,12 +338,12 @@ class Printer:
                     torch.int8,
                     torch.int16,
                 )
-                text = f"{source.text}{'.to(tl.int32)' * wraps}.to({_type(value.dtype)})"
+                text = f"{source.text}{'.to(tl.int32)' * wraps}.to({type_name(value.dtype)})"
             case "round" if value.arg == torch.bfloat16:
                 text = f"rounded_to_bfloat16({source.text})"
             case "round":
                 narrow = value.arg_as(torch.dtype)
-                text = _widened(_narrowed(source.text, narrow), narrow, torch.float32)
+                text = _widened(narrowed(source.text, narrow), narrow, torch.float32)
             case "checked":
                 return self.checked(value, source)
             case "reduce":
@@ -321,7 +354,7 @@ class Printer:
         return self.variable(stem, Term(text, lanes))
 
     def constant(self, value: Value) -> Term:
-        number, dtype = value.arg, _type(value.dtype)
+        number, dtype = value.arg, type_name(value.dtype)
         if isinstance(number, sympy.Basic):
             return Term(f"{self.writer.scalar(number, 'i64' if number.is_integer else 'fp64')}.to({dtype})")
         if isinstance(number, float) and number == 0 and math.copysign(1, number) < 0:
@@ -329,13 +362,12 @@ class Printer:
         return Term(f"tl.full([], {_literal(value.number)}, {dtype})")
 
     def map(self, value: Value) -> Term:
-        terms = [self.terms[source] for source in value.sources]
-        texts = [term.text for term in terms]
+        texts, lanes = self.together([self.terms[source] for source in value.sources])
         if value.arg in _TAKE_LITERALS and any(source.op != "const" for source in value.sources[-2:]):
             for position, source in enumerate(value.sources):
                 if _is_plain_float32(source):
                     texts[position] = _literal(source.number)
-        return Term(OPS[value.name].expression(value.sources[-1].dtype).format(*texts), _joined(terms))
+        return Term(OPS[value.name].expression(value.sources[-1].dtype).format(*texts), lanes)
 
     def checked(self, value: Value, index: Term) -> Term:
         extent, wrap, complaint = value.arg_as(Check)
@@ -346,8 +378,8 @@ class Printer:
             index = self.let("index", f"tl.where({index.text} < 0, {index.text} + {size}, {index.text})", index.lanes)
         valid = self.let("valid", f"({index.text} >= 0) & ({index.text} < {size})", index.lanes)
         if value.guards != NEVER:
-            mask = self.condition(value.guards).text
-            self.writer.line(f'tl.device_assert({valid.text}{f" | ({mask} == 0)" * bool(mask)}, "{complaint}")')
+            (holds, mask), _ = self.together([valid, self.condition(value.guards)])
+            self.writer.line(f'tl.device_assert({holds}{f" | ({mask} == 0)" * bool(mask)}, "{complaint}")')
         text = f"tl.where({valid.text}, {index.text}, 0).to({'tl.int64' if self.writer.wide else 'tl.int32'})"
         return self.let("index", text, index.lanes)
 
@@ -362,9 +394,9 @@ class Printer:
             # Flat, the warps exchange their results only once. A reshape that keeps the order can take Triton minutes.
             flat = f"tl.reshape({text}, [{math.prod(self.shape(lanes))}], can_reorder=True)"
             return Term(f"{template.format(flat, 0)})")
-        for axis in reversed(self.nest.lanes):
-            text = f"{template.format(text, self.dims[axis])}, keep_dims=True)" if axis in over else text
-        return Term(text, lanes - over)
+        for axis in (axis for axis in reversed(self.nest.lanes) if axis in over):
+            text = f"{template.format(text, self.dim(axis, lanes))}{', keep_dims=True' * self.keeps_dims})"
+        return Term(text, self.lanes(lanes - over))
 
     def pairwise(self, tile: Term, axis: Axis, join: str) -> Term:
         """Two elements have only one order, however Triton deals the tile to threads."""

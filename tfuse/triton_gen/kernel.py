@@ -7,12 +7,13 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from tfuse.graph.extents import Extent, bounds, canonical, product
+from tfuse.graph.extents import Extent, bounds, canonical, minimum, product
 from tfuse.graph.index import Div, Index, Mod
 from tfuse.sched.nest import Nest
 from tfuse.sched.search import Stage
 from tfuse.sched.values import Buffer
 from tfuse.triton_gen.body import Printer
+from tfuse.triton_gen.dots import DotPrinter
 from tfuse.triton_gen.writer import Writer
 
 
@@ -31,14 +32,14 @@ def kernel(stages: Sequence[Stage], label: str, tensor: Callable[[int, Buffer], 
     The kernel's name ends in a hash of its source.
     """
     nests = [stage.nest for stage in stages]
-    counts = [product(axis.extent for axis in nest.grid) for nest in nests]
+    counts = list(map(_programs, nests))
     total = canonical(sum(counts))
     writer = Writer(any(map(_needs_64_bits, nests)))
     writer.line(f"program = tl.program_id(0){'.to(tl.int64)' * writer.wide}")
     start: Extent = 0
     for number, (nest, count) in enumerate(zip(nests, counts, strict=True)):
         end = canonical(start + count)
-        printer = Printer(writer, nest, partial(tensor, number))
+        printer = (DotPrinter if nest.schedule.dots else Printer)(writer, nest, partial(tensor, number))
         if len(nests) == 1:
             printer.print("program")
             continue
@@ -47,6 +48,8 @@ def kernel(stages: Sequence[Stage], label: str, tensor: Callable[[int, Buffer], 
         start = end
     parameters = [*writer.pointers.values(), *((name, kind) for (_, kind), name in writer.scalars.items())]
     options = f"num_warps={nests[0].schedule.warp_count}"
+    # Or Triton would pipeline each loop with a dot in it, whatever the schedule says.
+    options += ", num_stages=1" * any(nest.schedule.dots for nest in nests)
     if any(stage.cost.batched for stage in stages):
         options += f", maxnreg={max(stage.cost.allowance for stage in stages)}"
     options += ", debug=True" * any("tl.device_assert" in line for line in writer.lines)
@@ -57,6 +60,11 @@ def kernel(stages: Sequence[Stage], label: str, tensor: Callable[[int, Buffer], 
     source = f"{decorator}\n@triton.jit\ndef {name}{text}"
     scalars, shared = tuple(value for value, _ in writer.scalars), max(stage.cost.shared for stage in stages)
     return Kernel(name, source, total, tuple(writer.pointers), scalars, shared)
+
+
+def _programs(nest: Nest) -> Extent:
+    tiles = product(axis.extent for axis in nest.grid)
+    return minimum(tiles, nest.schedule.programs) if nest.schedule.programs else tiles
 
 
 def _needs_64_bits(nest: Nest) -> bool:

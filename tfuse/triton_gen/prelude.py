@@ -75,6 +75,10 @@ def rounded_to_bfloat16(x):
         nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
         return (tl.where(x != x, 0x7FC0, nearest) << 16).to(tl.float32, bitcast=True)
 
+def rounded_to_tf32(x):
+    # Tensor cores would cut the last 13 bits off, and so shrink every sum. The instruction keeps a NaN.
+    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
 def float8_bits(x, dropped: tl.constexpr, bias: tl.constexpr, overflow: tl.constexpr):
     # Before sm_90 Triton's cast rounds twice, through float16. Before sm_89 it also takes ties upwards, and loses NaN.
     bits = x.to(tl.uint32, bitcast=True)

@@ -31,15 +31,14 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.clone.default, a
 def rewrite_around_calls(module: fx.GraphModule, options: Options) -> None:
     rewriter = _Rewriter(module.graph)
     rules = {
-        aten.mm.default: rewriter.product,
-        aten.bmm.default: rewriter.product,
-        aten.addmm.default: rewriter.product,
         aten.convolution.default: rewriter.convolution,
         aten.convolution_backward.default: rewriter.convolution_backward,
         aten.clone.default: rewriter.clone,
         aten.sort.default: rewriter.sort,
         aten.sort.stable: rewriter.sort,
     }
+    if options.products != "generated":
+        rules |= dict.fromkeys([aten.mm.default, aten.bmm.default, aten.addmm.default], rewriter.product)
     for node in list(module.graph.nodes):
         operands = [_fake(operand) for operand in node.all_input_nodes] if node.target in rules else []
         dense = all(operand.layout == torch.strided for operand in operands if isinstance(operand, torch.Tensor))

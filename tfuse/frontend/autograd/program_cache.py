@@ -75,8 +75,8 @@ class _Spelled(pickle.Pickler):
         self.text = stream.getvalue()
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Node):
-            return Node, (self._positions.get(value),)
+        if isinstance(value, Node):  # One that has no position is in the pattern of a product.
+            return Node, (self._positions[value],) if value in self._positions else (value.signature, value.args)
         if isinstance(value, OpOverload):
             return OpOverload, (str(value), str(value._schema))
         if isinstance(value, partial | Plan):

@@ -23,10 +23,12 @@ from tfuse.frontend.custom_ops import SEED_RANGE, is_seed
 from tfuse.frontend.importing import checks, higher_order, rehearsal
 from tfuse.frontend.importing.calls import Calls, Traced, identity
 from tfuse.frontend.importing.in_place import in_place
+from tfuse.frontend.importing.products import product_of
 from tfuse.frontend.importing.restricted import Restricted
 from tfuse.frontend.lines import line_of
 from tfuse.frontend.ops import norms
 from tfuse.frontend.ops.lowering import LOWERINGS, Context, Expected, Unsupported
+from tfuse.frontend.ops.products import PRODUCTS
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_private import OpOverload, TorchDispatchMode, leaves_of, map_leaves, pytree
 from tfuse.frontend.torch_shapes import SYMBOLIC, may_overlap, rounded_floats
@@ -46,16 +48,19 @@ def import_graph(
     module: fx.GraphModule, options: Options, names: Mapping[sympy.Symbol, str], is_backward: bool = False
 ) -> Graph:
     """The graph, before `in_place` has spared its copies. `names` replaces torch's names for symbols."""
-    importer = _Importer(module, options, names)
+    importer = _Importer(module, options, names, is_backward)
     if is_backward:  # Gradients come in any layout, and so do saved tensors that a hook has copied.
         return importer.run(inputs_may_move=True)
     return importer.checked(importer.run(False, torch_wiring.outputs_that_alias_inputs(), torch_wiring.first_saved()))
 
 
 class _Importer(Calls):
-    def __init__(self, module: fx.GraphModule, options: Options, names: Mapping[sympy.Symbol, str]) -> None:
+    def __init__(
+        self, module: fx.GraphModule, options: Options, names: Mapping[sympy.Symbol, str], is_late: bool
+    ) -> None:
         super().__init__(names)
         self.module, self.options = module, options
+        self.is_late = is_late  # whether it runs in backward, after the guards were checked
         self.seeds: dict[torch.device, Iterator[Traced]] = {}
         self.writes: dict[Traced, Traced] = {}  # each updated input, by its new value
         self.coarse = False
@@ -116,7 +121,7 @@ class _Importer(Calls):
 
     def plan(self, module: fx.GraphModule) -> Plan:
         """For a branch or a loop's body, whose arguments no guard holds to their strides."""
-        importer = _Importer(module, self.options, self.names)
+        importer = _Importer(module, self.options, self.names, self.is_late)
         graph = in_place(importer.checked(importer.run(inputs_may_move=True)))
         with torch_private.real_tensors():
             return Plan(compile_program(graph, self.options.settings()._replace(recipes=())))
@@ -173,7 +178,7 @@ class _Importer(Calls):
         if is_seed(op, args) and self.options.fuses_on(fake.device):
             return self.seed(fake)
         if ops.is_library(op):
-            return self.call(op, args, kwargs, fake, "library", "its library is faster than a generated kernel")
+            return self.library(op, args, kwargs, fake)
         results = leaves_of(torch.Tensor, fake)
         self.coarse = bool(results) and results[0].dtype in NARROW_FLOATS
         try:
@@ -200,6 +205,13 @@ class _Importer(Calls):
             if reads or (self.uses_a_gpu and _is_scalar_arithmetic(op, [*tensors, *results])):
                 return self.call(op, args, kwargs, fake, "no_op", "it only concerns numbers on the host")
             return self.call(op, args, kwargs, fake, "fallback", str(refusal))
+
+    def library(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
+        tensors, product = [own.fake for own in leaves_of(Traced, (args, kwargs))], None
+        if op in PRODUCTS and all(own.device == fake.device and not self.obstacle(own) for own in (*tensors, fake)):
+            product = product_of(self, op, args, kwargs, fake, self.options.eager_rounding, self.is_late)
+        reason = "its library is faster than a generated kernel"
+        return self.call(op, args, kwargs, fake, "library", reason, product=product)
 
     def checked_as_in_eager(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
         """The fused op, with eager's checks of its indices and numbers. One that eager refuses is left to raise."""

@@ -46,7 +46,7 @@ _UNTAGGED = "hardswish", "leaky_relu", "_prelu_kernel"  # activations that torch
 
 
 def is_library(op: Any) -> bool:
-    """Matrix products, convolutions and attention: their libraries beat anything that tfuse would generate."""
+    """Matrix products, convolutions and attention."""
     own = isinstance(op, OpOverload) and op.namespace in ("aten", "tfuse")
     return own and (name(op) in _LIBRARY or "_attention" in name(op))
 

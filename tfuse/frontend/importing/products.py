@@ -1,0 +1,46 @@
+"""What planning needs to know of a library's matrix product, to weigh it against a generated one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from tfuse.frontend.importing.calls import Calls, Traced
+from tfuse.frontend.ops.lowering import Unsupported
+from tfuse.frontend.ops.products import PRODUCTS, Multiplier
+from tfuse.frontend.torch_private import leaves_of, map_leaves
+from tfuse.frontend.torch_shapes import hint_of
+from tfuse.graph.node import Product
+from tfuse.graph.pointwise import NARROW_FLOATS
+from tfuse.graph.products import pattern
+from tfuse.sched.device import VECTOR_BYTES
+
+
+def product_of(calls: Calls, op: Any, args: Any, kwargs: Any, fake: Any, rounds: bool, is_late: bool) -> Product | None:
+    """With `rounds`, its result is rounded even where it is not stored.
+
+    Backward `is_late`: no guard holds PyTorch's TF32 setting until then, so its kernels keep all digits.
+    """
+    operands = leaves_of(Traced, (args, kwargs))
+    is_tf32 = fake.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    build = Multiplier(fake.device, calls.origin, calls.shape(fake.shape), fake.dtype, is_tf32 and not is_late)
+    given, named = map_leaves(Traced, lambda own: own.node, (args, kwargs))
+    try:
+        total = PRODUCTS[op](build, *given, **named)
+    except Unsupported:
+        return None
+    result = (build.cast if rounds else build.convert)(total, fake.dtype)
+    matrices = sorted((own.fake for own in operands), key=lambda own: own.element_size())
+    dtype = matrices[0].dtype
+    return Product(
+        pattern(result, [(own.base or own).node for own in operands]),
+        build.flops,
+        dtype.itemsize if dtype in (*NARROW_FLOATS, torch.int8) or (dtype == torch.float32 and is_tf32) else 0,
+        all(_is_aligned(own) for own in (*matrices, fake) if own.dtype in (dtype, fake.dtype)),
+    )
+
+
+def _is_aligned(x: torch.Tensor) -> bool:
+    steps = [hint_of(stride) for n, stride in zip(x.shape, x.stride(), strict=True) if hint_of(n) != 1]
+    return all(step in (1, None) or step * x.element_size() % VECTOR_BYTES == 0 for step in steps)

@@ -1,0 +1,244 @@
+"""Structures whose products run on tensor cores. Of a product's rows, columns and depth, one axis each is tiled."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from tfuse.errors import ScheduleError
+from tfuse.graph.extents import bounds, hint, power_of_two
+from tfuse.graph.index import Axis
+from tfuse.sched.arrangement import plainly_arranged
+from tfuse.sched.cost import Cost, Geometry
+from tfuse.sched.device import Device
+from tfuse.sched.domain import Domain
+from tfuse.sched.dot_cost import GROUP_ROWS, dot_price
+from tfuse.sched.dots import LEAST_DEPTH, least_depth
+from tfuse.sched.nest import lower
+from tfuse.sched.products import factor_dtype, flops_of
+from tfuse.sched.profile import Profile
+from tfuse.sched.schedule import Leaf, Schedule
+from tfuse.sched.structure import Mode, Structure, Tiling
+from tfuse.sched.tma import LONGEST_SIDE
+from tfuse.sched.values import Value, in_order
+
+MAX_STRUCTURES = 8
+SHORT = 32  # An axis up to this long is held whole, and the next one outside it is tiled.
+MAX_SWITCHED = 4
+# Rows, columns, bytes of depth, and warps
+SEEDS = (128, 256, 128, 8), (128, 128, 128, 8), (128, 64, 128, 4), (64, 64, 128, 4), (64, 16, 256, 4), (16, 16, 32, 4)
+MAX_STAGES, MAX_BAND = 6, 32
+
+Group = tuple[int, ...]  # positions among an arrangement's axes, from the outermost
+
+
+def dot_structures(domain: Domain, device: Device) -> Iterator[Structure]:
+    """The likeliest first. Triton uses tensor cores from sm_80 on."""
+    if device.architecture < 80:
+        return
+    arranged = plainly_arranged(domain)
+    kinds: list[object] = [_folds_along(domain, leaf) or leaf for leaf in arranged.leaves]
+    switched = {axis for value in domain.values for g in value.guards if g.relation == "==" for axis in g.index.axes}
+    pieces = [n for n, leaf in enumerate(arranged.leaves) if leaf.roots & switched and _most(leaf) <= MAX_SWITCHED]
+    options = {kind: _modes(arranged, kinds, kind, device) for kind in kinds}
+    choices = sorted(itertools.product(*map(enumerate, options.values())), key=lambda own: sum(n for n, _ in own))
+    for choice, unrolls in itertools.product(choices[:MAX_STRUCTURES], [False, True] if pieces else [False]):
+        mode = dict(zip(options, (mode for _, mode in choice), strict=True))
+        modes = tuple[Mode, ...]("unroll" if unrolls and n in pieces else mode[kind] for n, kind in enumerate(kinds))
+        yield (usual := DotStructure(arranged, modes, device, False))
+        if usual.may_transpose:
+            yield DotStructure(arranged, modes, device, True)
+
+
+def _folds_along(domain: Domain, leaf: Leaf) -> frozenset[frozenset[Axis]]:
+    return frozenset(fold.over for fold in domain.folds if fold.over & leaf.roots)
+
+
+def _most(leaf: Leaf) -> float:
+    return bounds(leaf.axis.extent)[1]
+
+
+def _modes(arranged: Schedule, kinds: list[object], kind: object, device: Device) -> list[Mode]:
+    domain, leaves = arranged.domain, [leaf for leaf, own in zip(arranged.leaves, kinds, strict=True) if own == kind]
+    products, roots = domain.products.values(), frozenset[Axis]().union(*(leaf.roots for leaf in leaves))
+    if isinstance(kind, Leaf):
+        # A loop over rows keeps a small operand where it is.
+        is_narrow = all(_size(own.depth) <= LONGEST_SIDE >= _size(own.columns) for own in products)
+        return ["grid", "shared"] if is_narrow and _size(roots) > LONGEST_SIDE * device.processors else ["grid"]
+    whole: list[Mode] = ["resident"] * (math.prod(map(_most, leaves)) <= LONGEST_SIDE)
+    if domain.shares:
+        return [*whole, "loop"]
+    if any(roots & own.depth for own in products):
+        kept = max(_size(fold.axes) for fold in domain.products if fold.over & roots)
+        is_idle = kept < device.processors * 128 * 128 and _size(roots) > LONGEST_SIDE
+        return [*whole, "loop", *["shared"] * is_idle]  # type: ignore[list-item]
+    return [*whole, "loop", "spread", "shared"]
+
+
+def _size(axes: frozenset[Axis]) -> int:
+    return math.prod(hint(axis.extent) for axis in axes)
+
+
+class DotStructure(Structure):
+    def __init__(self, arranged: Schedule, modes: tuple[Mode, ...], device: Device, transposes: bool) -> None:
+        """If it `transposes`, the columns of a result in memory are the rows of its tiles."""
+        super().__init__(arranged, modes, device)
+        domain = arranged.domain
+        main = max(domain.products, key=flops_of)
+        self._size = factor_dtype(main).itemsize
+        self.narrowest, self.widest = [1] * len(modes), [1] * len(modes)
+        self._sides: list[tuple[Group, Group, Group]] = []
+        for fold in sorted(domain.products, key=lambda fold: fold is not main):
+            *sides, depth = map(self._group, domain.products[fold])
+            rows, columns = sorted(sides, key=self._place, reverse=transposes)
+            self._sides.append((rows, columns, depth))
+            least = least_depth(factor_dtype(fold))
+            for group in (rows, columns, depth):
+                self._give_lanes(group, least if group is depth else LEAST_DEPTH)
+        self._depths = {n for *_, depth in self._sides for n in depth}
+        self.looped.sort(key=self._nesting)
+        tiled = [n for n in self.free if self.modes[n] in ("grid", "spread") and self.widest[n] > 1]
+        self._banded = tiled[-2:] if len(tiled) > 1 else []
+        rows, columns, _ = self._sides[0]
+        height, width = (math.prod(self.sizes[n] for n in group) for group in (rows, columns))
+        (a, b), roots = main.sources[0].sources, frozenset[Axis]().union(*(arranged.leaves[n].roots for n in columns))
+        # Only the operand that gives the rows can come from registers, and few rows leave tensor cores idle.
+        self.may_transpose = height < GROUP_ROWS <= width or not _is_loaded(a if a.axes & roots else b)
+
+    def _group(self, roots: frozenset[Axis]) -> Group:
+        leaves = enumerate(self.arranged.leaves)
+        return tuple(n for n, leaf in leaves if leaf.roots & roots and self.modes[n] != "unroll")
+
+    def _place(self, group: Group) -> tuple[bool, int]:
+        """Columns are what a later product sums, or else what lies closest in the largest result."""
+        domain, roots = self.arranged.domain, frozenset[Axis]().union(*(self.arranged.leaves[n].roots for n in group))
+        largest = max(domain.stores, key=lambda store: _size(store.over))
+        steps = (abs(hint(largest.index.terms.get(root, 0))) for root in roots)
+        return any(roots & own.depth for own in domain.products.values()), -min(steps, default=0)
+
+    def _give_lanes(self, group: Group, least: int) -> None:
+        inside = 1
+        for n in reversed(group):
+            whole = power_of_two(int(min(bounds(self.axes[n].extent)[1], LONGEST_SIDE)))
+            if n != group[0] and (self.modes[n] == "resident" or whole * inside <= SHORT):
+                self.narrowest[n] = self.widest[n] = max(self.widest[n], whole)
+                inside *= whole
+                continue
+            narrowest = max(least // inside, whole if self.modes[n] == "resident" else 2)
+            self.narrowest[n] = max(self.narrowest[n], narrowest)
+            self.widest[n] = max(self.widest[n], narrowest, min(whole, LONGEST_SIDE // inside))
+            return
+
+    def _nesting(self, n: int) -> int:
+        """The loop of a fold is outside those of the folds that it joins."""
+        folds, roots = self.arranged.domain.folds, self.arranged.leaves[n].roots
+        return -next((position for position, fold in enumerate(folds) if fold.over & roots), len(folds))
+
+    def seed(self) -> Tiling:
+        nest = lower(self.schedule(Tiling(tuple(self.narrowest), 4, 0), typical=True), keep_units=True)
+        if nest.rest is not None and nest.rest.products:
+            raise ScheduleError("its second launch would compute the product again")
+        work = self._study(nest)
+        seeds = [self._seeded(*sizes) for sizes in SEEDS]
+        if self.device.has_tma and any(access.is_box for access in work.accesses):
+            seeds += [seed._replace(copied=copied) for seed in seeds[:2] for copied in (1, 2)]
+        return min(seeds, key=self.estimate)
+
+    def _seeded(self, rows: int, columns: int, depth: int, warps: int) -> Tiling:
+        lanes = self.narrowest.copy()
+        for sides in reversed(self._sides):
+            for group, size in zip(sides, (rows, columns, depth // self._size), strict=True):
+                for n in reversed(group):
+                    others = math.prod(lanes[own] for own in group if own != n)
+                    lanes[n] = max(min(size // others, self.widest[n]), self.narrowest[n])
+        stages = 3 if self.looped else 1
+        return Tiling(tuple(lanes), warps, 2 * self.device.processors, stages, band=8 if self._banded else 1)
+
+    def neighbours(self, tiling: Tiling) -> Iterator[Tiling]:
+        tunable = [n for n in self.free if self.narrowest[n] < self.widest[n]]
+        for n, scale in itertools.product(tunable, (2, 0.5)):
+            lanes = (*tiling.lanes[:n], int(tiling.lanes[n] * scale), *tiling.lanes[n + 1 :])
+            if self.narrowest[n] <= lanes[n] <= self.widest[n]:
+                yield tiling._replace(lanes=lanes)
+                if n not in self._depths and 4 <= tiling.warps * scale <= 8:
+                    yield tiling._replace(lanes=lanes, warps=int(tiling.warps * scale))
+        yield tiling._replace(warps=12 - tiling.warps)
+        for stages in (tiling.stages - 1, tiling.stages + 1) if self.looped else ():
+            yield from [tiling._replace(stages=stages)] * (1 <= stages <= MAX_STAGES)
+        for programs in (tiling.programs * 2, tiling.programs // 2) if "shared" in self.modes else ():
+            yield from [tiling._replace(programs=programs)] * (1 <= programs / self.device.processors <= 16)
+        yield from (tiling._replace(band=band) for band in (1, 4, 16, MAX_BAND) if self._banded)
+        yield from (tiling._replace(copied=copied) for copied in range(3) if tiling.copied)
+
+    def _band(self, tiling: Tiling) -> tuple[int, int]:
+        """How many bands the rows of tiles are cut into, and the rows in each. Few programs are then left over."""
+        blocks = max(-(-self.sizes[self._banded[0]] // tiling.lanes[self._banded[0]]), 1)
+        heights = range(tiling.band // 2 + 1, tiling.band + 1)
+        height = min(heights, key=lambda own: (-blocks % own, -own)) if blocks > tiling.band else blocks
+        return -(-blocks // height), height
+
+    def extents(self, tiling: Tiling) -> dict[str, int]:
+        extents = super().extents(tiling)
+        if self._banded:
+            name = self.axes[self._banded[0]].name
+            extents[f"{name}.outer.outer"], extents[f"{name}.outer.inner"] = self._band(tiling)
+        return extents
+
+    def _flattens(self, tiling: Tiling) -> bool:
+        """Triton then keeps the copy engine busy across tiles. With two dots in the loop it is slower."""
+        assert self._profile is not None
+        dots, nests = self._profile.dots, self._profile.loop_nests
+        is_simple = len(dots) == 1 and dots[0].accumulates and all(dots[0].is_loaded) and len(nests) == 2
+        return bool(tiling.copied) and is_simple and tiling.stages > 1
+
+    def _priced(self, work: Profile, tiling: Tiling) -> Cost:
+        extents = self.extents(tiling)
+        pipelined = self._pipelined(extents)
+        geometry = Geometry(extents, tiling.warps, tiling.stages if pipelined else 1, pipelined=pipelined)
+        if tiling.copied:
+            copied = frozenset(("load", "store")[: tiling.copied])
+            geometry = geometry._replace(copied=copied, programs=self.device.processors, flatten=self._flattens(tiling))
+        return dot_price(work, geometry, self.device)
+
+    def schedule(self, tiling: Tiling, typical: bool = False) -> Schedule:
+        schedule, shares = self.arranged, self._shares(tiling)
+        roles: dict[str, str] = {}  # in their order
+        lanes: dict[int, str] = {}
+        for n in sorted(range(len(self.axes)), key=lambda n: (n in self.looped, n in self.looped and self._nesting(n))):
+            name, mode = self.axes[n].name, self.modes[n]
+            if mode == "unroll" or (mode == "resident" and self.widest[n] == 1) or self.axes[n].extent == 1:
+                roles[name] = "unroll" if mode == "unroll" else "lane"
+                continue
+            if mode == "resident" and tiling.lanes[n] < 2 * self.sizes[n]:
+                lanes[n] = name
+                continue
+            schedule, lanes[n], name = schedule.split(name, tiling.lanes[n]), f"{name}.inner", f"{name}.outer"
+            if mode == "shared":
+                schedule = schedule.split(name, 2 if typical else shares[n])
+                roles |= {f"{name}.inner": "grid", f"{name}.outer": "loop"}
+            elif n in self._banded[:1] and (typical or self._band(tiling)[1] > 1):
+                schedule = schedule.split(name, self._band(tiling)[1])
+                roles[f"{name}.outer"] = "grid"
+            else:
+                roles[name] = {"loop": "loop", "resident": "unroll"}.get(mode, "grid")
+        roles |= {name: "grid" for name in schedule.axes if name.endswith(".outer.inner") and name not in roles}
+        order = dict.fromkeys(
+            [*(n for part in zip(*self._sides, strict=True) for group in part for n in group), *lanes]
+        )
+        roles |= {lanes[n]: "lane" for n in order if n in lanes}
+        schedule = schedule.reorder(*roles) if list(roles) != list(schedule.axes) else schedule
+        for name, role in roles.items():
+            schedule = schedule if role == "loop" else schedule.parallelize(name, role)  # type: ignore[arg-type]
+        for name in dict.fromkeys(lanes[depth[-1]] for *_, depth in self._sides if depth):
+            schedule = schedule.dot(name)
+        if tiling.stages > 1 and (loop := self._pipelined(self.extents(tiling))):
+            schedule = schedule.pipeline(loop, tiling.stages)
+        if tiling.copied:
+            schedule = schedule.tma(stores=tiling.copied > 1)
+            schedule = schedule.persist(self.device.processors, flatten=self._flattens(tiling))
+        return schedule.warps(tiling.warps)
+
+
+def _is_loaded(factor: Value) -> bool:
+    return all(value.op in ("factor", "load") for value in in_order([factor]))

@@ -1,0 +1,102 @@
+"""A product on tensor cores. Each operand becomes a tile of two lanes, in the dtype that they take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from tfuse.errors import ScheduleError
+from tfuse.graph.extents import dense_strides, product
+from tfuse.graph.index import Axis, Div, Guards, Index, Mod
+from tfuse.sched import values
+from tfuse.sched.values import Value
+
+# Triton's least for two-byte and float32 operands. It is twice that for one-byte ones.
+LEAST_DEPTH = 16
+_SUBSTITUTED = frozenset(["const", "index", "test", "load", "map", "convert", "round", "checked"])
+
+
+class Factor(NamedTuple):
+    value: Value
+    dtype: torch.dtype
+
+
+def least_depth(dtype: torch.dtype) -> int:
+    return LEAST_DEPTH * (2 if dtype.itemsize == 1 else 1)
+
+
+class Dots:
+    """Where several lanes play one part in a product, a flat lane stands for them."""
+
+    def __init__(self, lanes: Iterable[Axis]) -> None:
+        self.lanes = list(lanes)  # A flat one follows the last of its parts.
+        self.flats: dict[Axis, tuple[Axis, ...]] = {}
+
+    def product(self, factors: Sequence[Factor], depth: frozenset[Axis], mask: Guards) -> Value:
+        """The sum over the `depth` lanes where `mask` holds. The factor with the earlier lanes gives the rows."""
+        name = min(axis.name for axis in depth)
+        own = {factor: factor.value.axes.intersection(self.lanes) - depth for factor in factors}
+        if len(own) < 2 or not all(own.values()):
+            raise ScheduleError(f"a dot along {name!r} needs lanes along both its rows and its columns")
+        if shared := frozenset.intersection(*own.values()):
+            raise ScheduleError(f"a dot along {name!r} cannot have lanes along {min(shared).name!r}: both factors vary")
+        if (k := self._flat(depth)).extent < (least := least_depth(factors[0].dtype)):
+            raise ScheduleError(f"a dot along {name!r} needs at least {least} lanes there")
+        ordered = sorted(factors, key=lambda factor: self.lanes.index(self._flat(own[factor])))
+        operands = tuple(self._operand(factor, (self._flat(own[factor]), k), mask) for factor in ordered)
+        return Value("dot", factors[0].value.dtype, None, operands, over=frozenset([k]))
+
+    def unflattened(self, value: Value) -> Value:
+        for flat in (flat for flat in self.flats if flat in value.axes):
+            value = _regrouped(value, [flat], self.flats[flat])
+        return value
+
+    def _flat(self, group: frozenset[Axis]) -> Axis:
+        parts = tuple(lane for lane in self.lanes if lane in group)
+        if len(parts) == 1:
+            return parts[0]
+        flat = Axis("*".join(part.name for part in parts), product(part.extent for part in parts))
+        if self.flats.setdefault(flat, parts) is parts:
+            self.lanes.insert(self.lanes.index(parts[-1]) + 1, flat)
+        return flat
+
+    def _operand(self, factor: Factor, lanes: tuple[Axis, Axis], mask: Guards) -> Value:
+        """Zero beyond the end of the sum, after all that is computed from the loads: 0 times a NaN would be NaN."""
+        value, zero = factor.value, values.const(0, factor.dtype)
+        if value.op == "round" and value.arg == factor.dtype:
+            value = value.sources[0]
+        if value.op == "convert" and value.sources[0].op == "load" and value.sources[0].dtype == factor.dtype:
+            value = value.sources[0]
+        if value.op == "load" and value.buffer.dtype.itemsize <= factor.dtype.itemsize:
+            dtype = factor.dtype if value.buffer.dtype == factor.dtype else value.dtype
+            value = Value("load", dtype, value.arg, (zero,), value.index, value.guards | mask)
+        else:
+            value = values.select(mask, value, values.const(0, value.dtype))
+        for lane in lanes:
+            value = self._flattened(value, lane) if lane in self.flats else value
+        return Value("narrow", factor.dtype, None, (value,), over=frozenset(lanes))
+
+    def _flattened(self, value: Value, flat: Axis) -> Value:
+        """Computed along the flat lane, so that a load goes straight to the dot, unless it would repeat elements."""
+        parts = self.flats[flat]
+        strides = dense_strides(tuple(part.extent for part in parts))
+        positions = {
+            part: Index.of(flat).divmod(stride)[0].divmod(part.extent)[1]
+            for part, stride in zip(parts, strides, strict=True)
+        }
+        new: dict[Value, Value] = {}
+        for own in values.in_order([value]):
+            if own.axes.isdisjoint(parts):
+                new[own] = own
+                continue
+            new[own] = made = values.rebuild(own, new.__getitem__, positions)
+            is_divided = any(isinstance(atom, Div | Mod) and flat in atom.operand.axes for atom in made.index.terms)
+            if own.op not in _SUBSTITUTED or (is_divided and parts[-1] not in own.axes):
+                return _regrouped(value, parts, [flat])
+        return new[value]
+
+
+def _regrouped(value: Value, old: Sequence[Axis], new: Sequence[Axis]) -> Value:
+    return Value("regroup", value.dtype, None, (value,), Index(dict.fromkeys(new, 1)), over=frozenset(old))

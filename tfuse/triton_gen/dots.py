@@ -1,0 +1,130 @@
+"""Prints a nest with products on tensor cores. Each of its tiles has only the dimensions that it varies along."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from tfuse.graph.extents import product
+from tfuse.graph.index import Axis
+from tfuse.sched.tma import Box
+from tfuse.sched.values import Value
+from tfuse.triton_gen.body import Lanes, Printer, Term, narrowed, type_name
+
+
+class DotPrinter(Printer):
+    keeps_dims = False
+
+    def print(self, program: str) -> None:
+        schedule = self.nest.schedule
+        for access, box in self.nest.boxes.items():
+            self.terms[access, "descriptor"] = self.descriptor(access, box)
+        if not schedule.programs:
+            return super().print(program)
+        tiles, name = self.writer.size(product(axis.extent for axis in self.nest.grid)), self.writer.name("tile")
+        with self.scope(
+            f"for {name} in tl.range({program}, {tiles}, {schedule.programs}, flatten={schedule.flatten}):"
+        ):
+            return super().print(name + self.widen)
+
+    # Shapes
+
+    def ordered(self, lanes: Lanes) -> list[Axis]:
+        return [lane for lane in self.nest.lanes if lane in (lanes or ())]
+
+    def lanes(self, axes: frozenset[Axis]) -> Lanes:
+        return axes.intersection(self.nest.lanes) or None
+
+    def shape(self, lanes: Lanes) -> list[int]:
+        return [lane.extent for lane in self.ordered(lanes)]
+
+    def dim(self, axis: Axis, lanes: Lanes) -> int:
+        return self.ordered(lanes).index(axis)
+
+    def arange(self, axis: Axis) -> str:
+        return f"tl.arange(0, {axis.extent}){self.widen}"
+
+    def spread(self, term: Term, lanes: Lanes) -> str:
+        if not term.lanes or term.lanes == lanes:
+            return term.text
+        dims = ", ".join(":" if lane in term.lanes else "None" for lane in self.ordered(lanes))
+        return f"{term.text if term.text.isidentifier() else f'({term.text})'}[{dims}]"
+
+    def permuted(self, text: str, old: Sequence[Axis], new: Sequence[Axis]) -> str:
+        dims = [old.index(lane) for lane in new]
+        if dims == sorted(dims):
+            return text
+        return f"tl.trans({text})" if len(dims) == 2 else f"tl.permute({text}, {dims})"
+
+    # Values
+
+    def value(self, value: Value) -> Term:
+        match value.op:
+            case "narrow":
+                (source,) = value.sources
+                term = self.expanded(self.terms[source], value.over)
+                if value.dtype == torch.float32:
+                    return self.let("factor", f"rounded_to_tf32({term.text})", term.lanes)
+                text = term.text if source.dtype == value.dtype else self.narrowed(term.text, value.dtype)
+                return self.let("factor", text, term.lanes)
+            case "dot":
+                return self.variable("dot", self.dot(value))
+            case "regroup":
+                return self.variable("tile", self.regrouped(value))
+        return super().value(value)
+
+    def narrowed(self, text: str, dtype: torch.dtype) -> str:
+        return narrowed(text, dtype) if dtype.is_floating_point else f"{text}.to({type_name(dtype)})"
+
+    def dot(self, value: Value) -> Term:
+        (depth,), (a, b, *total) = value.over, (self.terms[source] for source in value.sources)
+        (rows,), (columns,) = (self.ordered(own.lanes - value.over) for own in (a, b) if own.lanes)
+        arguments = [
+            self.permuted(a.text, self.ordered(a.lanes), [rows, depth]),
+            self.permuted(b.text, self.ordered(b.lanes), [depth, columns]),
+            *(own.text for own in total),
+        ]
+        dtype = value.sources[0].dtype
+        if dtype == torch.float32:
+            arguments.append('input_precision="tf32"')
+        elif dtype == torch.int8:
+            arguments.append("out_dtype=tl.int32")
+        elif dtype.itemsize == 1:  # Hopper adds float8 products with about 14 bits, so only those of one tile.
+            arguments.append(f"max_num_imprecise_acc={depth.extent}")
+        return Term(f"tl.dot({', '.join(arguments)})", frozenset([rows, columns]))
+
+    def regrouped(self, value: Value) -> Term:
+        source = self.expanded(self.terms[value.sources[0]], value.over)
+        old, new = self.ordered(value.over), self.ordered(value.index.axes)
+        have = self.ordered(source.lanes)
+        before = [lane for lane in have[: have.index(old[-1])] if lane not in old]
+        after = have[have.index(old[-1]) + 1 :]
+        made = [*before, *new, *after]
+        text = f"tl.reshape({self.permuted(source.text, have, [*before, *old, *after])}, {[n.extent for n in made]})"
+        return Term(self.permuted(text, made, self.ordered(frozenset(made))), frozenset(made))
+
+    # The copy engine
+
+    def descriptor(self, access: Value, box: Box) -> Term:
+        size = self.writer.size
+        start = self.pointer(access) + f" + {size(box.start)}" * (box.start != 0)
+        shape, block = ", ".join(map(size, box.shape)), [lane.extent for lane in box.lanes]
+        return self.let("matrix", f"tl.make_tensor_descriptor({start}, [{shape}], [{size(box.stride)}, 1], {block})")
+
+    def corner(self, box: Box) -> str:
+        texts = (self.index(index).text for index in box.corner)
+        return f"[{', '.join(f'tl.cast({text}, tl.int32)' if self.writer.wide else text for text in texts)}]"
+
+    def fetched(self, access: Value, is_moved: bool) -> Term:
+        if (box := self.nest.boxes.get(access)) is None:
+            return super().fetched(access, is_moved)
+        text, lanes = f"{self.terms[access, 'descriptor'].text}.load({self.corner(box)})", frozenset(box.lanes)
+        return Term(self.permuted(text, box.lanes, self.ordered(lanes)), lanes)
+
+    def write(self, store: Value, value: Term, is_moved: bool) -> None:
+        if (box := self.nest.boxes.get(store)) is None:
+            return super().write(store, value, is_moved)
+        value = self.expanded(value, frozenset(box.lanes))
+        tile = self.permuted(value.text, self.ordered(value.lanes), box.lanes)
+        return self.writer.line(f"{self.terms[store, 'descriptor'].text}.store({self.corner(box)}, {tile})")
