@@ -152,6 +152,17 @@ def logits_runs(exported):
         close(torch.autograd.grad(total, args, retain_graph=retain), expected)
 
 
+def product(a, b):
+    return (a @ b).relu()
+
+
+def product_runs(exported):
+    """The second operand starts off a 16-byte boundary, which the copy engine does not take."""
+    a, b = rand(24, 32).round().bfloat16(), rand(513).round().bfloat16()[1:].view(32, 16)
+    close(exported(a, b), product(a, b))
+    close(exported(a, b.clone()), product(a, b))
+
+
 def integers(a, b):
     return torch.gcd(a, b) << a % 3
 
@@ -164,6 +175,7 @@ def integers_runs(exported):
 RUNS = {
     "integers": integers_runs,
     "logits": logits_runs,
+    "product": product_runs,
     "narrow": narrow_runs,
     "norm": norm_runs,
     "nested": nested_runs,

@@ -146,7 +146,7 @@ def verify_steps(steps, given, wanted):
 @contextmanager
 def verifying():
     def rewrite(usual):
-        return lambda graph: verify_graph(usual(verify_graph(graph)))
+        return lambda graph, *rest: verify_graph(usual(verify_graph(graph), *rest))
 
     def whole(usual):
         def verified(graph, *rest):

@@ -22,12 +22,21 @@ def all_lanes(segment):
     return segment.schedule.reset().parallelize("i", "grid").parallelize("j", "lane")
 
 
+def in_boxes(segment):
+    schedule = segment.schedule.reset()
+    for axis in "ijk":
+        schedule = schedule.parallelize(axis, "lane")
+    return schedule.dot("k").tma()
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exported")
     norm = tfuse.fuse(cases.norm)
     norm.plan(param(5, 24), param(24), 1.5)
+    matrices = [Input(shape, dtype=torch.bfloat16) for shape in ((24, 32), (32, 16))]
     plans = {
+        "product": tfuse.fuse(cases.product, inputs=matrices, products="generated", schedule=in_boxes).plan(),
         "integers": tfuse.fuse(cases.integers).plan(ids(5, 9), ids(5, 9)),
         "logits": tfuse.fuse(cases.logits).plan(param(4, 8), param(8, 256)),
         "norm": norm.plan(param(3, 16), param(16), 0.5),

@@ -47,3 +47,18 @@ def test_a_schedule_that_would_change_the_order_is_refused():
 def test_an_invariant_norm_is_still_one_pass():
     (plan,) = tfuse.explain(lambda x: F.layer_norm(x, (4096,)), meta(8192, 4096), batch_invariant=True).plans
     assert [segment.bytes for segment in kernels(plan)] == [2 * 2 * 8192 * 4096]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.long)], ids=str)
+def test_generated_products(dtype):
+    def fn(x, w, bias, v):
+        return F.linear(F.linear(F.rms_norm(x, (200,)), w, bias).relu(), v).float().softmax(-1)
+
+    x, *weights = (rand(*shape, dtype=dtype) / 8 for shape in ((70, 200), (40, 200), (40,), (24, 40)))
+    options = {"batch_invariant": True, "products": "auto"}
+    (plan,) = check(fn, x, *weights, **options)
+    assert "library" not in [own.kind for own in plan.segments]
+    fused = tfuse.fuse(fn, **options)
+    whole = fused(x, *weights)
+    for rows in (1, 5):
+        assert torch.equal(fused(x[:rows], *weights), whole[:rows])

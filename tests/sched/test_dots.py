@@ -117,7 +117,6 @@ REFUSED = {
     "must be lanes": lambda s: s.reset().dot("k"),
     "no product": lambda s: s.reset().parallelize("i", "lane").dot("i"),
     "at least 16 lanes": lambda s: tiled(s, k=8),
-    "both its rows and its columns": lambda s: tiled(s, i=1),
     "apply dot first": lambda s: s.reset().tma(),
     "positive int": lambda s: tiled(s).persist(0),
 }

@@ -49,8 +49,6 @@ class Options:
             raise OptionError(f"cpu={options.cpu!r} is not valid; give 'interpret' or 'eager'")
         if options.products not in get_args(Products):
             raise OptionError(f"products={options.products!r} is not valid; give 'auto', 'generated' or 'library'")
-        if options.batch_invariant and options.products != "library":
-            raise OptionError("batch_invariant does not cover generated products; leave products='library'")
         if options.schedule is not None and not callable(options.schedule):
             raise OptionError("schedule must be a function from a segment to a Schedule or None")
         if not all(isinstance(recipe, Recipe) for recipe in options.recipes):
@@ -61,10 +59,15 @@ class Options:
     def recipes(self) -> Sequence[Any]:
         return self.recipe if isinstance(self.recipe, list | tuple) else [] if self.recipe is None else [self.recipe]
 
+    @property
+    def form(self) -> Products:
+        """Of products. A library's bits depend on the number of rows."""
+        return "generated" if self.batch_invariant and self.products == "auto" else self.products
+
     def settings(self, backward: bool = False) -> Settings:
         contract = not (self.eager_rounding or self.batch_invariant)
         recipes = tuple(recipe for recipe in self.recipes if recipe.backward == backward)
-        return Settings(self.schedule, self.autotune, contract, self.batch_invariant, recipes, backward, self.products)
+        return Settings(self.schedule, self.autotune, contract, self.batch_invariant, recipes, backward, self.form)
 
     def fuses_on(self, device: torch.device) -> bool:
         """Whether work on the device goes to generated kernels."""

@@ -13,13 +13,17 @@ import torch
 
 from tfuse.graph.build import Builder
 from tfuse.graph.extents import product
-from tfuse.graph.node import Fold, Graph, Node
+from tfuse.graph.node import Call, Fold, Graph, Node
+from tfuse.graph.order import post_order
 
 PAIRWISE = {"add": "pairwise_add", "mul": "pairwise_mul"}  # the monoids that join neighbours first
+IN_ORDER = "add_in_order"  # of a product: tensor cores add 16 terms after 16, whatever the tile
 
 
-def invariant(graph: Graph) -> Graph:
+def invariant(graph: Graph, products: bool, has_dots: bool) -> Graph:
+    """With `products`, kernels will compute those too. Their operands and results are then rounded as stored."""
     parts: dict[Node, list[Node]] = {}
+    made: dict[Node, Node] = {}
 
     def rewritten(old: Node, args: tuple[Node, ...]) -> Node:
         if old.op == "input":
@@ -28,15 +32,24 @@ def invariant(graph: Graph) -> Graph:
             return parts[old.args[0]][old.attr_as(int)]
         # As a value that two passes compute, it is not rounded where it crosses a cut.
         node = replace(old, args=args, origin=old.origin._replace(recomputed=True))
+        if products and node.product:
+            pattern = node.product.pattern
+            for own in post_order([pattern], lambda own: own.args):
+                made[own] = rewritten(own, tuple(made[arg] for arg in own.args))
+            return replace(node, attr=node.attr_as(Call)._replace(product=node.product._replace(pattern=made[pattern])))
         if node.op == "map" and node.attr == "div":
             return replace(node, attr="exact_div")
         if node.op == "fold" and node.attr_as(Fold).monoid in ("moments", "exponentials"):
             parts[old] = _in_two_sweeps(node)
         elif node.op == "fold" and node.attr_as(Fold).monoid in PAIRWISE and node.dtype.is_floating_point:
+            if has_dots and len(node.attr_as(Fold).dims) == 1 and [own.attr for own in args[0].args] == ["factor"] * 2:
+                return replace(node, attr=node.attr_as(Fold)._replace(monoid=IN_ORDER))
             return _pairwise(node, node.attr_as(Fold).monoid, node.args[0])
         return node
 
-    return graph.rebuilt(rewritten)
+    graph = graph.rebuilt(rewritten)
+    results = [node for node in graph.nodes if products and node.op == "result" and node.args[0].product]
+    return graph.with_effects(own for node in results for own in (*node.args[0].args, node)) if results else graph
 
 
 def _pairwise(fold: Node, op: str, x: Node) -> Node:

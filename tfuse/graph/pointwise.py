@@ -149,7 +149,7 @@ OPS = {
     # Rows from here on have no ATen name. The fast forms are good to about 2**-19, and flush subnormal results.
     "fast_exp": Op(f"fast_exp2({{0}} * {_LOG2_E})", 5, doubles="libdevice.exp({0})"),
     "fast_sigmoid": Op(
-        f"1.0 / (1.0 + fast_exp2({{0}} * -{_LOG2_E}))", 12, doubles="1.0 / (1.0 + libdevice.exp({0} * -1.0))"
+        f"fast_reciprocal(1.0 + fast_exp2({{0}} * -{_LOG2_E}))", 12, doubles="1.0 / (1.0 + libdevice.exp({0} * -1.0))"
     ),
     "logb": _libdevice("logb", 10, jumps=True),
     "exact_div": Op("libdevice.div_rn({0}, {1})", 12),

@@ -11,15 +11,17 @@ from tfuse.graph.rewrite import simplify
 from tfuse.planning.planner import Planner
 from tfuse.planning.program import Program
 from tfuse.planning.steering import Settings
+from tfuse.runtime import torch_cuda
 from tfuse.segment.reuse import with_spent_buffers
 
 
 def compile_program(graph: Graph, settings: Settings, donated: Container[int] = ()) -> Program:
     """The program may overwrite the `donated` inputs."""
     if settings.batch_invariant:
-        graph = invariant(graph)
+        has_dots = all(torch_cuda.describe(node.device).has_dots for node in graph.nodes if node.product)
+        graph = invariant(graph, settings.products != "library", has_dots)
     graph = simplify(graph)
-    if settings.products != "library":
+    if settings.products != "library" and not settings.batch_invariant:
         graph = with_factors(graph)
     planner = Planner.of(graph, settings)
     steps = planner.segment()  # cuts, schedules and packs

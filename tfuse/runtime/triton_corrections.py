@@ -23,6 +23,7 @@ _ASSEMBLY = {
     "cvt.rna.tf32.f32": lambda x: tl.where(
         x != x, x, ((x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13).to(tl.float32, bitcast=True)
     ),
+    "rcp.approx.ftz.f32": lambda x: 1.0 / x,
     "ex2.approx.ftz.f32": lambda x: tl.exp2(x),
 }
 # The libdevice functions that torch has under another name.
@@ -118,8 +119,12 @@ def _cast(source: Any, dtype: Any) -> Any:
 
 
 def _dot(a: Any, b: Any, total: Any, *_: Any) -> Any:
-    """Triton would multiply the bits of a bfloat16 as an integer."""
-    return _Handle(_cast(a, total.dtype).data @ _cast(b, total.dtype).data + total.data, total.dtype.scalar)
+    """One rounding for every 16 terms, as on tensor cores. Triton would multiply a bfloat16's bits as an integer."""
+    (left, right), data = (_cast(own, tl.float64).data for own in (a, b)), total.data
+    for k in range(0, len(right), 16):
+        step = left[:, k : k + 16] @ right[k : k + 16]
+        data = (data + (step.astype(np.int64) if data.dtype == np.int32 else step)).astype(data.dtype)
+    return _Handle(data, total.dtype.scalar)
 
 
 def _elementwise(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:

@@ -365,9 +365,18 @@ def _traffic(access: Access, work: Profile, geometry: Geometry, layout: _Layout,
 
 
 def dram_bytes(
-    work: Profile, geometry: Geometry, running: float, device: Device, k: Constants, waste: dict[Access, float]
+    work: Profile,
+    geometry: Geometry,
+    running: float,
+    device: Device,
+    k: Constants,
+    waste: dict[Access, float],
+    abreast: Mapping[str, float] = {},
 ) -> tuple[float, float]:
-    """The bytes that DRAM moves, and how many a dense stream would move in that time."""
+    """The bytes that DRAM moves, and how many a dense stream would move in that time.
+
+    Along each leaf of the grid, the programs that are `abreast` read the same data at the same time.
+    """
     extents, capacity = geometry.extents, device.l2_bytes * k.l2_usable
 
     def passes(leaves: tuple[tuple[str, bool], ...], between: float) -> float:
@@ -377,7 +386,7 @@ def dram_bytes(
             if varies:
                 between /= extents[name] or 1
             elif between > 0.6 * capacity:
-                count *= 1 + (extents[name] - 1) * min(between / capacity - 0.6, 1.0)
+                count *= 1 + (extents[name] / abreast.get(name, 1) - 1) * min(between / capacity - 0.6, 1.0)
         return count
 
     # Sweeps alternate in direction, so as much as the cache holds is always found there.

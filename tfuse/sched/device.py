@@ -28,6 +28,11 @@ class Device:
         return self.architecture >= 80
 
     @property
+    def has_dots(self) -> bool:
+        """Triton uses tensor cores from sm_80 on."""
+        return self.architecture >= 80
+
+    @property
     def has_tma(self) -> bool:
         return self.architecture >= 90
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Container, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -118,6 +119,9 @@ class _Puller:
         self.loads = set(fragment.loads)
         self.memo: dict[tuple[Node, Point], Value] = {}
         self.fold_points: list[Point] = []
+        self.parts: dict[Node, set[int]] = defaultdict(set)  # that are read of each fold
+        for node in (node for node in fragment.body if node.op == "part"):
+            self.parts[node.args[0]].add(node.attr_as(int))
 
     def store(self, output: Output, point: Point) -> Value:
         root = output.root
@@ -176,7 +180,9 @@ class _Puller:
             case "part":
                 whole = yield Read(node.args[0], point)
                 position = node.attr_as(int)
-                return values.part(whole, position) if whole.op == "fold" else whole.sources[position]
+                if whole.op == "tuple":
+                    return whole.sources[position]
+                return values.part(whole, position) if whole.op == "fold" else whole
             case "scan":
                 return (yield from self.scan(node, point))
             case "gather":
@@ -211,6 +217,8 @@ class _Puller:
             operands.append((yield broadcast(arg, inner)))
         if MONOIDS[name].compares:
             operands[0] = values.rounded(operands[0], node.args[0].dtype)
+        if (plain := MONOIDS[name].of_the_first) and self.parts[node] == {0}:
+            name, operands = plain, operands[:1]
         state = MONOIDS[name].lift(*operands)
         if any(axis.extent == 0 for axis in over):
             state = MONOIDS[name].identity(state)

@@ -12,33 +12,35 @@ from dataclasses import dataclass
 
 from tfuse.sched.cost import CONSTANTS, MAX_RESIDENT_PROGRAMS, MAX_THREAD_REGISTERS, Cost, Geometry, dram_bytes
 from tfuse.sched.device import VECTOR_BYTES, WARP, Device
+from tfuse.sched.dots import GROUP_ROWS, WARP_GROUP
 from tfuse.sched.profile import Access, Dot, Names, Profile
-
-WARP_GROUP, GROUP_ROWS = 4, 64  # From sm_90 on, four warps multiply 64 rows together.
 
 
 @dataclass(frozen=True)
 class DotConstants:
-    """Fitted to 60 timings of hand-written Triton products on an H100, unless marked."""
+    """Fitted to 42 timings of hand-written Triton products on an H100 (9% rms) and 4 of cuBLAS, unless marked."""
 
-    dot_slowdown: float = 1.05  # over the data sheet's rate
+    dot_slowdown: float = 0.987  # over the data sheet's rate
     warp_slowdown: float = 1.6  # not fitted: of the older instructions, by which each warp multiplies on its own
-    fed_bytes: float = 66.0  # that a processor can load in a cycle
-    stored_bytes: float = 20.0
-    instruction_rate: float = 128.0
-    copy_instructions: float = 2.0  # for each vector that a thread moves by pointer
+    fed_bytes: float = 62.8  # that a processor can load in a cycle
+    stored_bytes: float = 24.2
+    instruction_rate: float = 165.0  # a cycle, of which some fuse a multiply and an add
+    stalling_warps: float = 2.22  # with this many resident, a processor issues at half that rate
+    dram_speedup: float = 1.1  # not fitted: makes up for what the smooth maximum adds
+    copy_instructions: float = 2.21  # for each vector that a thread moves by pointer
     scalar_instructions: float = 6.0  # not fitted: for each narrower access
-    shuffle_instructions: float = 8.0  # for each result of a reduction that a thread has a part of
-    filling: float = 1.0e-6  # seconds to start a pipeline
-    waiting: float = 5e-8  # for a dot whose result is needed at once
+    shuffle_instructions: float = 33.9  # for each result of a reduction that a thread has a part of
+    filling: float = 1.31e-06  # seconds to start a pipeline
+    waiting: float = 1.04e-08  # for a dot whose result is needed at once
     describing: float = 1.0e-6  # not fitted: to make a program's descriptors
     base_registers: float = 26.0
     pointer_registers: float = 2.0  # for each vector that a thread loads by pointer
 
     # Of cuBLAS
-    library_share: float = 0.91  # of the data sheet's rate
-    library_traffic: float = 0.45  # the share of its bytes' time that its arithmetic does not hide
-    library_streaming: float = 1.08
+    library_share: float = 0.895  # of the data sheet's rate
+    library_loading: float = 0.15  # the share of those bytes' time that its arithmetic does not hide
+    library_storing: float = 0.55
+    library_streaming: float = 1.08  # not fitted, nor are the next two
     library_misaligned: float = 2.7
     library_latency: float = 1.0e-6
 
@@ -46,12 +48,15 @@ class DotConstants:
 DOT_CONSTANTS = DotConstants()
 
 
-def library_seconds(flops: float, moved: float, factor_bytes: int, is_aligned: bool, device: Device) -> float:
+def library_seconds(
+    flops: float, loaded: float, stored: float, factor_bytes: int, is_aligned: bool, device: Device
+) -> float:
     """Launch included."""
-    k, streaming = DOT_CONSTANTS, moved / device.bandwidth
+    k, loading, storing = DOT_CONSTANTS, loaded / device.bandwidth, stored / device.bandwidth
     computing = flops / (device.flops(factor_bytes) * device.processors * device.clock * k.library_share)
     computing *= 1 if is_aligned or not factor_bytes else k.library_misaligned
-    busy = max(computing + k.library_traffic * streaming, k.library_streaming * streaming)
+    computing += k.library_loading * loading + k.library_storing * storing
+    busy = max(computing, k.library_streaming * (loading + storing))
     return busy + k.library_latency + device.launch_seconds
 
 
@@ -61,7 +66,7 @@ class _Tiles:
     def __init__(self, work: Profile, geometry: Geometry, device: Device) -> None:
         self.geometry, self.device, self.threads = geometry, device, geometry.warps * WARP
         self.extents = dict(geometry.extents)
-        self.extents |= {name: self.elements(parts) for name, parts in work.flats}
+        self.extents |= {name: self.elements(parts) if parts else GROUP_ROWS for name, parts in work.flats}
         self.rows = {dot.rows for dot in work.dots}
         self.rows |= {part for name, parts in work.flats if name in self.rows for part in parts}
 
@@ -118,13 +123,17 @@ def dot_price(work: Profile, geometry: Geometry, device: Device, k: DotConstants
     working += k.filling * geometry.flatten + k.describing * bool(geometry.copied) * (1 if geometry.programs else each)
     working *= 1 + max(registers - allowed, 0) / 8  # It spills.
 
+    left, abreast = float(slots * device.processors), {}
+    for name in reversed(work.grid):
+        abreast[name] = max(min(left, tiles.extents[name]), 1)
+        left /= abreast[name]
     running = min(slots * device.processors / count, 1)
-    moved, _ = dram_bytes(work, geometry, running, device, CONSTANTS, defaultdict(float))
-    seconds = _smoothly(working, moved / device.bandwidth)
+    moved, _ = dram_bytes(work, geometry, running, device, CONSTANTS, defaultdict(float), abreast)
+    seconds = smoothly(working, moved / (device.bandwidth * k.dram_speedup))
     return Cost(seconds, seconds, moved, registers, allowed, False, shared)
 
 
-def _smoothly(*limits: float) -> float:
+def smoothly(*limits: float) -> float:
     return float(sum(limit**CONSTANTS.smoothness for limit in limits) ** (1 / CONSTANTS.smoothness))
 
 
@@ -139,9 +148,11 @@ def _tile_seconds(work: Profile, tiles: _Tiles, slots: int, k: DotConstants) -> 
         waiting[dot.loops] += k.waiting * (not (dot.accumulates and all(dot.is_loaded)))
     for lanes, loops, count in work.work:
         instructions[loops] += count * tiles.held(lanes)
+    outer = {part for _, parts in work.flats for part in parts[:-1]}
     for (over, kept, loops, _), count in work.reductions.items():
-        across_warps = 1 if tiles.rows.isdisjoint(over) else 2
-        shuffles = tiles.held(kept) * k.shuffle_instructions * across_warps
+        # A thread has all of an outer part of the columns. Rows also lie in several warps.
+        exchanges = 2 if tiles.rows.intersection(over) else not outer.issuperset(over)
+        shuffles = tiles.held(kept) * k.shuffle_instructions * exchanges
         instructions[loops] += count * (tiles.held(over + kept) + shuffles)
     for access, count in work.accesses.items():
         lanes = tuple(lane for _, lane in access.strides)
@@ -153,12 +164,12 @@ def _tile_seconds(work: Profile, tiles: _Tiles, slots: int, k: DotConstants) -> 
         if access.is_operand:
             own, ahead = (latency, geometry.stages - 1) if tiles.is_staged(access) else (unhidden, 1)
             own[access.loops] = CONSTANTS.dram_latency / ahead
-    total = 0.0
+    total, issuing = 0.0, k.instruction_rate / (1 + k.stalling_warps / (slots * geometry.warps))
     for loops in work.loop_nests:
         overlapped = multiplying[loops] / clock, loading[loops] / k.fed_bytes / clock, latency[loops] / slots
-        in_turn = instructions[loops] * tiles.threads / k.instruction_rate + storing[loops] / k.stored_bytes
+        in_turn = instructions[loops] * tiles.threads / issuing + storing[loops] / k.stored_bytes
         idle = (waiting[loops] + unhidden[loops]) / slots
-        total += tiles.elements(loops) * (_smoothly(*overlapped) + in_turn / clock + idle)
+        total += tiles.elements(loops) * (smoothly(*overlapped) + in_turn / clock + idle)
         if loops[-1:] == (geometry.pipelined,) and not geometry.flatten:
             total += tiles.elements(loops[:-1]) * k.filling / slots
     return total
@@ -169,23 +180,26 @@ def _registers(work: Profile, tiles: _Tiles, k: DotConstants) -> float:
         return tiles.held(lanes) if len(lanes) > 1 else min(tiles.held(lanes), 8)  # Rows are loaded as they are needed.
 
     live = max(sum(count * words(lanes) for lanes, count in phase.live) for phase in work.phases)
-    by_pointer = ((a, n) for a, n in work.accesses.items() if a.is_operand and not tiles.is_copied(a))
+    by_pointer = ((a, n) for a, n in work.accesses.items() if a.is_operand and a.loops and not tiles.is_copied(a))
     vectors = sum(n * tiles.elements(tuple(lane for _, lane in a.strides)) / a.vector for a, n in by_pointer)
     return k.base_registers + live + k.pointer_registers * vectors / tiles.threads
 
 
 def _shared_bytes(work: Profile, tiles: _Tiles) -> float:
     """Operands pass through it. Results change their layout there, in the same room unless the pipeline goes on."""
-    geometry, operands, results = tiles.geometry, 0, 0
+    geometry, operands, converted, copied = tiles.geometry, 0, 0, 0
+    in_groups = all(map(tiles.in_groups, work.dots))  # They read a stage while the next one is issued.
     for access, count in work.accesses.items():
         size = tiles.elements(tuple(lane for _, lane in access.strides)) * access.size
         if tiles.is_staged(access):
-            operands += count * size * geometry.stages
-        elif access.is_operand and len(access.strides) > 1:
+            operands += count * size * (geometry.stages - (not (access.is_raw and in_groups)))
+        elif access.is_operand:
             operands += count * size
+        elif tiles.is_copied(access):
+            copied = max(copied, size)
         elif len(access.strides) > 1:
-            results = max(results, size if tiles.is_copied(access) else min(size, tiles.threads * 128))
+            converted = max(converted, size if access.size > 2 else min(size, tiles.threads * 128))
     for dot in work.dots:
         operands += tiles.elements((dot.columns, dot.depth)) * dot.size * (not dot.is_loaded[1])
     is_apart = geometry.flatten or any(access.is_store and access.loops for access in work.accesses)
-    return operands + results if is_apart else max(operands, results)
+    return operands + converted + copied if is_apart else max(operands, converted + copied)

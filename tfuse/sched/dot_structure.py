@@ -7,40 +7,42 @@ import math
 from collections.abc import Iterator
 
 from tfuse.errors import ScheduleError
+from tfuse.graph.coordinates import MAX_SHARED_PIECES
 from tfuse.graph.extents import bounds, hint, power_of_two
 from tfuse.graph.index import Axis
+from tfuse.graph.invariance import IN_ORDER
 from tfuse.sched.arrangement import plainly_arranged
 from tfuse.sched.cost import Cost, Geometry
 from tfuse.sched.device import Device
 from tfuse.sched.domain import Domain
-from tfuse.sched.dot_cost import GROUP_ROWS, dot_price
-from tfuse.sched.dots import LEAST_DEPTH, least_depth
+from tfuse.sched.dot_cost import dot_price
+from tfuse.sched.dots import GROUP_ROWS, LEAST_DEPTH, least_depth
+from tfuse.sched.estimate import size_of
 from tfuse.sched.nest import lower
 from tfuse.sched.products import factor_dtype, flops_of
 from tfuse.sched.profile import Profile
 from tfuse.sched.schedule import Leaf, Schedule
-from tfuse.sched.structure import Mode, Structure, Tiling
+from tfuse.sched.structure import LEAST_GAIN, Mode, Structure, Tiling
 from tfuse.sched.tma import LONGEST_SIDE
 from tfuse.sched.values import Value, in_order
 
 MAX_STRUCTURES = 8
 SHORT = 32  # An axis up to this long is held whole, and the next one outside it is tiled.
-MAX_SWITCHED = 4
 # Rows, columns, bytes of depth, and warps
 SEEDS = (128, 256, 128, 8), (128, 128, 128, 8), (128, 64, 128, 4), (64, 64, 128, 4), (64, 16, 256, 4), (16, 16, 32, 4)
-MAX_STAGES, MAX_BAND = 6, 32
+MAX_STAGES, USUAL_BAND = 6, 8
 
 Group = tuple[int, ...]  # positions among an arrangement's axes, from the outermost
 
 
 def dot_structures(domain: Domain, device: Device) -> Iterator[Structure]:
-    """The likeliest first. Triton uses tensor cores from sm_80 on."""
-    if device.architecture < 80:
+    """The likeliest first."""
+    if not device.has_dots:
         return
     arranged = plainly_arranged(domain)
     kinds: list[object] = [_folds_along(domain, leaf) or leaf for leaf in arranged.leaves]
     switched = {axis for value in domain.values for g in value.guards if g.relation == "==" for axis in g.index.axes}
-    pieces = [n for n, leaf in enumerate(arranged.leaves) if leaf.roots & switched and _most(leaf) <= MAX_SWITCHED]
+    pieces = [n for n, leaf in enumerate(arranged.leaves) if leaf.roots & switched and _most(leaf) <= MAX_SHARED_PIECES]
     options = {kind: _modes(arranged, kinds, kind, device) for kind in kinds}
     choices = sorted(itertools.product(*map(enumerate, options.values())), key=lambda own: sum(n for n, _ in own))
     for choice, unrolls in itertools.product(choices[:MAX_STRUCTURES], [False, True] if pieces else [False]):
@@ -64,20 +66,18 @@ def _modes(arranged: Schedule, kinds: list[object], kind: object, device: Device
     products, roots = domain.products.values(), frozenset[Axis]().union(*(leaf.roots for leaf in leaves))
     if isinstance(kind, Leaf):
         # A loop over rows keeps a small operand where it is.
-        is_narrow = all(_size(own.depth) <= LONGEST_SIDE >= _size(own.columns) for own in products)
-        return ["grid", "shared"] if is_narrow and _size(roots) > LONGEST_SIDE * device.processors else ["grid"]
+        is_narrow = all(size_of(own.depth) <= LONGEST_SIDE >= size_of(own.columns) for own in products)
+        return ["grid", "shared"] if is_narrow and size_of(roots) > LONGEST_SIDE * device.processors else ["grid"]
     whole: list[Mode] = ["resident"] * (math.prod(map(_most, leaves)) <= LONGEST_SIDE)
+    if any(fold.arg == IN_ORDER and fold.over & roots for fold in domain.products):
+        return ["loop"]
     if domain.shares:
         return [*whole, "loop"]
     if any(roots & own.depth for own in products):
-        kept = max(_size(fold.axes) for fold in domain.products if fold.over & roots)
-        is_idle = kept < device.processors * 128 * 128 and _size(roots) > LONGEST_SIDE
+        kept = max(size_of(fold.axes) for fold in domain.products if fold.over & roots)
+        is_idle = kept < device.processors * 128 * 128 and size_of(roots) > LONGEST_SIDE
         return [*whole, "loop", *["shared"] * is_idle]  # type: ignore[list-item]
     return [*whole, "loop", "spread", "shared"]
-
-
-def _size(axes: frozenset[Axis]) -> int:
-    return math.prod(hint(axis.extent) for axis in axes)
 
 
 class DotStructure(Structure):
@@ -89,18 +89,21 @@ class DotStructure(Structure):
         self._size = factor_dtype(main).itemsize
         self.narrowest, self.widest = [1] * len(modes), [1] * len(modes)
         self._sides: list[tuple[Group, Group, Group]] = []
-        for fold in sorted(domain.products, key=lambda fold: fold is not main):
+        for fold in domain.products:
             *sides, depth = map(self._group, domain.products[fold])
             rows, columns = sorted(sides, key=self._place, reverse=transposes)
             self._sides.append((rows, columns, depth))
             least = least_depth(factor_dtype(fold))
-            for group in (rows, columns, depth):
-                self._give_lanes(group, least if group is depth else LEAST_DEPTH)
+            # Other instructions than a warp group's, or another depth in float8, might round otherwise.
+            is_fixed = fold.arg == IN_ORDER
+            for group in (rows, columns):
+                self._give_lanes(group, GROUP_ROWS if is_fixed else LEAST_DEPTH, LONGEST_SIDE)
+            self._give_lanes(depth, *((4 * least, 4 * least) if is_fixed else (least, LONGEST_SIDE)))
         self._depths = {n for *_, depth in self._sides for n in depth}
         self.looped.sort(key=self._nesting)
         tiled = [n for n in self.free if self.modes[n] in ("grid", "spread") and self.widest[n] > 1]
         self._banded = tiled[-2:] if len(tiled) > 1 else []
-        rows, columns, _ = self._sides[0]
+        self._main = rows, columns, _ = self._sides[list(domain.products).index(main)]
         height, width = (math.prod(self.sizes[n] for n in group) for group in (rows, columns))
         (a, b), roots = main.sources[0].sources, frozenset[Axis]().union(*(arranged.leaves[n].roots for n in columns))
         # Only the operand that gives the rows can come from registers, and few rows leave tensor cores idle.
@@ -113,13 +116,15 @@ class DotStructure(Structure):
     def _place(self, group: Group) -> tuple[bool, int]:
         """Columns are what a later product sums, or else what lies closest in the largest result."""
         domain, roots = self.arranged.domain, frozenset[Axis]().union(*(self.arranged.leaves[n].roots for n in group))
-        largest = max(domain.stores, key=lambda store: _size(store.over))
+        largest = max(domain.stores, key=lambda store: size_of(store.over))
         steps = (abs(hint(largest.index.terms.get(root, 0))) for root in roots)
         return any(roots & own.depth for own in domain.products.values()), -min(steps, default=0)
 
-    def _give_lanes(self, group: Group, least: int) -> None:
+    def _give_lanes(self, group: Group, least: int, most: int) -> None:
         inside = 1
         for n in reversed(group):
+            if inside > max(SHORT, least - 1) and self.modes[n] != "resident":
+                return
             whole = power_of_two(int(min(bounds(self.axes[n].extent)[1], LONGEST_SIDE)))
             if n != group[0] and (self.modes[n] == "resident" or whole * inside <= SHORT):
                 self.narrowest[n] = self.widest[n] = max(self.widest[n], whole)
@@ -127,7 +132,7 @@ class DotStructure(Structure):
                 continue
             narrowest = max(least // inside, whole if self.modes[n] == "resident" else 2)
             self.narrowest[n] = max(self.narrowest[n], narrowest)
-            self.widest[n] = max(self.widest[n], narrowest, min(whole, LONGEST_SIDE // inside))
+            self.widest[n] = max(self.widest[n], narrowest, min(whole, most // inside))
             return
 
     def _nesting(self, n: int) -> int:
@@ -141,19 +146,23 @@ class DotStructure(Structure):
             raise ScheduleError("its second launch would compute the product again")
         work = self._study(nest)
         seeds = [self._seeded(*sizes) for sizes in SEEDS]
+        if self._banded and self.estimate(seeds[1]._replace(band=USUAL_BAND)) < self.estimate(seeds[1]) * (
+            1 - LEAST_GAIN
+        ):
+            seeds = [seed._replace(band=USUAL_BAND) for seed in seeds]
         if self.device.has_tma and any(access.is_box for access in work.accesses):
             seeds += [seed._replace(copied=copied) for seed in seeds[:2] for copied in (1, 2)]
         return min(seeds, key=self.estimate)
 
     def _seeded(self, rows: int, columns: int, depth: int, warps: int) -> Tiling:
         lanes = self.narrowest.copy()
-        for sides in reversed(self._sides):
+        for sides in (*self._sides, self._main):
             for group, size in zip(sides, (rows, columns, depth // self._size), strict=True):
                 for n in reversed(group):
                     others = math.prod(lanes[own] for own in group if own != n)
                     lanes[n] = max(min(size // others, self.widest[n]), self.narrowest[n])
         stages = 3 if self.looped else 1
-        return Tiling(tuple(lanes), warps, 2 * self.device.processors, stages, band=8 if self._banded else 1)
+        return Tiling(tuple(lanes), warps, 2 * self.device.processors, stages)
 
     def neighbours(self, tiling: Tiling) -> Iterator[Tiling]:
         tunable = [n for n in self.free if self.narrowest[n] < self.widest[n]]
@@ -168,7 +177,7 @@ class DotStructure(Structure):
             yield from [tiling._replace(stages=stages)] * (1 <= stages <= MAX_STAGES)
         for programs in (tiling.programs * 2, tiling.programs // 2) if "shared" in self.modes else ():
             yield from [tiling._replace(programs=programs)] * (1 <= programs / self.device.processors <= 16)
-        yield from (tiling._replace(band=band) for band in (1, 4, 16, MAX_BAND) if self._banded)
+        yield from (tiling._replace(band=band) for band in (4, 16, 32) if tiling.band > 1)
         yield from (tiling._replace(copied=copied) for copied in range(3) if tiling.copied)
 
     def _band(self, tiling: Tiling) -> tuple[int, int]:
@@ -223,9 +232,9 @@ class DotStructure(Structure):
             else:
                 roles[name] = {"loop": "loop", "resident": "unroll"}.get(mode, "grid")
         roles |= {name: "grid" for name in schedule.axes if name.endswith(".outer.inner") and name not in roles}
-        order = dict.fromkeys(
-            [*(n for part in zip(*self._sides, strict=True) for group in part for n in group), *lanes]
-        )
+        # Triton does not pipeline a load that is transposed for the older instructions. In this order none is.
+        groups = [*(rows for rows, *_ in self._sides), *(own for _, *others in self._sides for own in others[::-1])]
+        order = dict.fromkeys([*itertools.chain(*groups), *lanes])
         roles |= {lanes[n]: "lane" for n in order if n in lanes}
         schedule = schedule.reorder(*roles) if list(roles) != list(schedule.axes) else schedule
         for name, role in roles.items():

@@ -11,11 +11,13 @@ from tfuse.errors import ScheduleError
 from tfuse.graph.extents import dense_strides, product
 from tfuse.graph.index import Axis, Div, Guards, Index, Mod
 from tfuse.sched import values
-from tfuse.sched.values import Value
+from tfuse.sched.values import Join, Value
 
 # Triton's least for two-byte and float32 operands. It is twice that for one-byte ones.
 LEAST_DEPTH = 16
-_SUBSTITUTED = frozenset(["const", "index", "test", "load", "map", "convert", "round", "checked"])
+WARP_GROUP, GROUP_ROWS = 4, 64  # From sm_90 on, four warps multiply 64 rows together.
+SPARES = Axis("spare rows", GROUP_ROWS), Axis("spare columns", GROUP_ROWS)
+_SUBSTITUTED = frozenset(["const", "index", "test", "load", "map", "convert", "bitcast", "round", "checked"])
 
 
 class Factor(NamedTuple):
@@ -28,7 +30,7 @@ def least_depth(dtype: torch.dtype) -> int:
 
 
 class Dots:
-    """Where several lanes play one part in a product, a flat lane stands for them."""
+    """Where several lanes play one part in a product, a flat lane stands for them. Where none does, a spare one."""
 
     def __init__(self, lanes: Iterable[Axis]) -> None:
         self.lanes = list(lanes)  # A flat one follows the last of its parts.
@@ -37,21 +39,29 @@ class Dots:
     def product(self, factors: Sequence[Factor], depth: frozenset[Axis], mask: Guards) -> Value:
         """The sum over the `depth` lanes where `mask` holds. The factor with the earlier lanes gives the rows."""
         name = min(axis.name for axis in depth)
-        own = {factor: factor.value.axes.intersection(self.lanes) - depth for factor in factors}
-        if len(own) < 2 or not all(own.values()):
-            raise ScheduleError(f"a dot along {name!r} needs lanes along both its rows and its columns")
-        if shared := frozenset.intersection(*own.values()):
+        a, b = (factor.value.axes.intersection(self.lanes) - depth for factor in factors)
+        if shared := a & b:
             raise ScheduleError(f"a dot along {name!r} cannot have lanes along {min(shared).name!r}: both factors vary")
         if (k := self._flat(depth)).extent < (least := least_depth(factors[0].dtype)):
             raise ScheduleError(f"a dot along {name!r} needs at least {least} lanes there")
-        ordered = sorted(factors, key=lambda factor: self.lanes.index(self._flat(own[factor])))
-        operands = tuple(self._operand(factor, (self._flat(own[factor]), k), mask) for factor in ordered)
+        sides = [self._flat(own) if own else self._spare(spare) for own, spare in zip((a, b), SPARES, strict=True)]
+        ordered = sorted(zip(sides, factors, strict=True), key=lambda pair: self.lanes.index(pair[0]))
+        operands = tuple(self._operand(factor, (side, k), mask) for side, factor in ordered)
         return Value("dot", factors[0].value.dtype, None, operands, over=frozenset([k]))
 
     def unflattened(self, value: Value) -> Value:
-        for flat in (flat for flat in self.flats if flat in value.axes):
-            value = _regrouped(value, [flat], self.flats[flat])
+        for flat, parts in self.flats.items():
+            if flat in value.axes and parts:
+                value = _regrouped(value, [flat], parts)
+            elif flat in value.axes:  # All its lanes are equal.
+                value = Value("reduce", value.dtype, Join("maximum"), (value,), over=frozenset([flat]))
         return value
+
+    def _spare(self, lane: Axis) -> Axis:
+        if lane not in self.flats:
+            self.flats[lane] = ()
+            self.lanes.append(lane)
+        return lane
 
     def _flat(self, group: frozenset[Axis]) -> Axis:
         parts = tuple(lane for lane in self.lanes if lane in group)
@@ -75,7 +85,7 @@ class Dots:
         else:
             value = values.select(mask, value, values.const(0, value.dtype))
         for lane in lanes:
-            value = self._flattened(value, lane) if lane in self.flats else value
+            value = self._flattened(value, lane) if self.flats.get(lane) else value
         return Value("narrow", factor.dtype, None, (value,), over=frozenset(lanes))
 
     def _flattened(self, value: Value, flat: Axis) -> Value:

@@ -73,20 +73,20 @@ def estimate_with(domain: Domain, local: Axes, device: Device) -> Estimate:
         return Estimate(math.inf, 2, 0)
     finishing = NO_AXES.union(*(value.over for value in later if value.op != "store"))
     first, second = _launch(in_order([*now, *spread]), local, device), _launch(later, finishing, device)
-    points = _size(NO_AXES.union(*(value.over for value in later)))
+    points = size_of(NO_AXES.union(*(value.over for value in later)))
     joining = 0.0
     for fold in spread:
-        results, programs = _size(fold.axes), max(_size(fold.axes - local) / WARP, 1)
-        shares = min(max(PROGRAMS * device.processors / programs, 2), _size(fold.over - local))
+        results, programs = size_of(fold.axes), max(size_of(fold.axes - local) / WARP, 1)
+        shares = min(max(PROGRAMS * device.processors / programs, 2), size_of(fold.over - local))
         # Each program of the second launch joins all the shares of its lanes again.
-        again = points * max(_size(fold.axes & finishing), min(WARP, results)) / device.max_tile
+        again = points * max(size_of(fold.axes & finishing), min(WARP, results)) / device.max_tile
         joining += 4 * len(fold.sources) * shares * (results * PARTIAL + again * REJOINED)
     seconds = first.seconds + second.seconds * SECOND_LAUNCH + joining / device.bandwidth
     return Estimate(seconds, 2, first.bytes + second.bytes)
 
 
 @lru_cache(maxsize=1 << 12)
-def _size(axes: Axes) -> int:
+def size_of(axes: Axes) -> int:
     return math.prod([hint(axis.extent) for axis in axes])
 
 
@@ -97,7 +97,7 @@ def _launch(values: Sequence[Value], local: Axes, device: Device) -> Estimate:
     for store in accesses:  # Programs cannot share an input that one of them overwrites.
         if store.op == "store" and (store.buffer, False) in moved:
             local |= every - store.over
-    points, row, total = _size(every), _size(local & every), sum(moved.values())
+    points, row, total = size_of(every), size_of(local & every), sum(moved.values())
     if not points or not accesses:
         return Estimate(0.0, 1, 0.0)
     heaviest = max(accesses, key=lambda access: moved[access.buffer, access.op == "store"])
@@ -133,12 +133,12 @@ def _instructions(values: Sequence[Value], parallel: Axes, contiguous: set[Atom]
             work[value.axes] += instructions(value) + ACCESS + DIVISION * divisions
         else:
             work[value.axes] += instructions(value)
-    largest = max(map(_size, work))
+    largest = max(map(size_of, work))
 
     def repeats(axes: Axes) -> float:
         """A value is computed again by each thread and each program that it is broadcast to."""
         uses = ROW_USES if axes.isdisjoint(contiguous) else COLUMN_USES
-        return max(_size(axes), max(largest, _size(axes | parallel)) / uses)
+        return max(size_of(axes), max(largest, size_of(axes | parallel)) / uses)
 
     return sum(count * repeats(axes) for axes, count in work.items() if axes)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from tfuse.graph.invariance import PAIRWISE
+from tfuse.graph.invariance import IN_ORDER, PAIRWISE
 from tfuse.sched.values import Value, apply, const, is_const
 
 State = tuple[Value, ...]
@@ -26,6 +26,7 @@ class Monoid(NamedTuple):
     is_tuple: bool = True  # whether `part` nodes read its result
     is_pairwise: bool = False  # whether it must join neighbours first
     compares: bool = False  # whether its first operand is rounded to its dtype, so that ties fall as in eager
+    of_the_first: str | None = None  # a monoid that gives its first component alone
 
 
 def is_pairwise(fold: Value) -> bool:
@@ -74,6 +75,7 @@ def _arg(op: str) -> Monoid:
         combine=combine,
         reduce=reduce,
         compares=True,
+        of_the_first=op,
     )
 
 
@@ -171,6 +173,7 @@ def _weighted(centre: int | None) -> Monoid:
 MONOIDS = {
     **{op: _plain(op) for op in ("add", "mul", "maximum", "minimum")},
     **{name: _plain(op)._replace(is_pairwise=True) for op, name in PAIRWISE.items()},
+    IN_ORDER: _plain("add"),
     "argmax": _arg("maximum"),
     "argmin": _arg("minimum"),
     # (count, mean, sum of squared distances from the mean), joined as Chan, Golub and LeVeque do.

@@ -140,7 +140,7 @@ def _update(carry: Value) -> Value:
     old = accumulator(carry)
     new, term = MONOIDS[carry.name].combine(old, carry.sources), carry.sources[0]
     if term.op == "dot" and carry.arg == "add":
-        new = (Value("dot", term.dtype, None, (*term.sources, *old), over=term.over),)
+        new = (Value("dot", term.dtype, None, (*term.sources[:2], *old), over=term.over),)
     kept = tuple(values.select(carry.guards, after, before) for after, before in zip(new, old, strict=True))
     return Value("update", carry.dtype, carry, kept, over=old[0].axes)
 
@@ -222,8 +222,8 @@ def _prefetch(load: Value, leaf: Leaf) -> Prefetch:
 
 def _put_off(block: Block) -> None:
     """What a loop does not need is computed after it. Its accumulators leave few registers."""
-    inside = {value for step in block.steps if isinstance(step, Block) for value, _ in step.walk()}
-    early = set(values.in_order(inside))
+    loops = [step for step in block.steps if isinstance(step, Block)]
+    early = set(values.in_order(value for loop in loops for value in (*loop.carried, *dict(loop.walk()))))
     last = max((n for n, step in enumerate(block.steps) if isinstance(step, Block)), default=0)
     late = [n for n, step in enumerate(block.steps[:last]) if isinstance(step, Value) and step not in early]
     order = [*(n for n in range(last + 1) if n not in late), *late, *range(last + 1, len(block.steps))]

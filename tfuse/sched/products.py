@@ -9,10 +9,13 @@ import torch
 
 from tfuse.graph.extents import hint
 from tfuse.graph.index import Axis
+from tfuse.graph.invariance import IN_ORDER
 from tfuse.sched import values
 from tfuse.sched.values import LOOK_BACK, Value, apply
 
 LEAST_GROUP = 16  # elements that share a scale; tensor cores add no fewer in one step
+# Floats near this one are whole numbers, so a small integer is added to it by adding to its bits.
+_WHOLE, _WHOLE_BITS = 1.5 * 2**23, 0x4B400000
 
 
 class Matrices(NamedTuple):
@@ -24,7 +27,10 @@ class Matrices(NamedTuple):
 
 
 def matrices(fold: Value) -> Matrices | None:
-    """If the fold multiplies two factors that each have an axis which the other lacks."""
+    """If the fold multiplies two factors that each have an axis which the other lacks, or needs tensor cores."""
+    if fold.op == "fold" and fold.arg == IN_ORDER and fold.over:
+        a, b = (source.axes for source in fold.sources[0].sources)
+        return Matrices(a - b - fold.over, b - a - fold.over, fold.over)
     is_sum = fold.op == "fold" and fold.arg == "add"
     return _matrices(fold.sources[0], fold.over) if is_sum and _has_factors(fold.sources[0]) else None
 
@@ -56,12 +62,38 @@ def simpler_product(term: Value, over: frozenset[Axis]) -> Value | None:
     for position, factor in enumerate(term.sources):
         code, scale = _scaled(factor.sources[0])
         members = over - scale.axes
-        if scale is not code and math.prod(hint(axis.extent) for axis in members) >= LEAST_GROUP:
+        # Without tensor cores, threads would have to exchange the sum of each group.
+        pays = members == over or _matrices(term, over)
+        if scale is not code and pays and math.prod(hint(axis.extent) for axis in members) >= LEAST_GROUP:
             sources = list(term.sources)
             sources[position] = Value("factor", factor.dtype, factor.arg, (code,))
             inner = simpler_product(apply("mul", *sources), members)
             return inner and _sum(apply("mul", inner, scale), over - members)
-    return _sum(term if _matrices(term, over) else apply("mul", *(own.sources[0] for own in term.sources)), over)
+    plain = [_decoded(own.sources[0]) for own in term.sources]
+    marked = (Value("factor", own.dtype, own.arg, (new,)) for own, new in zip(term.sources, plain, strict=True))
+    return _sum(apply("mul", *(marked if _matrices(term, over) else plain)), over)
+
+
+def _decoded(value: Value) -> Value:
+    """A byte less a whole number, in two plain instructions. A conversion issues at an eighth of their rate."""
+    code, scale = _scaled(value)
+    if scale is not code:
+        return apply("mul", _decoded(code), scale)
+    zero = 0.0
+    if value.op == "map" and value.arg == "sub" and isinstance(number := value.sources[1].arg, float):
+        code, zero = value.sources[0], number
+    is_a_byte = code.op == "convert" and code.sources[0].dtype in (torch.int8, torch.uint8)
+    if not (is_a_byte and code.dtype == torch.float32 and zero.is_integer() and abs(zero) <= 256):
+        return value
+    bits = apply("add", _as_a_word(code.sources[0], LOOK_BACK), values.const(_WHOLE_BITS, torch.int32))
+    return apply("sub", Value("bitcast", code.dtype, None, (bits,)), values.const(_WHOLE + zero, code.dtype))
+
+
+def _as_a_word(byte: Value, depth: int) -> Value:
+    """Unpacked in 32 bits. The compiler would pack bytes into words again after each op."""
+    if not depth or byte.op != "map" or byte.arg not in ("bitwise_and", "bitwise_right_shift", "where"):
+        return values.convert(byte, torch.int32)
+    return apply(byte.name, *byte.sources[:-2], *(_as_a_word(own, depth - 1) for own in byte.sources[-2:]))
 
 
 def _sum(term: Value, over: frozenset[Axis]) -> Value:

@@ -40,6 +40,7 @@ class Access(NamedTuple):
     masked: bool  # whether its guards differ between lanes
     share: float  # of the elements that its guards let through
     is_operand: bool = False  # of a dot
+    is_raw: bool = False  # whether the dot takes it as it is
     is_box: bool = False  # whether the copy engine could make it
 
 
@@ -272,7 +273,8 @@ def _access(value: Value, nest: Nest, loops: Names) -> Access:
     is_store = value.op == "store"
     cached = not is_store and hint(value.buffer.span) * size <= L1_RESIDENT and not value.axes.issuperset(nest.grid)
     masked = any(not g.index.axes.isdisjoint(lanes) for g in value.guards)
-    for_dots = (value in nest.operands, value in nest.possible_boxes) if nest.schedule.dots else ()
+    is_raw = not is_store and bool(value.sources) and value.dtype.itemsize < 4
+    for_dots = (value in nest.operands, is_raw, value in nest.possible_boxes) if nest.schedule.dots else ()
     return Access(size, is_store, atomic, cached, loops, strides, vector, interior, masked, _share(value), *for_dots)
 
 
@@ -316,7 +318,7 @@ def _phases(nest: Nest, steps: list[tuple[Value, tuple[Axis, ...]]]) -> list[Pha
                 live[names] += max(value.buffer.dtype.itemsize / 4, 0.5)
                 waits = max(waits, 1 + any(needed.op == "checked" and _needs_a_load(needed) for needed in value.needs))
                 streams |= value.axes.issuperset((*nest.grid, *loops))
-            elif first < start or value.op in ("state", "dot"):
+            elif first < start or value.op in ("state", "dot") or (value.op == "part" and nest.schedule.dots):
                 live[names] += words
             if last >= end:
                 leaving[names] += words

@@ -88,11 +88,13 @@ def _with_dots(domain: Domain, device: Device) -> Stages:
             seeded.append((structure.estimate(seed := structure.seed()), structure, seed))
     seeded.sort(key=lambda entry: entry[0])
     tuned = [own.descend(seed) for hope, own, seed in seeded[:DESCENTS] if hope <= seeded[0][0] * WORTH_TUNING]
-    for _, structure, tiling in sorted(tuned, key=lambda entry: entry[0]):
+    best: Stages = ()
+    for hope, structure, tiling in sorted(tuned, key=lambda entry: entry[0]):
         with suppress(ScheduleError):
-            if (stages := stages_of(structure.schedule(tiling), device))[0].cost.shared <= device.shared_bytes:
-                return stages
-    return ()
+            stages = stages_of(structure.schedule(tiling), device) if not best or hope < seconds(best, device) else ()
+            if stages and stages[0].cost.shared <= device.shared_bytes:
+                best = min(best or stages, stages, key=lambda found: seconds(found, device))
+    return best
 
 
 def _without_dots(domain: Domain, device: Device) -> Stages:
@@ -189,6 +191,9 @@ def _ranked_structures(whole: Domain, device: Device) -> Iterator[tuple[int, Str
                 options[leaf.axis] = ["grid" if leaf.axis.extent == 1 else "edge"]
             elif any(is_pairwise(fold) and fold.over & leaf.roots for fold in domain.folds):
                 options[folds] = _pairwise_modes(leaf.axis, bool(leaf.roots & domain.shares), device)
+            elif len(members) > 1 and leaf is arranged.leaves[-1] and leaf.axis.extent == 2 and leaf.roots & switched:
+                # As lanes, interleaved pairs would keep every thread from loading a vector.
+                kinds[-1], options[leaf.axis] = leaf.axis, ["unroll"]
             elif folds:
                 options[folds] = _fold_modes(members, scanned, finishing, device)
             else:

@@ -16,6 +16,7 @@ import torch
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import Extent, bounds, dense_strides, maximum, product
 from tfuse.graph.index import ALWAYS, NEVER, ZERO, Axis, Guards, Index, Loaded, conjunction, guard
+from tfuse.graph.invariance import IN_ORDER
 from tfuse.sched import values
 from tfuse.sched.domain import Domain
 from tfuse.sched.dots import Dots, Factor
@@ -109,6 +110,8 @@ class _Tiler:
                 self.states[value] = self.fold(value)
             case "part":
                 self.new[value] = self.states[value.sources[0]][value.arg_as(int)]
+            case "map" if value.arg == "add" and self.dotted and (total := self.in_one_accumulator(value)):
+                self.new[value] = total
             case "factor":
                 self.new[value] = new(value.sources[0])
             case "scan":
@@ -132,10 +135,14 @@ class _Tiler:
         loops, lanes = self.parts(fold.over, "loop"), self.parts(fold.over, "lane")
         before = self.parts(fold.over, "unroll")
         for axis in fold.over if monoid.is_pairwise else ():
+            if self.dotted:
+                raise ScheduleError(f"a batch-invariant sum along {axis.name!r} cannot share a kernel with a dot")
             if not self.in_order(axis, "grid") or (not lanes and self.parts(fold.over)):
                 raise ScheduleError(f"a batch-invariant sum along {axis.name!r} needs lanes, or a grid around lanes")
         if fold.over & self.dotted and fold in self.domain.products:
             return (self.product(fold, mask),)
+        if fold.arg == IN_ORDER and fold.over:
+            raise ScheduleError(f"a batch-invariant product along {_listed(fold.over)} needs a dot")
         if not loops:
             whole = not self.parts(fold.over, "grid")
             count = product(axis.extent for axis in fold.over) if whole else None
@@ -154,10 +161,33 @@ class _Tiler:
         factors = [Factor(self.new[own], own.arg_as(torch.dtype)) for own in fold.sources[0].sources]
         if not (lanes := self.parts(fold.over, "lane")):
             raise ScheduleError(f"a dot along {_listed(fold.over)} needs more than one lane there")
+        if fold.arg == IN_ORDER and not all(self.in_order(axis, "loop") for axis in fold.over):
+            raise ScheduleError(f"a batch-invariant product along {_listed(fold.over)} needs a loop around lanes")
         total = _reducer(self.parts(fold.over, "unroll"), ALWAYS)("add", self.dots.product(factors, lanes, mask))
         if loops := self.parts(fold.over, "loop"):
-            total = values.part(Value("carry", fold.dtype, fold.arg, (total,), over=loops), 0)
+            total = values.part(Value("carry", fold.dtype, "add", (total,), over=loops), 0)
         return self.dots.unflattened(total)
+
+    def in_one_accumulator(self, addition: Value) -> Value | None:
+        """`x + product`, where `x` holds another product: its loop starts from `x` and not from 0."""
+        for x, other in itertools.permutations(addition.sources):
+            start = self.new[x]
+            if any(own.op == "dot" for own in values.in_order([start])) and (total := self.starting(other, start)):
+                return total
+        return None
+
+    def starting(self, value: Value, start: Value) -> Value | None:
+        if sum(value in own.needs for own in self.domain.values) > 1:
+            return None
+        if value.op == "map" and value.arg == "add" and value.sources[0] is not value.sources[1]:
+            total = self.starting(value.sources[0], start)
+            return total and values.apply("add", total, self.new[value.sources[1]])
+        total = self.new[value]
+        carry = total.sources[0] if total.op == "part" else total
+        if carry.op != "carry" or (dot := carry.sources[0]).op != "dot" or dot.sources[2:] or start.axes != total.axes:
+            return None
+        dot = Value("dot", dot.dtype, None, (*dot.sources, start), over=dot.over)
+        return values.part(Value("carry", carry.dtype, carry.arg, (dot,), over=carry.over), 0)
 
     def in_order(self, axis: Axis, role: Role) -> bool:
         """Whether the axis is one run of lanes after another, along one leaf with this role."""

@@ -10,6 +10,7 @@ Values are interned, so equal expressions are one object and common subexpressio
 | `load`    | buffer `arg` at `index` where `guards` hold, and anything elsewhere            |
 | `map`     | pointwise op `arg`                                                             |
 | `convert` | the source as `dtype`                                                          |
+| `bitcast` | the bits of the source as `dtype`                                              |
 | `round`   | the source rounded to the narrow float `arg`                                   |
 | `factor`  | the source, which tensor cores may round to `arg`, or to TF32 if that is float32 |
 | `checked` | the source as a coordinate that passes a `Check`, asserted where `guards` hold |
@@ -29,7 +30,7 @@ A product on tensor cores needs these too:
 
 | `load`    | with a source, gives that where `guards` fail, and may keep its buffer's dtype |
 | `narrow`  | the source in the tensor cores' `dtype`, as a tile `over` two lanes            |
-| `dot`     | the product of two such `over` one lane, added to a third source if it has one |
+| `dot`     | the product of two such `over` one lane, added to any third source. In a carry, that is the start |
 | `regroup` | the source with the lanes of `index` in the place of those that it is `over`   |
 """
 
@@ -89,7 +90,7 @@ class Component(NamedTuple):
 
 Op: TypeAlias = Literal[
     "const", "index", "test", "load", "map", "convert", "round", "checked", "fold", "part", "tuple", "scan", "store",
-    "factor", "reduce", "carry", "state", "update", "narrow", "dot", "regroup",
+    "bitcast", "factor", "reduce", "carry", "state", "update", "narrow", "dot", "regroup",
 ]  # fmt: skip
 Arg: TypeAlias = "str | float | sympy.Expr | torch.dtype | Buffer | Store | Check | Join | Component | Value | None"
 Kind = TypeVar("Kind")
@@ -234,13 +235,15 @@ def rounded(value: Value, dtype: torch.dtype) -> Value:
 
 def factor(value: Value, dtype: torch.dtype, wide: torch.dtype) -> Value:
     value = convert(value, wide)
-    return Value("factor", value.dtype, dtype, (value,)) if value.axes else value
+    return Value("factor", value.dtype, dtype, (value,))
 
 
 def _fits(value: Value, dtype: torch.dtype, depth: int) -> bool:
     """Whether the value is known to need no rounding."""
     if value.op in ("round", "load"):
         return dtype == (value.arg if value.op == "round" else value.buffer.dtype)
+    if value.op == "convert":
+        return value.sources[0].dtype.itemsize == 1 and dtype.itemsize == 2
     picks = value.op == "part" or (value.op in ("map", "fold") and value.arg in ("abs", "neg", "maximum", "minimum"))
     return picks and depth > 0 and all(_fits(source, dtype, depth - 1) for source in value.sources)
 

@@ -11,14 +11,15 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from operator import attrgetter
 from typing import NamedTuple
 
 from tfuse.errors import ScheduleError
-from tfuse.segment.cuts import Cuts, Move
+from tfuse.segment.cuts import Cuts, Move, Quote
 from tfuse.segment.groups import Group
 from tfuse.segment.pricing import call_seconds, microseconds
 
-MAX_GROWTH, MAX_READERS = 8, 4
+MAX_GROWTH, MAX_READERS, MAX_PRICED = 8, 4, 3
 # The library's time is known better than a kernel's, and it needs no compiling.
 LEAST_SHARE, LEAST_LAUNCHES = 0.03, 0.5
 PATIENCE = 0.15  # the share of its time that a growing move may fall behind its best
@@ -34,12 +35,14 @@ class _Offer(NamedTuple):
         return self.before - self.after
 
 
+_saving = attrgetter("saving")
+
+
 class Forms:
     def __init__(self, cuts: Cuts) -> None:
         self.cuts, self.partition = cuts, cuts.partition
         self._queue: list[tuple[float, int, Group, _Offer]] = []
         self._serial = itertools.count()
-        self._offers: dict[frozenset[Group], _Offer] = {}
 
     def run(self) -> None:
         for group in [group for group in self.partition.groups if _is_a_product(group)]:
@@ -55,7 +58,6 @@ class Forms:
 
     def _take(self, offer: _Offer) -> None:
         move = offer.move
-        self._offers.clear()
         if not all(group in self.partition.groups for group in move.old) or not self.cuts.still_holds(move):
             raise ScheduleError("its neighbours have changed")
         self.cuts.make(move)
@@ -63,18 +65,27 @@ class Forms:
         self.cuts.verdicts.update(dict.fromkeys(move.new, prices))
 
     def _propose(self, product: Group) -> None:
-        best = current = self._offer((product,))
+        """It grows by estimates. Those of its stages that promise a saving are then priced exactly."""
+        stages = [self._offer((product,), self.cuts.price.roughly)]
         for _ in range(MAX_GROWTH):
-            grown = max(map(self._offer, self._grown(current.move.old)), key=lambda own: own.saving, default=None)
-            if grown is None or not grown.saving > best.saving - PATIENCE * grown.before:
+            offers = (self._offer(own, self.cuts.price.roughly) for own in self._grown(stages[-1].move.old))
+            grown = max(offers, key=_saving, default=None)
+            if grown is None or not grown.saving > max(map(_saving, stages)) - PATIENCE * grown.before:
                 break
-            current, best = grown, max(best, grown, key=lambda own: own.saving)
-        if best.saving > LEAST_SHARE * best.before + LEAST_LAUNCHES * self.cuts.price.device.launch_seconds:
+            stages.append(grown)
+        priced: list[_Offer] = []
+        for offer in sorted(stages, key=_saving, reverse=True)[:MAX_PRICED]:
+            if self._pays(offer) and all(offer.saving > own.saving for own in priced):
+                priced.append(self._offer(offer.move.old, self.cuts.price.exactly))
+        if self._pays(best := max(priced or stages, key=_saving)):
             heapq.heappush(self._queue, (-best.saving, next(self._serial), product, best))
         elif best.after < math.inf:
             subject = "it takes" if len(best.move.old) == 1 else "with its neighbours it takes"
-            prices = f"{microseconds(best.before)} with the library, and {microseconds(best.after)} generated"
-            self.cuts.verdicts[product] = f"{subject} {prices}"
+            prices = f"{microseconds(best.before)} with the library, and {microseconds(best.after)}"
+            self.cuts.verdicts[product] = f"{subject} {prices}{'' if priced else ' or more'} generated"
+
+    def _pays(self, offer: _Offer) -> bool:
+        return offer.saving > LEAST_SHARE * offer.before + LEAST_LAUNCHES * self.cuts.price.device.launch_seconds
 
     def _grown(self, groups: tuple[Group, ...]) -> Iterator[tuple[Group, ...]]:
         """With one reader of a result more, or with all that make and read a buffer, which can then go."""
@@ -90,15 +101,13 @@ class Forms:
             if new and all(_is_a_product(group) or (group.fragment and group not in self.cuts.fixed) for group in new):
                 yield tuple(dict.fromkeys([*groups, *own]))
 
-    def _offer(self, groups: tuple[Group, ...]) -> _Offer:
-        if (key := frozenset(groups)) not in self._offers:
-            cuts, move, after = self.cuts, Move(groups), math.inf
-            with suppress(ScheduleError):
-                (fragment,) = cuts.fragments(move)
-                cuts.check_order(groups, [fragment])
-                move.new, after = (cuts.group(fragment, cuts.price.exactly),), cuts.price.exactly(fragment).seconds
-            self._offers[key] = _Offer(move, sum(map(self._seconds, groups)), after)
-        return self._offers[key]
+    def _offer(self, groups: tuple[Group, ...], quote: Quote) -> _Offer:
+        cuts, move, after = self.cuts, Move(groups), math.inf
+        with suppress(ScheduleError):
+            (fragment,) = cuts.fragments(move)
+            cuts.check_order(groups, [fragment])
+            move.new, after = (cuts.group(fragment, quote),), quote(fragment).seconds
+        return _Offer(move, sum(map(self._seconds, groups)), after)
 
     def _seconds(self, group: Group) -> float:
         """At the traced sizes. A product's best form depends on them too much to be chosen for larger ones."""

@@ -14,8 +14,9 @@ from tfuse.graph.extents import hint, product
 from tfuse.graph.node import Call, Node, Operand
 from tfuse.graph.variants import Variant
 from tfuse.sched.device import Device
-from tfuse.sched.domain import domains
+from tfuse.sched.domain import Domain, domains
 from tfuse.sched.dot_cost import library_seconds
+from tfuse.sched.dot_estimate import dot_estimate
 from tfuse.sched.estimate import Estimate, estimate
 from tfuse.sched.fragment import Fragment
 from tfuse.sched.profile import floor_bytes
@@ -80,8 +81,8 @@ def call_seconds(call: Node, variant: Variant, device: Device) -> float:
         tensors.append(
             (tuple(n for n, step in zip(shape, strides, strict=True) if step != 0), call.args[position].dtype)
         )
-    moved = sum(hint(variant(product(shape))) * dtype.itemsize for shape, dtype in tensors)
-    return library_seconds(hint(variant(flops)), moved, factor_bytes, is_aligned, device)
+    stored, *loaded = (hint(variant(product(shape))) * dtype.itemsize for shape, dtype in tensors)
+    return library_seconds(hint(variant(flops)), sum(loaded), stored, factor_bytes, is_aligned, device)
 
 
 def microseconds(seconds: float) -> str:
@@ -120,7 +121,8 @@ class Pricer:
         return Scheduled(fragment, self._once(_scheduled, fragment, fragment.key))
 
     def exactly(self, fragment: Fragment) -> Price:
-        return _price(self(fragment), self.device)
+        one = self(fragment)
+        return Price(predicted_seconds([one], self.device), bytes_moved([one]), len(one.domains))
 
     def roughly(self, fragment: Fragment) -> Price:
         """Found without scheduling. It accepts a few fragments that no kernel can compute."""
@@ -148,16 +150,12 @@ def _scheduled(fragment: Fragment, variant: Variant, device: Device) -> tuple[St
     return tuple(best_stages(domain, device) for domain in domains(fragment, variant))
 
 
-def _price(one: Scheduled, device: Device) -> Price:
-    return Price(predicted_seconds([one], device), bytes_moved([one]), len(one.domains))
-
-
 def _estimated(fragment: Fragment, variant: Variant, device: Device) -> Price:
-    """What a product costs depends too much on its tiles to be told without them."""
-    unnamed = domains(fragment, variant, named=False)
-    if any(domain.products for domain in unnamed):
-        return _price(Scheduled(fragment, _scheduled(fragment, variant, device)), device)
-    found = [estimate(domain, device) for domain in unnamed]
+    def least(domain: Domain) -> Estimate:
+        ways = [estimate, dot_estimate] if domain.products and device.has_dots else [estimate]
+        return min((way(domain, device) for way in ways), key=lambda own: own.total(device))
+
+    found = list(map(least, domains(fragment, variant, named=False)))
     launches = max((own.launches for own in found), default=0)
     together = Estimate(sum(own.seconds for own in found), launches, sum(own.bytes for own in found))
     return Price(together.total(device), together.bytes, len(found))

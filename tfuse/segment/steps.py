@@ -11,9 +11,10 @@ from tfuse.errors import ScheduleError
 from tfuse.graph.node import RETURNED_VIEW, Call, Graph, Node
 from tfuse.segment.cuts import Cuts
 from tfuse.segment.directed import Directions, directed_cuts
+from tfuse.segment.forms import Forms
 from tfuse.segment.groups import Group
 from tfuse.segment.merging import AT_THE_FLOOR, Search
-from tfuse.segment.pricing import Pricer, Scheduled, launches, least_bytes, predicted_seconds
+from tfuse.segment.pricing import Pricer, Scheduled, call_seconds, launches, least_bytes, predicted_seconds
 
 # A launch takes 4 KB of parameters, and Triton's compile time grows with each branch.
 MAX_PACKED_BUFFERS, MAX_PACKED_DOMAINS = 256, 64
@@ -58,11 +59,22 @@ def variant_steps(
     floor = least_bytes(scheduled) / device.bandwidth + 3 * device.launch_seconds
     if not scheduled or (not is_directed and seconds > FAR_FROM_THE_FLOOR * floor):
         calls = {node.args[0] for node in step.nodes if node.op == "result"}
-        cuts = Cuts(graph, graph.in_order([*step.nodes, *calls]), set(step.roots), set(step.needs), price, calls)
+        generated = {call for call in calls if not _may_call(call, step, directions)}
+        cuts = Cuts(graph, graph.in_order([*step.nodes, *calls]), set(step.roots), set(step.needs), price, generated)
         Search(cuts).run()
-        if sum(group.price.seconds for group in cuts.partition.groups) < seconds / AT_THE_FLOOR:
+        Forms(cuts).run()
+        groups = cuts.partition.groups
+        anew = sum(call_seconds(own.call, price.variant, device) if own.call else own.price.seconds for own in groups)
+        if anew < seconds / (1 if calls else AT_THE_FLOOR):
             return _steps(cuts, directions, reschedule)
     return [replace(step, scheduled=tuple(reschedule(one, step.reason) for one in scheduled))]
+
+
+def _may_call(product: Node, step: Step, directions: Directions) -> bool:
+    """Whether the library is allowed, and the step has all that its call takes."""
+    known = set().union(*(one.fragment.symbols for one in step.scheduled))
+    is_free = directions.products == "auto" and all(own.args[0] is not product for own in directions.generated)
+    return is_free and product.symbols <= known and {*step.nodes, *step.needs}.issuperset(product.args)
 
 
 def _steps(cuts: Cuts, directions: Directions, reschedule: Reschedule) -> list[Step]:

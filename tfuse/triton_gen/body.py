@@ -145,6 +145,10 @@ class Printer:
             if value.op == "scan":
                 self.terms[value, 0] = self.filled("carry", identity(value.name, value.dtype), value.axes - value.over)
                 continue
+            if value.sources[0].op == "dot" and value.sources[0].sources[2:]:
+                total = self.terms[value.sources[0].sources[2]]
+                self.terms[value, 0] = self.variable(value.name, self.expanded(total, self.lanes(value.axes)))
+                continue
             # The first component needs only its own lanes: a count is the same for every column.
             first = value.sources[0].axes.union(*(g.index.axes for g in value.guards))
             for k, start in enumerate(MONOIDS[value.name].identity(value.sources)):
@@ -178,7 +182,7 @@ class Printer:
             return Term(text, lanes)
         if text not in self.terms:
             self.terms[text] = self.variable(stem, Term(text, lanes))
-        return self.terms[text]
+        return Term(self.terms[text].text, lanes)
 
     def lanes(self, axes: frozenset[Axis]) -> Lanes:
         return axes.intersection(self.nest.lanes) if self.nest.lanes else None
@@ -266,7 +270,8 @@ class Printer:
         """The access is the step itself, or its prefetch. What is moved stays as it was in memory."""
         if access.op != "load":  # A prefetch beyond the loop's end.
             zero = self.constant(access)
-            return Term(narrowed(zero.text, step.buffer.dtype)) if step in self.moves.kept else zero
+            is_narrow = step in self.moves.kept or step.dtype != access.dtype
+            return Term(narrowed(zero.text, step.buffer.dtype)) if is_narrow else zero
         text, lanes = self.fetched(access, is_moved := step in self.moves.kept)
         if access.dtype != access.buffer.dtype and not is_moved:
             text = _widened(text, access.buffer.dtype, access.dtype)
@@ -339,6 +344,8 @@ class Printer:
                     torch.int16,
                 )
                 text = f"{source.text}{'.to(tl.int32)' * wraps}.to({type_name(value.dtype)})"
+            case "bitcast":
+                text = f"{source.text}.to({type_name(value.dtype)}, bitcast=True)"
             case "round" if value.arg == torch.bfloat16:
                 text = f"rounded_to_bfloat16({source.text})"
             case "round":

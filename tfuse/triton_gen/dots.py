@@ -74,6 +74,17 @@ class DotPrinter(Printer):
                 return self.variable("tile", self.regrouped(value))
         return super().value(value)
 
+    def map(self, value: Value) -> Term:
+        """Triton keeps a join in registers. A choice between two broadcasts it takes through shared memory."""
+        test, *pair = (self.terms[source] for source in value.sources)
+        if value.arg == "where" and value.sources[0].op == "test" and len(value.sources[0].guards) == 1:
+            ((index, relation, bound, _),), lanes = value.sources[0].guards, pair[0].lanes
+            last = self.ordered(self.together([test, *pair])[1])[-1:]
+            is_pair = [index.atom] == last and last[0].extent == 2 and relation == "==" and bound in (0, 1)
+            if is_pair and lanes and lanes == pair[1].lanes and lanes.isdisjoint(last):
+                return Term(f"tl.join({pair[bound].text}, {pair[1 - bound].text})", lanes.union(last))
+        return super().map(value)
+
     def narrowed(self, text: str, dtype: torch.dtype) -> str:
         return narrowed(text, dtype) if dtype.is_floating_point else f"{text}.to({type_name(dtype)})"
 

@@ -140,13 +140,7 @@ class Host:
     def _argument(self, value: Any, call: Node | None) -> str:
         if isinstance(value, Operand):
             assert call is not None
-            name = self._name(call.args[value.position])
-            if value.view is None:
-                return name
-            shape, strides, offset = value.view
-            return (
-                f"strided({name}, {as_tuple(map(python, shape))}, {as_tuple(map(python, strides))}, {python(offset)})"
-            )
+            return launcher.viewed(self._name(call.args[value.position]), value)
         if isinstance(value, Node):
             return self._name(value)
         if isinstance(value, Named):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
 
 from tfuse.graph.extents import Extent, definitions
-from tfuse.graph.node import VIEWS, Node
+from tfuse.graph.node import VIEWS, Call, Node, Operand
 from tfuse.graph.variants import Variant
 from tfuse.sched.fragment import target
 from tfuse.sched.values import Buffer
@@ -93,6 +93,24 @@ def as_tuple(items: Iterable[Any]) -> str:
     return f"({texts[0]},)" if len(texts) == 1 else f"({', '.join(texts)})"
 
 
+def viewed(name: str, operand: Operand) -> str:
+    if operand.view is None:
+        return name
+    shape, strides, offset = operand.view
+    return f"strided({name}, {as_tuple(map(python, shape))}, {as_tuple(map(python, strides))}, {python(offset)})"
+
+
+def _product(node: Node, names: Mapping[Hashable, str], result: Node) -> str:
+    """By its library, for sizes at which that has become the faster."""
+
+    def text(value: Any) -> str:
+        return viewed(names[node.args[value.position]], value) if isinstance(value, Operand) else repr(value)
+
+    call = node.attr_as(Call)
+    arguments = [*map(text, call.args), *(f"{name}={text(value)}" for name, value in call.kwargs)]
+    return f"conform(torch.ops.{call.target}({', '.join(arguments)}), {as_tuple(map(python, result.layout))})"
+
+
 def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, contract: bool) -> Launcher:
     """The function for `whole`, which `steps` compute under the variant."""
     names: dict[Hashable, str] = {node: f"in_{n}" for n, node in enumerate(parameters(whole))}
@@ -116,7 +134,12 @@ def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, co
         lines.append(f"{names[key]} = {made}")
 
     for number, step in enumerate(steps):
-        for node in results(step):
+        if step.call:
+            (result,) = step.roots
+            names[result] = f"out_{len(names)}"
+            lines.append(f"{names[result]} = {_product(step.call, names, result)}")
+            extents += step.call.symbols
+        for node in results(step) if step.scheduled else ():
             allocate(node, "out", variant.shape(node.shape), variant.shape(node.layout), node.buffer_dtype)
         for launch in launches(step.scheduled):
 

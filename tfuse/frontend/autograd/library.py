@@ -37,7 +37,7 @@ def rewrite_around_calls(module: fx.GraphModule, options: Options) -> None:
         aten.sort.default: rewriter.sort,
         aten.sort.stable: rewriter.sort,
     }
-    if options.products != "generated":
+    if options.form != "generated":
         rules |= dict.fromkeys([aten.mm.default, aten.bmm.default, aten.addmm.default], rewriter.product)
     for node in list(module.graph.nodes):
         operands = [_fake(operand) for operand in node.all_input_nodes] if node.target in rules else []

@@ -1,0 +1,52 @@
+"""The least that a domain is likely to take with its products on tensor cores, found from its values alone.
+
+It assumes the largest tile. An operand is then computed again for each tile of the other, and a product that is needed
+both for and after a fold along more than a tile is computed twice.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+
+from tfuse.sched.device import Device
+from tfuse.sched.domain import Domain
+from tfuse.sched.dot_cost import DOT_CONSTANTS, smoothly
+from tfuse.sched.estimate import Estimate, size_of
+from tfuse.sched.products import factor_dtype, flops_of
+from tfuse.sched.profile import footprints, instructions
+from tfuse.sched.tma import LONGEST_SIDE
+from tfuse.sched.values import Value, in_order
+
+USUAL_WARPS = 8
+
+
+def dot_estimate(domain: Domain, device: Device) -> Estimate:
+    k, products = DOT_CONSTANTS, domain.products
+    repeats: dict[Value, float] = defaultdict(lambda: 1.0, dict.fromkeys(_computed_twice(domain), 2.0))
+    cycles = issued = 0.0
+    for value in reversed(domain.values):
+        if value in products:
+            cycles += flops_of(value) * repeats[value] * k.dot_slowdown / device.flops(factor_dtype(value).itemsize)
+            (rows, columns, _), (term,) = products[value], value.sources
+            repeats[term] = 0
+            for factor, others in zip(term.sources, (columns, rows), strict=True):
+                repeats[factor] = max(repeats[factor], repeats[value] * math.ceil(size_of(others) / LONGEST_SIDE))
+        else:
+            issued += (instructions(value) + (value.op == "fold")) * size_of(value.axes | value.over) * repeats[value]
+            repeats |= {needed: max(repeats[needed], repeats[value]) for needed in value.needs}
+    moved = footprints(domain.accesses)
+    cycles += issued * (1 + k.stalling_warps / USUAL_WARPS) / k.instruction_rate
+    cycles += sum(count for (_, is_store), count in moved.items() if is_store) / k.stored_bytes
+    total = sum(moved.values())
+    seconds = smoothly(cycles / (device.processors * device.clock), total / (device.bandwidth * k.dram_speedup))
+    return Estimate(seconds, 1, total)
+
+
+def _computed_twice(domain: Domain) -> list[Value]:
+    long = {fold for fold in domain.folds if fold not in domain.products and size_of(fold.over) > LONGEST_SIDE}
+    first, waiting = domain.waiting_for(long)
+    before = set(in_order(first))
+    return [
+        own for own in in_order(waiting.intersection(domain.stores), long) if own in before and own in domain.products
+    ]
