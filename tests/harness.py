@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import tfuse
 from tfuse.runtime import ledger
 from tfuse.sched.device import H100
+from tfuse.sched.dot_structure import dot_structures
+from tfuse.sched.search import stages_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROOT = Path(__file__).parents[1]
@@ -125,6 +128,16 @@ def check_fused(fn, *calls, **options):
     return plans
 
 
+def _on_tensor_cores(segment):
+    domain = segment.schedule.reset().domain
+    for structure in dot_structures(domain, H100) if domain.products else ():
+        with suppress(tfuse.ScheduleError):
+            return stages_of(structure.schedule(structure.seed()), H100)[0].nest.schedule
+    return None
+
+
+# Options that generate every product, with a dot wherever one is legal. Small ones would seldom get it by their price.
+GENERATED = {"products": "generated", "schedule": _on_tensor_cores}
 ENTRIES = {"fuse": tfuse.fuse, "compile": lambda fn: torch.compile(fn, backend="tfuse")}
 either_entry = pytest.mark.parametrize("entry", ENTRIES.values(), ids=ENTRIES)
 

@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
     broken: bool = False  # whether Dynamo ran some of it outside a graph
 
 
-def run(case, compile_kernels=False):
+def run(case, compile_kernels=False, options=None):
     # Dynamo would otherwise break the graph at each op whose sizes or scalars depend on data.
     capturing = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
     with warnings.catch_warnings(), capturing, torch.compiler.config.patch(force_disable_caches=True):
@@ -42,11 +42,11 @@ def run(case, compile_kernels=False):
                 except Exception:
                     continue
                 values = torch.equal(state, _generator_state()) and not case.op.startswith(UNINITIALIZED)
-                return _judge(case, op, attempt, eager, values, compile_kernels)
+                return _judge(case, op, attempt, eager, values, compile_kernels, options)
     return Outcome("skipped")
 
 
-def _judge(case, op, arguments, eager, values, compile_kernels):
+def _judge(case, op, arguments, eager, values, compile_kernels, options):
     """Without `values`, only dtypes, shapes and strides are compared."""
     exact = _in_float64(op, arguments)
 
@@ -58,11 +58,11 @@ def _judge(case, op, arguments, eager, values, compile_kernels):
     def call(*args, **kwargs):
         return op(*args, **kwargs)
 
-    def failure(backend):
+    def failure(backend, options=None):
         torch._dynamo.reset()
         counters.clear()
         try:
-            actual = _observe(torch.compile(call, backend=backend, dynamic=case.dynamic), arguments)
+            actual = _observe(torch.compile(call, backend=backend, dynamic=case.dynamic, options=options), arguments)
             _compare(actual, eager, exact, values, in_other_layouts)
             compile_for_the_gpu(plans if compile_kernels and backend == "tfuse" else ())
         except Exception as error:
@@ -70,7 +70,7 @@ def _judge(case, op, arguments, eager, values, compile_kernels):
         return ""
 
     with tfuse.record() as plans:
-        detail = failure("tfuse")
+        detail = failure("tfuse", options)
     broken = bool(counters["graph_break"] or counters["unimplemented"])
     status = "passed" if not detail else "excused" if failure("aot_eager") else "failed"
     if detail:

@@ -3,8 +3,35 @@
 import os
 
 import pytest
-from opinfo_cases import shuffled_cases
+import torch
+from harness import DEVICE, GENERATED
+from opinfo_cases import SAMPLES, Case, database, shuffled_cases
 from opinfo_check import run
+
+PRODUCTS = [
+    "addmm",
+    "mm",
+    "addmm.decomposed",
+    "bmm",
+    "baddbmm",
+    "addbmm",
+    "mv",
+    "addmv",
+    "dot",
+    "vdot",
+    "matmul",
+    "__rmatmul__",
+    "einsum",
+    "tensordot",
+    "inner",
+    "nn.functional.linear",
+    "nn.functional.bilinear",
+    "linalg.multi_dot",
+    "linalg.matrix_power",
+    "linalg.vecdot",
+    "cov",
+    "corrcoef",
+]
 
 
 @pytest.mark.sampled(5)
@@ -17,3 +44,14 @@ def test_matches_eager(position):
     assert outcome.status != "failed", outcome.detail
     if outcome.status != "passed":
         pytest.skip(f"{cases[position]}: {'aot_eager fails it too' if outcome.detail else 'eager rejects it'}")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.int64], ids=str)
+@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("number", range(SAMPLES))
+def test_a_generated_product_matches_eager(name, dtype, number):
+    if not database()[name].supports_dtype(dtype, DEVICE):
+        pytest.skip("eager lacks the dtype")
+    outcome = run(Case(name, dtype, number), compile_kernels=True, options=GENERATED)
+    assert outcome.status != "failed", outcome.detail

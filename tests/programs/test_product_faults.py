@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, check, ids, param, rand
+from harness import DEVICE, GENERATED, check, ids, param, rand
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 import tfuse
@@ -13,6 +13,18 @@ from tfuse.frontend.autograd import library
 def whole(*shape, dtype, most=2):
     """Sums of their products are exact in any order."""
     return ids(most + 1, *shape, low=-most).to(dtype)
+
+
+either_form = pytest.mark.parametrize("options", [{}, GENERATED], ids=["library", "generated"])
+# Of these only bfloat16 goes to tensor cores.
+each_form = pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        pytest.param(torch.float32, {}, id="library"),
+        pytest.param(torch.float32, GENERATED, id="generated", marks=pytest.mark.long),
+        pytest.param(torch.bfloat16, GENERATED, id="dots", marks=pytest.mark.long),
+    ],
+)
 
 
 def test_a_foreach_update_may_read_its_target_elsewhere():
@@ -75,8 +87,9 @@ def test_a_branch_that_scatters_is_differentiated(flag):
     torch.testing.assert_close(*((y, torch.autograd.grad(y.sum(), x)) for y in (actual, branches(x, rows)[not flag])))
 
 
+@either_form
 @pytest.mark.parametrize("is_padded", [False, True])
-def test_an_addend_with_a_factor_of_zero_is_not_read(is_padded, monkeypatch):
+def test_an_addend_with_a_factor_of_zero_is_not_read(is_padded, options, monkeypatch):
     if is_padded:
         monkeypatch.setattr(library, "WASTE_PER_BYTE", 0)
 
@@ -84,47 +97,88 @@ def test_an_addend_with_a_factor_of_zero_is_not_read(is_padded, monkeypatch):
         return torch.addmm(addend, a, b, beta=0, alpha=-2), torch.addmm(b[0], a, b, beta=2, alpha=0.5).relu()
 
     addend = torch.full((11,), torch.nan, dtype=torch.bfloat16, device=DEVICE)
-    check(fn, addend, whole(6, 8, dtype=torch.bfloat16), whole(8, 11, dtype=torch.bfloat16))
+    check(fn, addend, whole(6, 8, dtype=torch.bfloat16), whole(8, 11, dtype=torch.bfloat16), **options)
 
 
-@pytest.mark.parametrize("sizes", [(2, 0, 3), (0, 4, 3), (2, 4, 0)])
-def test_a_product_may_have_an_empty_dimension(sizes):
+@pytest.mark.long
+@each_form
+@pytest.mark.parametrize("rows", [3, 1])
+def test_a_broadcast_addend_with_a_factor_of_zero_is_not_read_by_any_product(rows, dtype, options):
+    def fn(bad, column, a, b):
+        return (
+            torch.addmm(bad, a, b, beta=0, alpha=2).relu(),
+            torch.baddbmm(bad, a[None], b[None], beta=0) + 1,
+            torch.addmv(bad[:1], a, b[:, 0], beta=0) * 2,
+            torch.addmm(column, a, b, beta=-0.5, alpha=3).tanh(),
+        )
+
+    bad = torch.tensor([torch.nan, torch.inf, 1, 2], dtype=dtype, device=DEVICE, requires_grad=True)
+    check(fn, bad, *(param(*shape, dtype=dtype) for shape in ((rows, 1), (rows, 5), (5, 4))), **options)
+
+
+@each_form
+@pytest.mark.parametrize("sizes", [(2, 0, 3), (0, 4, 3), (2, 4, 0), pytest.param((2, 1, 3), marks=pytest.mark.long)])
+def test_a_product_may_have_an_empty_dimension(sizes, dtype, options):
+    def fn(x, w, b):
+        return torch.addmm(b, x.cos(), w).exp(), torch.baddbmm(b, x[None], w[None], beta=2).softmax(-1)
+
     rows, depth, columns = sizes
-    check(lambda x, w, b: torch.addmm(b, x.cos(), w).exp(), param(rows, depth), param(depth, columns), param(columns))
+    check(fn, *(param(*shape, dtype=dtype) for shape in ((rows, depth), (depth, columns), (columns,))), **options)
 
 
-def test_padding_comes_after_the_ops_that_do_not_keep_zero(monkeypatch):
+@pytest.mark.long
+@each_form
+@pytest.mark.parametrize("depth", [5, 19])
+def test_a_prologue_that_does_not_keep_zero_is_differentiated(depth, dtype, options):
+    def fn(x, w):
+        return x.sigmoid() @ (w + 1).reciprocal(), (x.log() @ w.cos()).softmax(-1), (x / x) @ w.exp()
+
+    x, w = (torch.rand(shape, dtype=dtype, device=DEVICE) + 0.5 for shape in ((4, depth), (depth, 3)))
+    check(fn, x.requires_grad_(), w.requires_grad_(), **options)
+
+
+@either_form
+def test_padding_comes_after_the_ops_that_do_not_keep_zero(options, monkeypatch):
     monkeypatch.setattr(library, "WASTE_PER_BYTE", 0)
     a, b = (2.0 ** whole(*shape, dtype=torch.bfloat16, most=1) for shape in ((3, 13), (13, 5)))
-    check(lambda a, b: a.reciprocal() @ (b / b + b.log2()), a, b)
+    check(lambda a, b: a.reciprocal() @ (b / b + b.log2()), a, b, **options)
 
 
-def test_products_meet_other_dtypes():
+@either_form
+def test_products_meet_other_dtypes(options):
     def fn(x, codes, offset):
         return x @ codes.to(torch.bfloat16) + offset, torch._int_mm(x.to(torch.int8), codes) * offset
 
     check_args = whole(32, 8, dtype=torch.bfloat16), whole(16, 8, dtype=torch.int8, most=9).t(), rand(16)
-    torch.testing.assert_close(torch.compile(fn, backend="tfuse", fullgraph=True)(*check_args), fn(*check_args))
+    compiled = torch.compile(fn, backend="tfuse", fullgraph=True, options=options)
+    torch.testing.assert_close(compiled(*check_args), fn(*check_args))
 
 
-def test_what_only_resembles_attention_is_computed_as_written():
+@each_form
+def test_what_only_resembles_attention_is_computed_as_written(dtype, options):
     def fn(q, k, v):
         scores = q @ k.mT * 0.3
         return scores.softmax(0) @ v, scores.softmax(1) @ v, (weights := scores.softmax(2)) @ v, weights
 
-    check(fn, param(2, 3, 4), param(2, 3, 4), param(2, 3, 4))
+    check(fn, *(param(2, 3, 4, dtype=dtype) for _ in range(3)), **options)
 
 
-def test_a_row_with_no_key_gives_what_its_own_formula_does():
+@each_form
+def test_a_row_with_no_key_gives_what_its_own_formula_does(dtype, options):
     def fn(q, keep):
         scores = q @ q.mT
         return attend(q, q, q, keep), [torch.where(keep, scores, low).softmax(-1) @ q for low in (-3e38, -torch.inf)]
 
-    check(fn, rand(1, 2, 4, 8), torch.ones(4, 4, dtype=torch.bool, device=DEVICE).triu(1))
+    check(fn, rand(1, 2, 4, 8, dtype=dtype), torch.ones(4, 4, dtype=torch.bool, device=DEVICE).triu(1), **options)
 
 
-def test_cross_entropy_weighs_the_classes_of_soft_labels():
-    check(lambda x, p, w: F.cross_entropy(x, p, w), param(5, 3), rand(5, 3).softmax(1), rand(3).abs())
+@each_form
+def test_cross_entropy_weighs_the_classes_of_soft_labels(dtype, options):
+    def fn(x, w, soft, by_class):
+        return F.cross_entropy(x @ w, soft, by_class)
+
+    soft, by_class = rand(5, 3, dtype=dtype).softmax(1), rand(3, dtype=dtype).abs()
+    check(fn, param(5, 4, dtype=dtype), param(4, 3, dtype=dtype), soft, by_class, **options)
 
 
 @torch.library.custom_op("tests::overwrite", mutates_args=["target"])
