@@ -3,13 +3,15 @@
 import dataclasses
 import random
 from collections import OrderedDict
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 from typing import NamedTuple
 from unittest import mock
 
 import torch
+from fuzz_products import random_product_program
 from fuzz_programs import Program, gradients, is_fit, random_program
+from fuzz_schedules import any_legal_schedule
 from harness import DEVICE, TINY, compile_for_the_gpu, significant_strides
 from torch._decomp import decomposition_table
 from torch._guards import TracingContext, tracing
@@ -21,20 +23,21 @@ import tfuse
 from tfuse.frontend.backend import compile_graph
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_private import python_dispatcher
-from tfuse.graph.extents import hint
 from tfuse.runtime import ledger, torch_cuda
 from tfuse.sched.cost import Cost
 from tfuse.sched.device import H100
 from tfuse.sched.estimate import Estimate
 from tfuse.sched.nest import lower
 from tfuse.sched.schedule import Schedule
-from tfuse.sched.search import Stage, best_stages, stages_of
+from tfuse.sched.search import Stage, best_stages
 from tfuse.segment import pricing
 from tfuse.segment.merging import Search
 
 # What fuses, and what loops or splits, follows from the device.
 DEVICES = {"h100": H100, "tiny": TINY, "greedy": dataclasses.replace(H100, launch_seconds=1.0, max_tile=32)}
-MOST_STEPS = 16  # programs times iterations of a random schedule; the interpreter takes a millisecond for each
+DEVICES["slow"] = dataclasses.replace(
+    TINY, max_tile=4096
+)  # Tiny tiles of a product would take the interpreter minutes.
 
 
 class Case(NamedTuple):
@@ -45,6 +48,11 @@ class Case(NamedTuple):
     cuts: int | None = None  # likewise
     options: tuple = ()
     large: tuple = ()  # sizes for which `fuzz_large` compiles it
+    products: str = "library"
+
+    @property
+    def keywords(self):
+        return dict.fromkeys(self.options, True) | {"products": self.products}
 
 
 def random_case(rng):
@@ -53,44 +61,17 @@ def random_case(rng):
     seed = rng.randrange(1000)
     schedules, cuts = rng.choices([(None, None), (seed, None), (seed, seed)], [25, 5, 70])[0]
     options = rng.choices([(), ("batch_invariant",), ("eager_rounding",)], [18, 1, 1])[0]
-    return Case(program, entry, rng.choice(list(DEVICES)), schedules, cuts, options)
+    return Case(program, entry, rng.choice(["h100", "tiny", "greedy"]), schedules, cuts, options)
 
 
-def random_schedule(rng, schedule):
-    if schedule.axes and rng.random() < 0.6:
-        with suppress(tfuse.ScheduleError):
-            schedule = schedule.peel(rng.choice(list(schedule.axes)))
-    for _ in range(rng.randint(0, 3)):
-        names = list(schedule.axes)
-        if len(names) > 1 and rng.random() < 0.4:
-            schedule = schedule.merge(*rng.sample(names, 2))
-        elif names:
-            schedule = schedule.split(rng.choice(names), rng.choice([1, 2, 3, 4, 8]), inner=rng.random() < 0.7)
-    schedule = schedule.reorder(*rng.sample(list(schedule.axes), len(schedule.axes)))
-    steps = 1
-    for name, extent in schedule.axes.items():
-        size = max(hint(extent), 1)
-        roles = ["grid", "loop", "lane", *["unroll"] * (size <= 3)] if steps * size <= MOST_STEPS else ["lane"]
-        schedule = schedule.parallelize(name, role := rng.choice(roles))
-        steps *= 1 if role == "lane" else size
-    for name, role in schedule.roles.items():
-        if role == "loop" and rng.random() < 0.5:
-            schedule = schedule.pipeline(name, rng.randint(2, 3), explicit=rng.random() < 0.8)
-        if role in ("loop", "grid") and rng.random() < 0.4:
-            schedule = schedule.unswitch(name)
-    return schedule.warps(rng.choice([1, 4, 4, 8]))
-
-
-def _any_legal_schedule(rng, device):
-    def schedule(segment):
-        for _ in range(20):
-            with suppress(tfuse.ScheduleError):
-                candidate = random_schedule(rng, segment.schedule.reset())
-                if stages_of(candidate, device)[0].cost.shared <= device.shared_bytes:
-                    return candidate
-        return None
-
-    return schedule
+def random_product_case(rng):
+    entry = rng.choices(["static", "fuse", "compile"], [91, 8, 1])[0]
+    program = random_product_program(rng, calls=1 if entry == "static" else 3, grad=rng.random() < 0.2)
+    seed = rng.randrange(1000)
+    schedules, cuts = rng.choices([(None, None), (seed, None), (seed, seed)], [12, 10, 78])[0]
+    device = rng.choices(["h100", "slow"], [3, 1])[0]
+    options, products = ("eager_rounding",) * (rng.random() < 0.1), rng.choices(["generated", "auto"], [4, 1])[0]
+    return Case(program, entry, device, schedules, cuts, options, products=products)
 
 
 @contextmanager
@@ -129,9 +110,9 @@ def _calling(function, count):
 
 
 def _compiled(case):
-    function, options = case.program.function(), dict.fromkeys(case.options, True)
+    function, options = case.program.function(), case.keywords
     if case.schedules is not None:
-        options["schedule"] = _any_legal_schedule(random.Random(case.schedules), DEVICES[case.device])
+        options["schedule"] = any_legal_schedule(random.Random(case.schedules), DEVICES[case.device])
     if case.entry == "fuse":
         return tfuse.fuse(function, **options)
     if case.entry == "compile":
@@ -209,6 +190,13 @@ def check(case, also_compile=False):
     if also_compile:
         compile_for_the_gpu(plans)
     return plans
+
+
+def uses(plans):
+    source = "".join(segment.source for plan in plans for segment in plan.segments if segment.launches)
+    return [
+        name for name, call in {"dot": "tl.dot(", "descriptor": "tl.make_tensor_descriptor("}.items() if call in source
+    ]
 
 
 def shrunk(case, fails):

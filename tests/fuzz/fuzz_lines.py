@@ -68,13 +68,13 @@ F.cross_entropy({x}, {labels}, reduction='sum') | F.gelu({x}.clamp(max=99))
 """
 
 
-def _split(text):
+def templates_in(text):
     return [line for row in text.strip().splitlines() for line in row.split(" | ")]
 
 
-GROUPS = [_split(text) for text in (MAPS, MAPS, VIEWS, VIEWS, JOINS, FOLDS, FOLDS, INDEXING, BARRIERS)]
-GROUPS.append([f"snap({line})" for line in _split(INEXACT)])
-UPDATING = _split(UPDATES)
+GROUPS = [templates_in(text) for text in (MAPS, MAPS, VIEWS, VIEWS, JOINS, FOLDS, FOLDS, INDEXING, BARRIERS)]
+GROUPS.append([f"snap({line})" for line in templates_in(INEXACT)])
+UPDATING = templates_in(UPDATES)
 
 
 def random_line(rng, templates, ranks):

@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 import pytest
-from fuzz_check import DEVICES, Case, check, random_case, shrunk
-from fuzz_large import check_kernels, random_large_case
+from fuzz_check import DEVICES, Case, check, random_case, random_product_case, shrunk, uses
+from fuzz_large import check_kernels, random_large_case, random_large_product_case
 from fuzz_programs import Program, Tensor, random_program
 from fuzz_settings import for_all
 from harness import environment
@@ -54,6 +54,29 @@ def test_the_cuts_and_schedules_of_one_program_all_agree(rng):
 def test_a_random_program_compiles_at_large_sizes(rng):
     note(repr(case := random_large_case(rng)))
     assert check_kernels(case) is not None
+
+
+@for_all(random_seeds(), quick=4, long=200, shrink=False)
+def test_a_random_program_with_products_gives_eagers_numbers(rng):
+    check_or_shrink(random_product_case(rng), also_compile=rng.random() < 0.1)
+
+
+@pytest.mark.long
+@for_all(random_seeds(), quick=3, long=20, shrink=False)
+def test_a_random_program_with_products_compiles_at_large_sizes(rng):
+    note(repr(case := random_large_product_case(rng)))
+    assert check_kernels(case) is not None
+
+
+@pytest.mark.long
+def test_the_programs_with_products_reach_tensor_cores_and_the_copy_engine():
+    runs = [check(random_product_case(random.Random(seed))) for seed in range(30)]
+    used = [name for plans in runs for name in uses(plans)]
+    assert used.count("dot") > len(runs) / 2
+    assert "descriptor" in used
+    schedules = [own for plans in runs for plan in plans for segment in plan.segments for own in segment.schedules]
+    for step in ("'unroll'", ".unswitch(", "explicit=True", "stores=False", ".persist(", "flatten=True"):
+        assert any(step in repr(schedule) for schedule in schedules if schedule.dots), step
 
 
 def test_a_large_case_compiles_forward_and_backward_for_its_own_sizes():
