@@ -38,7 +38,10 @@ NODES = {
     "call": (Call, 0, MANY),
     "result": (Result, 1, 1),
 }
-LOWERED, UNLOWERED = {"reduce", "carry", "state", "update", "narrow", "dot", "regroup"}, {"fold", "tuple", "factor"}
+LOWERED, UNLOWERED = (
+    {"reduce", "carry", "state", "update", "narrow", "dot", "regroup"},
+    {"fold", "tuple", "factor", "running"},
+)
 
 
 def _expected_shape(node):

@@ -21,7 +21,7 @@ def compile_program(graph: Graph, settings: Settings, donated: Container[int] = 
         has_dots = all(torch_cuda.describe(node.device).has_dots for node in graph.nodes if node.product)
         graph = invariant(graph, settings.products != "library", has_dots)
     graph = simplify(graph)
-    if settings.products != "library" and not settings.batch_invariant:
+    if settings.products != "library" and settings.contract:
         graph = with_factors(graph)
     planner = Planner.of(graph, settings)
     steps = planner.segment()  # cuts, schedules and packs

@@ -85,8 +85,8 @@ def _audit(ledger: Ledger, names: Sequence[str], scope: Any, arguments: Sequence
     scope.set_attr(interpreter.TensorDescHandle, "materialize_pointers", in_matrix)
     for name, argument in zip(names, arguments, strict=True):
         argument.handle.attr["owner"] = ledger.accounts.get(name)
-    for method, position in (("create_addptr", 0), ("create_splat", 1), ("create_broadcast", 0), ("create_bitcast", 0)):
-        inherit(method, position)
+    for method in ("addptr", "splat", "broadcast", "bitcast", "expand_dims"):
+        inherit(f"create_{method}", int(method == "splat"))
     check("create_masked_load", "loads", 0, 1)
     check("create_masked_store", "stores", 0, 2)
     check("create_atomic_rmw", "updates", 1, 3)

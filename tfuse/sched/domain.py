@@ -21,6 +21,7 @@ from tfuse.graph.variants import Variant
 from tfuse.sched import values
 from tfuse.sched.axes import Inference, ordered_axes, within_fold
 from tfuse.sched.fragment import Fragment, Output, target, window
+from tfuse.sched.masks import with_guards
 from tfuse.sched.monoids import MONOIDS
 from tfuse.sched.products import Matrices, matrices
 from tfuse.sched.sums import simpler_sum
@@ -103,6 +104,8 @@ def domains(fragment: Fragment, variant: Variant, named: bool = True) -> list[Do
     folded = {node: inference.resolve_point(point) for node, point in inference.folded.items()}
     puller = _Puller(fragment, variant, folded)
     stores = [puller.store(output, point) for output, point in zip(outputs, stored, strict=True)]
+    if any(node.attr == "factor" for node in fragment.body):
+        stores = with_guards(stores)
     points = [*stored, *puller.fold_points]
     result = [_named(group, points) if named else Domain((), tuple(group)) for group in _sharing_axes(stores)]
     if any(len(domain.fold_kinds) > MAX_FOLD_KINDS for domain in result):

@@ -65,12 +65,14 @@ class _Tiles:
 
     def __init__(self, work: Profile, geometry: Geometry, device: Device) -> None:
         self.geometry, self.device, self.threads = geometry, device, geometry.warps * WARP
-        self.extents = dict(geometry.extents)
+        self.extents: dict[str, float] = dict(geometry.extents)
         self.extents |= {name: self.elements(parts) if parts else GROUP_ROWS for name, parts in work.flats}
+        # A tile on the edge of a mask is computed whole.
+        self.extents |= {name: min(share * (n := self.extents[name]) + 1, n) for name, share in work.densities}
         self.rows = {dot.rows for dot in work.dots}
         self.rows |= {part for name, parts in work.flats if name in self.rows for part in parts}
 
-    def elements(self, names: Names) -> int:
+    def elements(self, names: Names) -> float:
         return math.prod(map(self.extents.__getitem__, names))
 
     def held(self, lanes: Names) -> float:
@@ -187,7 +189,7 @@ def _registers(work: Profile, tiles: _Tiles, k: DotConstants) -> float:
 
 def _shared_bytes(work: Profile, tiles: _Tiles) -> float:
     """Operands pass through it. Results change their layout there, in the same room unless the pipeline goes on."""
-    geometry, operands, converted, copied = tiles.geometry, 0, 0, 0
+    geometry, operands, converted, copied = tiles.geometry, 0.0, 0.0, 0.0
     in_groups = all(map(tiles.in_groups, work.dots))  # They read a stage while the next one is issued.
     for access, count in work.accesses.items():
         size = tiles.elements(tuple(lane for _, lane in access.strides)) * access.size

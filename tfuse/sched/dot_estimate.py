@@ -13,25 +13,29 @@ from tfuse.sched.device import Device
 from tfuse.sched.domain import Domain
 from tfuse.sched.dot_cost import DOT_CONSTANTS, smoothly
 from tfuse.sched.estimate import Estimate, size_of
+from tfuse.sched.masks import density, support
 from tfuse.sched.products import factor_dtype, flops_of
 from tfuse.sched.profile import footprints, instructions
 from tfuse.sched.tma import LONGEST_SIDE
 from tfuse.sched.values import Value, in_order
 
 USUAL_WARPS = 8
+WEIGHING = 8  # instructions for each weight of a softmax
 
 
 def dot_estimate(domain: Domain, device: Device) -> Estimate:
     k, products = DOT_CONSTANTS, domain.products
-    repeats: dict[Value, float] = defaultdict(lambda: 1.0, dict.fromkeys(_computed_twice(domain), 2.0))
+    repeats: dict[Value, float] = defaultdict(float, dict.fromkeys(domain.stores, 1.0))
+    repeats |= dict.fromkeys(_computed_twice(domain), 2.0)
     cycles = issued = 0.0
     for value in reversed(domain.values):
+        repeats[value] *= density(support(value)) if value.op == "fold" else 1
         if value in products:
             cycles += flops_of(value) * repeats[value] * k.dot_slowdown / device.flops(factor_dtype(value).itemsize)
-            (rows, columns, _), (term,) = products[value], value.sources
-            repeats[term] = 0
-            for factor, others in zip(term.sources, (columns, rows), strict=True):
-                repeats[factor] = max(repeats[factor], repeats[value] * math.ceil(size_of(others) / LONGEST_SIDE))
+            (rows, columns, _), (*weight, term) = products[value], value.sources
+            issued += WEIGHING * size_of(weight[0].axes) * repeats[value] if weight else 0
+            for own, others in (*zip(term.sources, (columns, rows), strict=True), *((x, columns) for x in weight)):
+                repeats[own] = max(repeats[own], repeats[value] * math.ceil(size_of(others) / LONGEST_SIDE))
         else:
             issued += (instructions(value) + (value.op == "fold")) * size_of(value.axes | value.over) * repeats[value]
             repeats |= {needed: max(repeats[needed], repeats[value]) for needed in value.needs}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 from tfuse.errors import ScheduleError
@@ -18,6 +19,7 @@ from tfuse.sched.domain import Domain
 from tfuse.sched.dot_cost import dot_price
 from tfuse.sched.dots import GROUP_ROWS, LEAST_DEPTH, least_depth
 from tfuse.sched.estimate import size_of
+from tfuse.sched.masks import support
 from tfuse.sched.nest import lower
 from tfuse.sched.products import factor_dtype, flops_of
 from tfuse.sched.profile import Profile
@@ -31,6 +33,7 @@ SHORT = 32  # An axis up to this long is held whole, and the next one outside it
 # Rows, columns, bytes of depth, and warps
 SEEDS = (128, 256, 128, 8), (128, 128, 128, 8), (128, 64, 128, 4), (64, 64, 128, 4), (64, 16, 256, 4), (16, 16, 32, 4)
 MAX_STAGES, USUAL_BAND = 6, 8
+FEW_WAVES = 8  # With more, keeping a batch's operands in L2 matters more than the end of the last wave.
 
 Group = tuple[int, ...]  # positions among an arrangement's axes, from the outermost
 
@@ -105,7 +108,7 @@ class DotStructure(Structure):
         self._banded = tiled[-2:] if len(tiled) > 1 else []
         self._main = rows, columns, _ = self._sides[list(domain.products).index(main)]
         height, width = (math.prod(self.sizes[n] for n in group) for group in (rows, columns))
-        (a, b), roots = main.sources[0].sources, frozenset[Axis]().union(*(arranged.leaves[n].roots for n in columns))
+        (a, b), roots = main.sources[-1].sources, frozenset[Axis]().union(*(arranged.leaves[n].roots for n in columns))
         # Only the operand that gives the rows can come from registers, and few rows leave tensor cores idle.
         self.may_transpose = height < GROUP_ROWS <= width or not _is_loaded(a if a.axes & roots else b)
 
@@ -194,11 +197,21 @@ class DotStructure(Structure):
             extents[f"{name}.outer.outer"], extents[f"{name}.outer.inner"] = self._band(tiling)
         return extents
 
+    def _uneven(self) -> dict[str, bool]:
+        """The tiled axes along which a mask leaves ever more to do, or ever less. Long tiles should start first."""
+        trends: dict[str, set[bool]] = defaultdict(set)
+        for condition in (own for fold in self.arranged.domain.folds for own in support(fold)):
+            for leaf in self.arranged.leaves:
+                for step in (hint(condition.index.terms[root]) for root in leaf.roots & condition.index.terms.keys()):
+                    trends[f"{leaf.axis.name}.outer"].add((step < 0) == (condition.relation == "<"))
+        return {name: own.pop() for name, own in trends.items() if len(own) == 1}
+
     def _flattens(self, tiling: Tiling) -> bool:
         """Triton then keeps the copy engine busy across tiles. With two dots in the loop it is slower."""
         assert self._profile is not None
         dots, nests = self._profile.dots, self._profile.loop_nests
         is_simple = len(dots) == 1 and dots[0].accumulates and all(dots[0].is_loaded) and len(nests) == 2
+        is_simple &= not self._profile.densities
         return bool(tiling.copied) and is_simple and tiling.stages > 1
 
     def _priced(self, work: Profile, tiling: Tiling) -> Cost:
@@ -236,9 +249,18 @@ class DotStructure(Structure):
         groups = [*(rows for rows, *_ in self._sides), *(own for _, *others in self._sides for own in others[::-1])]
         order = dict.fromkeys([*itertools.chain(*groups), *lanes])
         roles |= {lanes[n]: "lane" for n in order if n in lanes}
+        uneven = {name: grows for name, grows in self._uneven().items() if roles.get(name) == "grid"}
+        extents = self.extents(tiling)
+        if (
+            math.prod(extents.get(name, 1) for name in roles if roles[name] == "grid")
+            < FEW_WAVES * self.device.processors
+        ):
+            roles = dict.fromkeys(uneven, "grid") | roles
         schedule = schedule.reorder(*roles) if list(roles) != list(schedule.axes) else schedule
         for name, role in roles.items():
             schedule = schedule if role == "loop" else schedule.parallelize(name, role)  # type: ignore[arg-type]
+        for name in (name for name in uneven if uneven[name]):
+            schedule = schedule.reverse(name)
         for name in dict.fromkeys(lanes[depth[-1]] for *_, depth in self._sides if depth):
             schedule = schedule.dot(name)
         if tiling.stages > 1 and (loop := self._pipelined(self.extents(tiling))):

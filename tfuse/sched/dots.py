@@ -57,6 +57,13 @@ class Dots:
                 value = Value("reduce", value.dtype, Join("maximum"), (value,), over=frozenset([flat]))
         return value
 
+    def along(self, value: Value, dot: Value) -> Value:
+        """A value for each of the dot's rows or columns, in its lanes."""
+        for flat, parts in self.flats.items():
+            if flat in dot.axes and not value.axes.isdisjoint(parts):
+                value = _regrouped(value, parts, [flat])
+        return value
+
     def _spare(self, lane: Axis) -> Axis:
         if lane not in self.flats:
             self.flats[lane] = ()

@@ -16,7 +16,7 @@ import torch
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import known_le
-from tfuse.graph.index import ALWAYS, NEVER, Axis, Div, Guards, Index, conjunction, guard
+from tfuse.graph.index import ALWAYS, NEVER, Axis, Div, Guard, Guards, Index, conjunction, guard
 from tfuse.graph.order import post_order
 from tfuse.sched import values
 from tfuse.sched.domain import Domain
@@ -34,6 +34,14 @@ class Prefetch(NamedTuple):
     ahead: Value  # issued in each iteration
 
 
+class Bound(NamedTuple):
+    """A loop starts at `numerator / divisor`, rounded up, or else stops there."""
+
+    numerator: Index
+    divisor: int
+    starts: bool
+
+
 @dataclass
 class Block:
     """The body of the kernel, or of the loop over `leaf`."""
@@ -45,6 +53,7 @@ class Block:
     interior: Guards = ALWAYS  # where this holds, so do all of `implied`
     implied: Guards = ALWAYS
     backwards: bool = False
+    bounds: tuple[Bound, ...] = ()  # of the iterations that matter
     evict: dict[Value, Literal["first", "last"]] = field(default_factory=dict)  # from L2, of its own accesses
 
     def walk(self, loops: tuple[Axis, ...] = ()) -> Iterator[tuple[Value, tuple[Axis, ...]]]:
@@ -111,14 +120,14 @@ class Nest:
 
 def lower(schedule: Schedule, keep_units: bool = False) -> Nest:
     """Raises `ScheduleError` if the schedule cannot compute its domain."""
-    leaves, dots, stores, rest = tile(schedule, keep_units)
+    leaves, dots, stores, supports, rest = tile(schedule, keep_units)
     grid, lanes = tuple(leaf.axis for leaf in leaves if leaf.role == "grid"), tuple(dots.lanes)
     for axes in {value.axes for value in values.in_order(stores)} if schedule.dots and not keep_units else ():
         require_at_most(MAX_LANES, "lane", axes.intersection(lanes))
     switch = next((leaf for leaf in schedule.leaves if leaf.axis.name == schedule.unswitched), None)
     if switch is not None and switch.role not in ("grid", "loop"):
         raise ScheduleError(f"cannot unswitch {switch.axis.name!r}: it is {switch.role}, not a loop or a grid axis")
-    placer = _Placer([leaf for leaf in leaves if leaf.role == "loop"], grid, schedule)
+    placer = _Placer([leaf for leaf in leaves if leaf.role == "loop"], grid, schedule, supports)
     body = placer.place(Block(None), list(stores), frozenset(), set())
     if switch is not None and switch.role == "grid":
         _unswitch(body, frozenset(grid))
@@ -132,12 +141,26 @@ def lower(schedule: Schedule, keep_units: bool = False) -> Nest:
 
 def accumulator(carry: Value) -> tuple[Value, ...]:
     """The running state of a carry, inside its loops."""
-    axes = carry.axes | carry.over
-    return tuple(Value("state", part.dtype, Component(carry, k), over=axes) for k, part in enumerate(carry.sources))
+    every = [own.axes if is_recurrence(carry) else carry.axes | carry.over for own in carry.sources]
+    parts = enumerate(zip(carry.sources, every, strict=True))
+    return tuple(Value("state", part.dtype, Component(carry, k), over=axes) for k, (part, axes) in parts)
+
+
+def is_recurrence(carry: Value) -> bool:
+    return any(own.op == "running" for own in carry.sources[0].sources)
 
 
 def _update(carry: Value) -> Value:
     old = accumulator(carry)
+    if is_recurrence(carry):
+        made = {value: value for value in values.in_order(carry.sources) if value.op == "carry"}
+        for value in values.in_order(carry.sources, made):
+            made[value] = (
+                old[value.arg_as(int)] if value.op == "running" else values.rebuild(value, made.__getitem__, {})
+            )
+        return Value(
+            "update", carry.dtype, carry, tuple(made[own] for own in carry.sources), over=carry.axes | carry.over
+        )
     new, term = MONOIDS[carry.name].combine(old, carry.sources), carry.sources[0]
     if term.op == "dot" and carry.arg == "add":
         new = (Value("dot", term.dtype, None, (*term.sources[:2], *old), over=term.over),)
@@ -146,8 +169,10 @@ def _update(carry: Value) -> Value:
 
 
 class _Placer:
-    def __init__(self, loops: list[Leaf], grid: tuple[Axis, ...], schedule: Schedule) -> None:
-        self.loops, self.grid, self.schedule = loops, frozenset(grid), schedule
+    def __init__(
+        self, loops: list[Leaf], grid: tuple[Axis, ...], schedule: Schedule, supports: Mapping[Value, Guards]
+    ) -> None:
+        self.loops, self.grid, self.schedule, self.supports = loops, frozenset(grid), schedule, supports
         self.looped = frozenset(leaf.axis for leaf in loops)
         self.loaded = schedule.domain.loaded
 
@@ -205,10 +230,32 @@ class _Placer:
         if leaf.explicit and leaf.stages > 1:
             loads = [step for step in loop.steps if isinstance(step, Value) and step.op == "load"]
             loop.prefetched = {load: _prefetch(load, leaf) for load in loads if known.issuperset(load.needs)}
+        elif not scans and not any(value.op == "checked" for value, _ in loop.walk()):
+            shared = frozenset.intersection(*(self.supports.get(value, ALWAYS) for value in swept))
+            found = (_bound(own, leaf.axis, self.grid | opened) for own in sorted(shared, key=str))
+            loop.bounds = tuple(filter(None, found))
         if leaf.axis.name == self.schedule.unswitched:
             _unswitch(loop, self.grid | opened | {leaf.axis})
         block.steps.append(loop)
         known.update(swept)
+
+
+def _bound(condition: Guard, loop: Axis, fixed: frozenset[Axis]) -> Bound | None:
+    """The iterations in which it may hold somewhere, at given values of the `fixed` axes."""
+    sign = 1 if condition.relation == "<" else -1
+    index, bound = condition.index * sign, condition.bound * sign + (sign < 0)
+    step, others = index.terms.get(loop), Index({a: c for a, c in index.terms.items() if a != loop})
+    least = _extreme(others, fixed, greatest=False)
+    if (
+        not isinstance(step, int)
+        or loop in others.axes
+        or least is None
+        or not least.axes <= fixed
+        or others.intricacy > len(others.terms)
+    ):
+        return None
+    room = least * -1 + bound  # step * loop < room
+    return Bound(room, step, False) if step > 0 else Bound(room * -1 + 1, -step, True)
 
 
 def _prefetch(load: Value, leaf: Leaf) -> Prefetch:
@@ -238,7 +285,7 @@ def _reuse_between_sweeps(block: Block) -> None:
         if again and earlier.leaf == later.leaf:
             earlier.evict |= dict.fromkeys(again, "last")
             later.evict |= dict.fromkeys(accesses, "first")
-            in_order = later.prefetched or any(value.op == "scan" for value in later.carried)
+            in_order = later.prefetched or later.bounds or any(value.op == "scan" for value in later.carried)
             later.backwards = not (earlier.backwards or in_order)
 
 

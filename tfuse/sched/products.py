@@ -27,29 +27,32 @@ class Matrices(NamedTuple):
 
 
 def matrices(fold: Value) -> Matrices | None:
-    """If the fold multiplies two factors that each have an axis which the other lacks, or needs tensor cores."""
-    if fold.op == "fold" and fold.arg == IN_ORDER and fold.over:
-        a, b = (source.axes for source in fold.sources[0].sources)
-        return Matrices(a - b - fold.over, b - a - fold.over, fold.over)
-    is_sum = fold.op == "fold" and fold.arg == "add"
-    return _matrices(fold.sources[0], fold.over) if is_sum and _has_factors(fold.sources[0]) else None
+    """If the fold multiplies two factors that each have an axis which the other lacks, or needs tensor cores.
+
+    In a sum that a softmax weights, the first factor goes with the weight.
+    """
+    if fold.op != "fold" or fold.arg not in ("add", "weighted", IN_ORDER) or not has_factors(fold.sources[-1]):
+        return None
+    a, b = (source.axes for source in fold.sources[-1].sources)
+    a |= fold.sources[0].axes if fold.arg == "weighted" else a
+    found = Matrices(a - b - fold.over, b - a - fold.over, fold.over)
+    return found if (all(found) and fold.over & a & b) or (fold.arg == IN_ORDER and fold.over) else None
 
 
 def factor_dtype(product: Value) -> torch.dtype:
-    return product.sources[0].sources[0].arg_as(torch.dtype)
+    return product.sources[-1].sources[0].arg_as(torch.dtype)
 
 
 def flops_of(product: Value) -> int:
     return 2 * math.prod(hint(axis.extent) for axis in product.axes | product.over)
 
 
-def _has_factors(term: Value) -> bool:
+def has_factors(term: Value) -> bool:
     return term.op == "map" and term.arg == "mul" and all(source.op == "factor" for source in term.sources)
 
 
-def _matrices(term: Value, over: frozenset[Axis]) -> Matrices | None:
-    a, b = (source.axes for source in term.sources)
-    return found if all(found := Matrices(a - b - over, b - a - over, over)) and over & a & b else None
+def _is_of_matrices(term: Value, over: frozenset[Axis]) -> bool:
+    return matrices(Value("fold", term.dtype, "add", (term,), over=over)) is not None
 
 
 def simpler_product(term: Value, over: frozenset[Axis]) -> Value | None:
@@ -57,13 +60,13 @@ def simpler_product(term: Value, over: frozenset[Axis]) -> Value | None:
 
     sum(x * (code * scale[group]), over groups and members)   ->   sum(sum(x * code, over members) * scale, over groups)
     """
-    if not _has_factors(term):
+    if not has_factors(term):
         return None
     for position, factor in enumerate(term.sources):
         code, scale = _scaled(factor.sources[0])
         members = over - scale.axes
         # Without tensor cores, threads would have to exchange the sum of each group.
-        pays = members == over or _matrices(term, over)
+        pays = members == over or _is_of_matrices(term, over)
         if scale is not code and pays and math.prod(hint(axis.extent) for axis in members) >= LEAST_GROUP:
             sources = list(term.sources)
             sources[position] = Value("factor", factor.dtype, factor.arg, (code,))
@@ -71,7 +74,7 @@ def simpler_product(term: Value, over: frozenset[Axis]) -> Value | None:
             return inner and _sum(apply("mul", inner, scale), over - members)
     plain = [_decoded(own.sources[0]) for own in term.sources]
     marked = (Value("factor", own.dtype, own.arg, (new,)) for own, new in zip(term.sources, plain, strict=True))
-    return _sum(apply("mul", *(marked if _matrices(term, over) else plain)), over)
+    return _sum(apply("mul", *(marked if _is_of_matrices(term, over) else plain)), over)
 
 
 def _decoded(value: Value) -> Value:

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from tfuse.graph.index import Axis, Div, Guard, Index, Loaded, Mod
 from tfuse.graph.pointwise import OPS
 from tfuse.sched.device import VECTOR_BYTES
 from tfuse.sched.domain import Domain
+from tfuse.sched.masks import density, support
 from tfuse.sched.nest import Block, Nest
 from tfuse.sched.values import NO_AXES, Buffer, Value, in_order
 
@@ -98,6 +100,7 @@ class Profile(NamedTuple):
     doubles: frozenset[Names]  # the lanes of the 64-bit values that may have to change their layout
     dots: tuple[Dot, ...]
     flats: tuple[tuple[str, Names], ...]  # each with the lanes that it stands for
+    densities: tuple[tuple[str, float], ...]  # of the loops that skip iterations, the share that they run
 
 
 def footprints(accesses: Iterable[Value]) -> dict[tuple[Buffer, bool], float]:
@@ -184,7 +187,16 @@ def profile(nest: Nest) -> Profile:
         doubles=frozenset(lanes(value.axes) for value, _ in steps if value.dtype.itemsize == 8 and _is_data(value)),
         dots=tuple(dots),
         flats=tuple((flat.name, tuple(part.name for part in parts)) for flat, parts in nest.flats.items()),
+        densities=tuple(_densities(nest)),
     )
+
+
+def _densities(nest: Nest) -> Iterator[tuple[str, float]]:
+    """Where only some sweeps along a leaf skip, they count as its share of them."""
+    loops = [block for block in nest.body.blocks() if block.leaf]
+    for leaf in dict.fromkeys(block.leaf for block in loops if block.bounds and block.leaf):
+        least = min(density(support(fold)) for fold in nest.schedule.domain.folds if fold.over & leaf.roots)
+        yield leaf.axis.name, fmean(least if block.bounds else 1 for block in loops if block.leaf == leaf)
 
 
 def _is_raw(narrow: Value) -> bool:

@@ -140,6 +140,17 @@ class Schedule:
         leaves = tuple(next(moved) if leaf.axis.name in axes else leaf for leaf in self.leaves)
         return replace(self, leaves=leaves, calls=(*self.calls, f".reorder({', '.join(map(repr, axes))})"))
 
+    def reverse(self, axis: str) -> Schedule:
+        """Walk a grid axis from its end, so that its last programs start first.
+
+        i < n   ->   n - 1 - i
+        """
+        leaf = self._leaf(axis)
+        if leaf.role != "grid":
+            raise ScheduleError(f"cannot reverse {axis!r}: it is {leaf.role}, and not a grid axis")
+        backwards = Index({leaf.axis: -1}, canonical(leaf.axis.extent - 1))
+        return self._replacing({}, {leaf.axis: backwards}, f".reverse({axis!r})")
+
     def parallelize(self, axis: str, role: Role) -> Schedule:
         """Give `axis` its role: programs of the `"grid"`, a `"loop"`, copies of the code (`"unroll"`), or `"lane"`s.
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from functools import reduce
 from typing import NamedTuple
 
+import torch
+
 from tfuse.graph.index import Axis
 from tfuse.sched import values
 from tfuse.sched.monoids import MONOIDS
-from tfuse.sched.products import simpler_product
+from tfuse.sched.products import has_factors, simpler_product
 from tfuse.sched.values import Value, apply
 
 # Multiplying out grows exponentially with an expression's depth.
@@ -19,7 +22,9 @@ _DERIVED = "map", "part", "convert", "round"
 
 def simpler_sum(term: Value, over: frozenset[Axis]) -> Value | None:
     """The sum of `term` over the axes, if there is a better way to it than adding the terms up."""
-    return simpler_product(term, over) or _one_hot_sum(term, over) or _softmax_weighted_sum(term, over)
+    if has_factors(term):
+        return _softmax_weighted_product(term, over) or simpler_product(term, over)
+    return _one_hot_sum(term, over) or _softmax_weighted_sum(term, over)
 
 
 def _one_hot_sum(term: Value, over: frozenset[Axis]) -> Value | None:
@@ -50,19 +55,80 @@ def _softmax_weighted_sum(summand: Value, over: frozenset[Axis]) -> Value | None
 
     Multiplied out, each term is a sum that can be rescaled as the maximum grows, as the softmax's own is.
     """
+    terms = _weighted_terms(summand, over)
+    return reduce(_plus, (apply("mul", term.scale, _sum_of(term)) for term in terms)) if terms else None
+
+
+def _softmax_weighted_product(summand: Value, over: frozenset[Axis]) -> Value | None:
+    """The same where one factor of a product has the softmax. Its weights are then rounded before they are divided.
+
+    sum(softmax(x) * h * v)   ->   sum(exp(x - shift) * h * v) / sum(exp(x - shift))
+    """
+    for weights, other in itertools.permutations(summand.sources):
+        dtype = weights.arg_as(torch.dtype)
+        if dtype.itemsize == 1 or other in _late(other, over) or weights not in _late(weights, over):
+            continue
+        terms = _weighted_terms(_in_terms_of_exponentials(weights.sources[0], over), over)
+        # Undivided weights reach 1, so any factor of theirs must have room in the dtype.
+        has_room = dtype != torch.float16 or all(
+            not own.factor or values.fits(own.factor, dtype) for own in terms or ()
+        )
+        if terms and has_room and not any(own.centre for own in terms):
+            return reduce(_plus, (_product_of(own, dtype, other) for own in terms))
+    return None
+
+
+def _product_of(term: _Term, dtype: torch.dtype, other: Value) -> Value:
+    assert term.weight is not None
+    own = values.factor(term.factor or values.const(1, other.dtype), dtype, other.dtype)
+    state = MONOIDS["weighted"].lift(term.weight.sources[0], apply("mul", own, other))
+    return apply(
+        "mul", term.scale, values.part(Value("fold", other.dtype, "weighted", state, over=term.weight.over), 2)
+    )
+
+
+def _in_terms_of_exponentials(weights: Value, over: frozenset[Axis]) -> Value:
+    """Without its roundings, and with that monoid in the place of a maximum and a sum that are written out."""
+    late, new = _late(weights, over), dict[Value, Value]()
+    for value in values.in_order([weights]):
+        new[value] = made = values.rebuild(value, new.__getitem__, {}) if value in late else value
+        fold = made.sources[-1].sources[0] if made.arg == "sub" and made.sources[-1].op == "part" else None
+        if value not in late:
+            continue
+        if made.op == "round" and made.arg_as(torch.dtype).itemsize == 2 and made.axes & over:
+            new[value] = made.sources[0]
+        elif fold and (fold.arg, fold.over, fold.sources) == ("maximum", over, made.sources[:1]):
+            x, highest = made.sources
+            shift = values.part(Value("fold", x.dtype, "exponentials", MONOIDS["exponentials"].lift(x), over=over), 0)
+            new[value] = apply("add", apply("sub", x, shift), apply("sub", shift, highest))
+        elif made.op == "part" and (made.sources[0].arg, made.sources[0].over) == ("add", over):
+            new[value] = _softmax_weighted_sum(made.sources[0].sources[0], over) or made
+    return new[weights]
+
+
+def _plus(a: Value, b: Value) -> Value:
+    return apply("add", a, b)
+
+
+def _late(root: Value, over: frozenset[Axis]) -> set[Value]:
+    """What must wait for a fold along the axes."""
     late: set[Value] = set()
-    scales: set[Value] = set()  # Other data may be infinite, and must then meet each weight of 0 to give NaN.
-    for value in values.in_order([summand]):
-        is_statistic = value.op == "fold" and value.over == over
-        if is_statistic or not late.isdisjoint(value.needs):
+    for value in values.in_order([root]):
+        if (value.op == "fold" and value.over == over) or not late.isdisjoint(value.needs):
             late.add(value)
+    return late
+
+
+def _weighted_terms(summand: Value, over: frozenset[Axis]) -> list[_Term] | None:
+    late = _late(summand, over)
+    scales: set[Value] = set()  # Other data may be infinite, and must then meet each weight of 0 to give NaN.
+    for value in values.in_order([summand]) if late else ():
+        is_statistic = value.op == "fold" and value.over == over
         is_number = value.op == "const" and value.arg not in (math.inf, -math.inf)
         if is_statistic or is_number or (value.op in _DERIVED and scales.issuperset(value.needs)):
             scales.add(value)
     terms = _multiplied_out(summand, late, scales, MAX_DEPTH) if summand in late else None
-    if not terms or any(term.weight is None for term in terms):
-        return None
-    return reduce(lambda a, b: apply("add", a, b), (apply("mul", term.scale, _sum_of(term)) for term in terms))
+    return terms if terms and all(term.weight for term in terms) else None
 
 
 def _sum_of(term: _Term) -> Value:

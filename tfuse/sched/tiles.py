@@ -20,6 +20,7 @@ from tfuse.graph.invariance import IN_ORDER
 from tfuse.sched import values
 from tfuse.sched.domain import Domain
 from tfuse.sched.dots import Dots, Factor
+from tfuse.sched.masks import support
 from tfuse.sched.monoids import MONOIDS, Reduce, State, identity
 from tfuse.sched.schedule import MAX_LANES, MAX_UNROLL, Leaf, Role, Schedule
 from tfuse.sched.values import NO_AXES, Buffer, Join, Value
@@ -29,6 +30,7 @@ class Tiled(NamedTuple):
     leaves: tuple[Leaf, ...]
     dots: Dots  # with all its lanes
     stores: tuple[Value, ...]
+    supports: dict[Value, Guards]  # of carries: guards outside which their terms do nothing
     rest: Domain | None  # what must wait for the partial results of this launch
 
 
@@ -73,6 +75,7 @@ class _Tiler:
         ]
         self.new: dict[Value, Value] = {}
         self.states: dict[Value, State] = {}
+        self.supports: dict[Value, Guards] = {}
         for role, limit in (("lane", MAX_LANES), ("unroll", MAX_UNROLL)):
             axes = [leaf.axis for leaf in self.leaves if leaf.role == role]
             if role == "unroll" or not (keep_units or self.dotted):
@@ -101,7 +104,9 @@ class _Tiler:
             if leaf.role == "unroll":
                 stores = _unroll(stores, leaf.axis)
         leaves = tuple(leaf for leaf in self.leaves if leaf.role != "unroll")
-        return Tiled(leaves, self.dots, _added_together(store for store in stores if store.guards != NEVER), rest)
+        return Tiled(
+            leaves, self.dots, _added_together(store for store in stores if store.guards != NEVER), self.supports, rest
+        )
 
     def lower(self, value: Value) -> None:
         new = self.new.__getitem__
@@ -137,12 +142,16 @@ class _Tiler:
         for axis in fold.over if monoid.is_pairwise else ():
             if self.dotted:
                 raise ScheduleError(f"a batch-invariant sum along {axis.name!r} cannot share a kernel with a dot")
-            if not self.in_order(axis, "grid") or (not lanes and self.parts(fold.over)):
+            if not self.in_order(frozenset([axis]), "grid") or (not lanes and self.parts(fold.over)):
                 raise ScheduleError(f"a batch-invariant sum along {axis.name!r} needs lanes, or a grid around lanes")
         if fold.over & self.dotted and fold in self.domain.products:
-            return (self.product(fold, mask),)
+            return self.weighted(fold, mask) if fold.arg == "weighted" else (self.product(fold, mask),)
+        if fold.arg == "exponentials" and (weighted := self.having_statistics(fold)):
+            for value in values.in_order([weighted], self.states.keys() | self.new.keys()):
+                self.lower(value)
+            return self.states[weighted][:2]
         if fold.arg == IN_ORDER and fold.over:
-            raise ScheduleError(f"a batch-invariant product along {_listed(fold.over)} needs a dot")
+            raise ScheduleError(f"a product that adds in order needs a dot along {_listed(fold.over)}")
         if not loops:
             whole = not self.parts(fold.over, "grid")
             count = product(axis.extent for axis in fold.over) if whole else None
@@ -153,20 +162,64 @@ class _Tiler:
             before |= lanes
         if before:
             state, mask = monoid.reduce(state, _reducer(before, mask)), ALWAYS
-        carry = Value("carry", fold.dtype, fold.arg, state, guards=mask, over=loops)
+        carry = self.carry(fold, fold.name, state, mask)
         state = tuple(values.part(carry, position) for position in range(len(state)))
         return monoid.reduce(state, _reducer(lanes - before, ALWAYS)) if lanes - before else state
 
     def product(self, fold: Value, mask: Guards) -> Value:
-        factors = [Factor(self.new[own], own.arg_as(torch.dtype)) for own in fold.sources[0].sources]
+        factors, lanes = self.factors(fold)
+        if fold.arg == IN_ORDER and not self.in_order(fold.over, "loop"):
+            raise ScheduleError(f"a product that adds in order needs a loop around lanes along {_listed(fold.over)}")
+        total = _reducer(self.parts(fold.over, "unroll"), ALWAYS)("add", self.dots.product(factors, lanes, mask))
+        if self.parts(fold.over, "loop"):
+            total = values.part(self.carry(fold, "add", (total,)), 0)
+        return self.dots.unflattened(total)
+
+    def weighted(self, fold: Value, mask: Guards) -> State:
+        """Each tile's weights are taken relative to the highest exponent so far, so its dot adds to the sum at once."""
+        ((own, dtype), other), lanes = self.factors(fold)
+        if self.parts(fold.over, "unroll"):
+            raise ScheduleError(f"a dot that a softmax weights cannot be unrolled along {_listed(fold.over)}")
+        loops, join = self.parts(fold.over, "loop"), _reducer(lanes, ALWAYS)
+        x = values.select(mask, self.new[fold.sources[0]], identity("maximum", fold.dtype))
+        highest, old = join("maximum", x), MONOIDS[fold.name].identity(fold.sources)
+        if loops:
+            old = tuple(Value("running", fold.dtype, k, over=highest.axes | loops) for k in range(2))
+        shift = values.apply("maximum", old[0], highest)
+        weight, decay = (values.apply("fast_exp", values.apply("sub", y, shift)) for y in (x, old[0]))
+        dot = self.dots.product([Factor(values.apply("mul", own, weight), dtype), other], lanes, mask)
+        if not loops:
+            return shift, join("add", weight), self.dots.unflattened(dot)
+        total = values.apply("add", values.apply("mul", old[1], decay), join("add", weight))
+        so_far = Value("running", fold.dtype, 2, over=dot.axes | loops)
+        so_far = values.apply("mul", so_far, self.dots.along(decay, dot))
+        state = shift, total, Value("dot", dot.dtype, None, (*dot.sources, so_far), over=dot.over)
+        carry = self.carry(fold, fold.name, state)
+        lacking = carry.axes.intersection(self.dots.lanes)
+        return tuple(self.dots.unflattened(values.part(carry, k, lacking - own.axes)) for k, own in enumerate(state))
+
+    def having_statistics(self, fold: Value) -> Value | None:
+        """A weighted dot that computes these exponentials anyway, in no further loop."""
+        for own in self.domain.products if fold.over & self.dotted else ():
+            is_alike = (own.arg, own.sources[0], own.over) == ("weighted", fold.sources[0], fold.over)
+            if is_alike and not self.parts(own.axes - fold.axes, "loop", "unroll"):
+                return own
+        return None
+
+    def factors(self, fold: Value) -> tuple[list[Factor], frozenset[Axis]]:
+        """With the lanes that they are summed along."""
         if not (lanes := self.parts(fold.over, "lane")):
             raise ScheduleError(f"a dot along {_listed(fold.over)} needs more than one lane there")
-        if fold.arg == IN_ORDER and not all(self.in_order(axis, "loop") for axis in fold.over):
-            raise ScheduleError(f"a batch-invariant product along {_listed(fold.over)} needs a loop around lanes")
-        total = _reducer(self.parts(fold.over, "unroll"), ALWAYS)("add", self.dots.product(factors, lanes, mask))
-        if loops := self.parts(fold.over, "loop"):
-            total = values.part(Value("carry", fold.dtype, "add", (total,), over=loops), 0)
-        return self.dots.unflattened(total)
+        return [Factor(self.new[own], own.arg_as(torch.dtype)) for own in fold.sources[-1].sources], lanes
+
+    def carry(self, fold: Value, monoid: str, state: State, mask: Guards = ALWAYS) -> Value:
+        carry = Value("carry", fold.dtype, monoid, state, guards=mask, over=self.parts(fold.over, "loop"))
+        self.supports[carry] = (
+            values.rebuild(values.test(support(fold)), lambda own: own, self.coordinates).guards
+            if self.dotted
+            else ALWAYS
+        )
+        return carry
 
     def in_one_accumulator(self, addition: Value) -> Value | None:
         """`x + product`, where `x` holds another product: its loop starts from `x` and not from 0."""
@@ -187,21 +240,26 @@ class _Tiler:
         if carry.op != "carry" or (dot := carry.sources[0]).op != "dot" or dot.sources[2:] or start.axes != total.axes:
             return None
         dot = Value("dot", dot.dtype, None, (*dot.sources, start), over=dot.over)
-        return values.part(Value("carry", carry.dtype, carry.arg, (dot,), over=carry.over), 0)
+        started = Value("carry", carry.dtype, carry.arg, (dot,), over=carry.over)
+        self.supports[started] = self.supports[carry]
+        return values.part(started, 0)
 
-    def in_order(self, axis: Axis, role: Role) -> bool:
-        """Whether the axis is one run of lanes after another, along one leaf with this role."""
-        outer, lanes = (self.parts(frozenset([axis]), own) for own in (role, "lane"))
+    def in_order(self, roots: frozenset[Axis], role: Role) -> bool:
+        """Whether the axes together are one run of lanes after another, along one leaf with this role."""
+        outer, lanes = (self.parts(roots, own) for own in (role, "lane"))
+        axes = [axis for axis in self.domain.axes if axis in roots]
         width = product(lane.extent for lane in lanes)
         expected = Index.sum([*((Index.of(a), width) for a in outer), *((Index.of(a), 1) for a in lanes)])
-        return len(outer) <= 1 and len(lanes) <= 1 and self.coordinates[axis] == expected
+        return (
+            len(outer) <= 1 and len(lanes) <= 1 and _position(map(self.coordinates.__getitem__, axes), axes) == expected
+        )
 
     def scan(self, scan: Value) -> Value:
         (axis,) = scan.over
         loops, lanes = self.parts(scan.over, "loop"), self.parts(scan.over, "lane")
         if self.dotted:
             raise ScheduleError(f"the scan along {axis.name!r} cannot share a kernel with a dot")
-        if not self.in_order(axis, "loop"):
+        if not self.in_order(scan.over, "loop"):
             raise ScheduleError(f"the scan along {axis.name!r} needs a loop, lanes, or a loop around lanes")
         source = self.new[scan.sources[0]]
         return Value("scan", scan.dtype, scan.arg, (source,), over=loops | lanes) if loops | lanes else source

@@ -34,19 +34,26 @@ def box_of(access: Value, lanes: Sequence[Axis]) -> Box | None:
     sides: dict[Axis, tuple[Index, Extent]] = {}  # each lane's coordinate in the matrix, and its bound
     for index, relation, bound, _ in access.guards:
         along = [lane for lane in own if lane in index.axes]
-        if relation != "<" or len(along) != 1 or index.terms.get(along[0]) != 1 or along[0] in sides:
+        if relation != "<" or len(along) != 1 or index.terms.get(along[0]) != 1 or along[0] in sides or not index.range:
             return None
-        sides[along[0]] = index, bound
+        sides[along[0]] = index + -(low := index.range[0]), canonical(bound - low)
     steps = {row: stride, column: 1}
     rest = Index.sum([(access.index, 1), *((index, -steps[lane]) for lane, (index, _) in sides.items())])
     for lane in (lane for lane in steps if lane not in sides):
         index = Index({atom: q for atom, c in rest.terms.items() if (q := exact_quotient(c, steps[lane]))})
         if index.range is None or index.terms.get(lane) != 1:
             return None
-        sides[lane], rest = (index, canonical(index.range[1] + 1)), rest + index * -steps[lane]
+        low, high = index.range
+        sides[lane], rest = (index + -low, canonical(high - low + 1)), rest + (index + -low) * -steps[lane]
     (down, height), (across, length) = sides[row], sides[column]
     corner = down + Index({row: -1}), across + Index({column: -1})
-    aligned = [stride, rest.constant, *corner[1].terms.values(), length if access.op == "store" else 0]
+    aligned = [
+        stride,
+        rest.constant,
+        corner[1].constant,
+        *corner[1].terms.values(),
+        length if access.op == "store" else 0,
+    ]
     is_plain = all(index.at_least(0) and index.axes.isdisjoint(lanes) for index in corner) and not rest.terms
     is_sized = known_le(1, height) and known_le(1, length) and known_le(length, stride) and bounds(height)[1] < 2**30
     if not (is_plain and is_sized and bounds(stride)[1] < 2**30) or any(divisibility(n) % width for n in aligned):

@@ -30,8 +30,11 @@ A product on tensor cores needs these too:
 
 | `load`    | with a source, gives that where `guards` fail, and may keep its buffer's dtype |
 | `narrow`  | the source in the tensor cores' `dtype`, as a tile `over` two lanes            |
-| `dot`     | the product of two such `over` one lane, added to any third source. In a carry, that is the start |
+| `dot`     | the product of two such `over` one lane, added to any third source             |
 | `regroup` | the source with the lanes of `index` in the place of those that it is `over`   |
+| `running` | component `arg` of a carry's state so far                                      |
+
+A carry of a dot starts from its third source. If its sources need `running`, they are its next state: a recurrence.
 """
 
 from __future__ import annotations
@@ -54,7 +57,7 @@ from tfuse.graph.pointwise import NARROW_FLOATS, OPS, compute_dtype
 
 NO_AXES: frozenset[Axis] = frozenset()
 LOOK_BACK = 5  # how many ops deep a value's range or digits are looked for
-_BINDING = frozenset(["fold", "reduce", "carry", "dot", "regroup"])  # They do not vary along what they run over.
+_BINDING = frozenset(["fold", "reduce", "carry", "dot", "regroup", "part"])  # None varies along what it is over.
 _FOLDED: dict[str, Callable[..., Any]] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "maximum": max}
 
 
@@ -90,7 +93,7 @@ class Component(NamedTuple):
 
 Op: TypeAlias = Literal[
     "const", "index", "test", "load", "map", "convert", "round", "checked", "fold", "part", "tuple", "scan", "store",
-    "bitcast", "factor", "reduce", "carry", "state", "update", "narrow", "dot", "regroup",
+    "bitcast", "factor", "reduce", "carry", "state", "update", "narrow", "dot", "running", "regroup",
 ]  # fmt: skip
 Arg: TypeAlias = "str | float | sympy.Expr | torch.dtype | Buffer | Store | Check | Join | Component | Value | None"
 Kind = TypeVar("Kind")
@@ -226,7 +229,7 @@ def convert(value: Value, dtype: torch.dtype) -> Value:
 
 def rounded(value: Value, dtype: torch.dtype) -> Value:
     """What a tensor of `dtype` would hold of a value that was computed for it."""
-    if dtype not in NARROW_FLOATS or _fits(value, dtype, LOOK_BACK):
+    if dtype not in NARROW_FLOATS or fits(value, dtype):
         return value
     if _is_number(value):
         return const(_rounded(value.number, dtype), dtype)
@@ -238,14 +241,14 @@ def factor(value: Value, dtype: torch.dtype, wide: torch.dtype) -> Value:
     return Value("factor", value.dtype, dtype, (value,))
 
 
-def _fits(value: Value, dtype: torch.dtype, depth: int) -> bool:
+def fits(value: Value, dtype: torch.dtype, depth: int = LOOK_BACK) -> bool:
     """Whether the value is known to need no rounding."""
     if value.op in ("round", "load"):
         return dtype == (value.arg if value.op == "round" else value.buffer.dtype)
     if value.op == "convert":
         return value.sources[0].dtype.itemsize == 1 and dtype.itemsize == 2
     picks = value.op == "part" or (value.op in ("map", "fold") and value.arg in ("abs", "neg", "maximum", "minimum"))
-    return picks and depth > 0 and all(_fits(source, dtype, depth - 1) for source in value.sources)
+    return picks and depth > 0 and all(fits(source, dtype, depth - 1) for source in value.sources)
 
 
 def _least(value: Value, depth: int) -> float:
@@ -284,8 +287,9 @@ def store(
     return Value("store", buffer.dtype, Store(buffer, atomic), (value,), index, guards, frozenset(over))
 
 
-def part(whole: Value, position: int) -> Value:
-    return Value("part", whole.sources[position].dtype, position, (whole,))
+def part(whole: Value, position: int, lacking: frozenset[Axis] = NO_AXES) -> Value:
+    """It may be `lacking` lanes that other components have."""
+    return Value("part", whole.sources[position].dtype, position, (whole,), over=lacking)
 
 
 def rebuild(

@@ -15,7 +15,7 @@ from tfuse.graph.extents import canonical, hint, product
 from tfuse.graph.index import ALWAYS, NEVER, Atom, Axis, Div, Guards, Index, Loaded
 from tfuse.graph.pointwise import OPS
 from tfuse.sched.monoids import MONOIDS, identity
-from tfuse.sched.nest import Block, Nest, accumulator
+from tfuse.sched.nest import Block, Bound, Nest, accumulator, is_recurrence
 from tfuse.sched.values import Buffer, Check, Join, Value
 from tfuse.triton_gen.moves import Moves, choices
 from tfuse.triton_gen.prelude import combiner
@@ -152,18 +152,29 @@ class Printer:
             # The first component needs only its own lanes: a count is the same for every column.
             first = value.sources[0].axes.union(*(g.index.axes for g in value.guards))
             for k, start in enumerate(MONOIDS[value.name].identity(value.sources)):
-                self.terms[value, k] = self.filled(value.name, start, value.axes if k else first)
+                axes = value.sources[k].axes if is_recurrence(value) else value.axes if k else first
+                self.terms[value, k] = self.filled(value.name, start, axes)
         for load, prefetch in loop.prefetched.items():
             for k, early in enumerate(prefetch.first):
                 first_load = self.expanded(self.load(early, load), self.lanes(load.axes))
                 self.terms[load, k] = self.variable("ahead", first_load)
         name = self.writer.name(axis.name)
         stages = f", num_stages={loop.leaf.stages}" * (loop.leaf.stages > 1 and not loop.leaf.explicit)
-        with self.scope(f"for {name} in tl.range({self.writer.size(axis.extent)}{stages}):"):
+        with self.scope(f"for {name} in tl.range({self.iterations(loop.bounds, axis)}{stages}):"):
             position = name + self.widen
             last = self.writer.size(canonical(axis.extent - 1)) if loop.backwards else ""
             self.terms[axis] = self.let(axis.name, f"{last} - {position}" if last else position)
             self.block(loop)
+
+    def iterations(self, bounds: Iterable[Bound], axis: Axis) -> str:
+        start, stop = "0", self.writer.size(axis.extent)
+        for numerator, divisor, starts in bounds:
+            text = f"tl.cdiv(tl.maximum({self.index(numerator).text}, 0), {divisor})"
+            if starts:
+                start = self.let("start", text if start == "0" else f"tl.maximum({start}, {text})").text
+            else:
+                stop = self.let("stop", f"tl.minimum({stop}, {text})").text
+        return stop if start == "0" else f"{start}, {stop}"
 
     def update(self, update: Value) -> None:
         for state, new in zip(accumulator(update.arg_as(Value)), update.sources, strict=True):

@@ -80,5 +80,6 @@ def _needs_64_bits(nest: Nest) -> bool:
     values = [value for value, _ in nest.body.walk()]
     values += [prefetch.ahead for block in nest.body.blocks() for prefetch in block.prefetched.values()]
     indices = {index for value in values for index in (value.index, *(g.index for g in value.guards))}
+    indices |= {bound.numerator for block in nest.body.blocks() for bound in block.bounds}
     limits = {g.bound for value in values for g in value.guards} | {leaf.axis.extent for leaf in nest.schedule.leaves}
     return any(reach(index) >= 2**31 for index in indices) or any(max(map(abs, bounds(n))) >= 2**31 for n in limits)

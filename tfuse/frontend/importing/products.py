@@ -11,20 +11,23 @@ from tfuse.frontend.ops.lowering import Unsupported
 from tfuse.frontend.ops.products import PRODUCTS, Multiplier
 from tfuse.frontend.torch_private import leaves_of, map_leaves
 from tfuse.frontend.torch_shapes import hint_of
+from tfuse.graph.invariance import IN_ORDER
 from tfuse.graph.node import Product
 from tfuse.graph.pointwise import NARROW_FLOATS
 from tfuse.graph.products import pattern
+from tfuse.runtime import torch_cuda
 from tfuse.sched.device import VECTOR_BYTES
 
 
 def product_of(calls: Calls, op: Any, args: Any, kwargs: Any, fake: Any, rounds: bool, is_late: bool) -> Product | None:
-    """With `rounds`, its result is rounded even where it is not stored.
+    """With `rounds`, its result is rounded even where it is not stored, and no algebra rearranges its sum.
 
     Backward `is_late`: no guard holds PyTorch's TF32 setting until then, so its kernels keep all digits.
     """
     operands = leaves_of(Traced, (args, kwargs))
     is_tf32 = fake.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    build = Multiplier(fake.device, calls.origin, calls.shape(fake.shape), fake.dtype, is_tf32 and not is_late)
+    monoid = (IN_ORDER if torch_cuda.describe(fake.device).has_dots else None) if rounds else "add"
+    build = Multiplier(fake.device, calls.origin, calls.shape(fake.shape), fake.dtype, is_tf32 and not is_late, monoid)
     given, named = map_leaves(Traced, lambda own: own.node, (args, kwargs))
     try:
         total = PRODUCTS[op](build, *given, **named)

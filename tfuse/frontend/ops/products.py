@@ -20,9 +20,13 @@ _HALVES = torch.float16, torch.bfloat16
 class Multiplier(Context):
     """Builds one product, and counts its arithmetic. A use that eager may refuse is left to the library, to raise."""
 
-    def __init__(self, device: torch.device, origin: Origin, shape: Shape, dtype: torch.dtype, is_tf32: bool) -> None:
+    def __init__(
+        self, device: torch.device, origin: Origin, shape: Shape, dtype: torch.dtype, is_tf32: bool, monoid: str | None
+    ) -> None:
+        """With no `monoid`, it is a sum that tensor cores cannot take."""
         super().__init__(device, origin, [(shape, dtype)], False)  # type: ignore[list-item]
         self.is_tf32 = is_tf32  # whether float32 factors may be rounded
+        self.monoid = monoid
         self.flops: Extent = 0
 
     def require(self, holds: bool) -> None:
@@ -38,10 +42,11 @@ class Multiplier(Context):
     def summed(self, a: Node, b: Node, dims: Sequence[int]) -> Node:
         """The sum of `a * b`, in the result's shape."""
         wide = compute_dtype(self.dtype)
-        is_exact = a.dtype == wide and not (self.is_tf32 and wide == torch.float32)
-        term = self.map("mul", *(own if is_exact else self.factor(own, wide) for own in (a, b)))
+        is_exact = not self.monoid or (a.dtype == wide and not (self.is_tf32 and wide == torch.float32))
+        term = self.map("mul", *(self.convert(own, wide) if is_exact else self.factor(own, wide) for own in (a, b)))
+        monoid = self.monoid if self.monoid and not is_exact and len(dims) == 1 else "add"
         self.flops = product([2, *term.shape])
-        return self.reshape(self.fold("add", [term], [dim % len(term.shape) for dim in dims]), self.shape)
+        return self.reshape(self.fold(monoid, [term], [dim % len(term.shape) for dim in dims]), self.shape)
 
     def matrices(self, a: Node, b: Node, *more: int) -> Node:
         """`a @ b`, summed along `more` dimensions too."""

@@ -1,0 +1,120 @@
+"""Chains of products with a softmax between them. No code knows them: they follow from laws on sums, and from masks."""
+
+import pytest
+import torch
+from harness import DEVICE, check, compare, kernels, meta, rand
+
+import tfuse
+
+INF = float("inf")
+
+
+def behind(q, k):
+    return torch.arange(q.shape[-2], device=q.device)[:, None] - torch.arange(k.shape[-2], device=q.device)
+
+
+def scores(q, k):
+    return q @ k.mT * q.shape[-1] ** -0.5
+
+
+def attend(s, v):
+    return s.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+
+
+def causal(q, k, v):
+    return attend(scores(q, k).masked_fill(behind(q, k) < 0, -INF), v)
+
+
+def written_out(q, k, v):
+    s = scores(q, k).float() + torch.full((q.shape[-2], k.shape[-2]), -INF, device=q.device).triu(1)
+    weights = (s - s.amax(-1, keepdim=True)).exp()
+    return (weights / weights.sum(-1, keepdim=True)).to(v.dtype) @ v
+
+
+def capped_window(q, k, v):
+    is_near = (behind(q, k) >= 0) & (behind(q, k) < k.shape[-2] // 4)
+    return attend(torch.where(is_near, 5 * torch.tanh(scores(q, k) / 5), -INF), v)
+
+
+def ones_as_a_mask(q, k, v):
+    return attend(scores(q, k).masked_fill(q.new_ones(q.shape[-2], k.shape[-2]).tril() == 0, -INF), v)
+
+
+def no_normalizer(q, k, v):
+    return (scores(q, k).sigmoid() * (behind(q, k) >= 0)) @ v
+
+
+def edited(q, k, v):
+    return (scores(q, k).softmax(-1) * (behind(q, k) & 3).to(v.dtype)) @ v
+
+
+def grouped(q, k, v):
+    return causal(q, *(x[:, :1].repeat_interleave(q.shape[1], 1) for x in (k, v)))
+
+
+SKIPPING = causal, written_out, capped_window, ones_as_a_mask, no_normalizer, grouped
+
+
+def small_tiles(segment):
+    """Those that the test's sizes need for a mask to skip any."""
+    if segment.kind != "product":
+        return None
+    schedule = segment.schedule.reset()
+    products, roles = schedule.domain.products.values(), {}
+    depths = {axis.name for own in products for axis in own.depth}
+    for name, extent in schedule.axes.items():
+        if extent > 32:
+            schedule = schedule.split(name, 16)
+            roles |= {f"{name}.inner": "lane", f"{name}.outer": "loop" if name in depths else "grid"}
+        else:
+            roles[name] = "lane" if extent > 8 else "grid"
+    for name, role in roles.items():
+        schedule = schedule.parallelize(name, role)
+        schedule = schedule.dot(name) if role == "lane" and name.partition(".")[0] in depths else schedule
+    return schedule
+
+
+def heads(*shapes, dtype=torch.bfloat16, grad=False):
+    return [rand(1, 2, *shape, dtype=dtype, grad=grad) for shape in shapes]
+
+
+@pytest.mark.parametrize("fn", [*SKIPPING, edited])
+def test_one_sweep_with_no_scores_in_memory(fn):
+    (plan,) = tfuse.explain(fn, *(meta(2, 8, 4096, 64) for _ in "qkv"), products="auto").plans
+    (segment,) = (own for own in plan.segments if own.kind != "no_op")
+    assert segment.bytes < 8 * (2 * 8 * 4096 * 64 * 2)
+    assert segment.source.count("tl.dot(") == 2
+    assert ("stop_0" in segment.source, "start_0" in segment.source) == (fn in SKIPPING, fn is capped_window)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("fn", [*SKIPPING, edited])
+def test_values_where_tiles_are_skipped(fn, dtype):
+    args = heads((53, 24), (70, 24), (70, 20), dtype=dtype)
+    (plan,) = check(fn, *args, products="generated", schedule=small_tiles)
+    assert len(kernels(plan)) == 1
+
+
+@pytest.mark.parametrize("fill", [-INF, torch.finfo(torch.bfloat16).min], ids=["infinite", "finite"])
+def test_rows_and_first_tiles_that_are_all_masked(fill):
+    def fn(q, k, v):
+        return attend(scores(q, k).masked_fill(behind(q, k) > -30, fill), v)
+
+    q, k, v = heads((53, 24), (70, 24), (70, 20))
+    compare(tfuse.fuse(fn, products="generated"), fn, q, k, v)
+    check(fn, q * 100, k * 30, v, products="generated", schedule=small_tiles)
+
+
+def test_few_queries_spread_the_keys_over_the_gpu():
+    def fn(q, k, v, length):
+        return attend(scores(q, k).masked_fill(torch.arange(k.shape[-2], device=k.device) >= length, -INF), v)
+
+    length = torch.tensor(2900, device=DEVICE)
+    (plan,) = check(fn, *heads((4, 32), (3000, 32), (3000, 32)), length, products="auto")
+    assert [own.launches for own in kernels(plan)] == [2]
+
+
+def test_eager_rounding_moves_no_rounding():
+    (plan,) = check(causal, *heads(*[(20, 16)] * 3), products="generated", eager_rounding=True)
+    assert "weighted" not in plan.source

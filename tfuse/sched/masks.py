@@ -1,0 +1,149 @@
+"""Masks over positions, as guards. Where those fail, a fold's term changes nothing, and need not be computed."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from functools import cache, lru_cache
+
+import sympy
+import torch
+
+from tfuse.graph.extents import bounds, hint
+from tfuse.graph.index import ALWAYS, Axis, Guards, Index, guard
+from tfuse.sched import values
+from tfuse.sched.values import Value, is_const
+
+MAX_DEPTH = 20
+SAMPLES = 1024
+LARGEST = 2**30  # No sum of a few such numbers overflows the dtype of the positions that they are compared with.
+# Of each comparison: the sign of `a - b` and a bound, such that it holds where their product is below that.
+_BELOW = {"lt": (1, 0), "le": (1, 1), "gt": (-1, 0), "ge": (-1, 1)}
+# For each monoid, the first component of a term that it ignores.
+_IGNORED = {"add": 0.0, "maximum": -math.inf, "exponentials": -math.inf, "weighted": -math.inf, "minimum": math.inf}
+
+
+def with_guards(stores: list[Value]) -> list[Value]:
+    """Each comparison of positions becomes a test."""
+    new: dict[Value, Value] = {}
+    for value in values.in_order(stores):
+        new[value] = _as_a_test(value) or values.rebuild(value, new.__getitem__, {})
+    return [new[store] for store in stores]
+
+
+def _as_a_test(value: Value) -> Value | None:
+    if value.op != "map" or value.arg not in _BELOW:
+        return None
+    (a, b), (sign, bound) = (_position(source, MAX_DEPTH) for source in value.sources), _BELOW[value.name]
+    return values.test(guard(Index.sum([(a, sign), (b, -sign)]), "<", bound)) if a and b else None
+
+
+def _is_linear(index: Index) -> bool:
+    return all(isinstance(atom, Axis) for atom in index.terms)
+
+
+def _position(value: Value, depth: int) -> Index | None:
+    index = None
+    if value.dtype.is_floating_point or value.dtype.itemsize < 4 or not depth:
+        return None
+    if value.op == "index" and _is_linear(value.index):
+        index = value.index
+    elif value.op == "const" and isinstance(value.arg, int | sympy.Expr):
+        index = Index(constant=value.arg)
+    elif value.op == "convert" or (value.op == "map" and value.arg in ("add", "sub", "mul", "neg")):
+        a, b = (_position(source, depth - 1) for source in (value.sources[0], value.sources[-1]))
+        if a and b and value.arg == "mul":
+            index = None if a.terms and b.terms else a * b.constant if a.terms else b * a.constant
+        elif a and b:
+            index = {"neg": a * -1, "add": a + b, "sub": a + b * -1}[value.name] if value.op == "map" else a
+    is_small = index and index.range and all(abs(end) < LARGEST for own in index.range for end in bounds(own))
+    return index if is_small else None
+
+
+@lru_cache(maxsize=1 << 10)
+def support(fold: Value) -> Guards:
+    """Guards that hold wherever the term of a fold matters. What is masked out may be NaN, and is then not seen."""
+    if fold.op != "fold" or fold.arg not in _IGNORED or not fold.dtype.is_floating_point:
+        return ALWAYS
+    found = _Support(fold.over).unless(fold.sources[0], _IGNORED[fold.name], MAX_DEPTH)
+    return frozenset(g for g in found if g.relation != "==" and g.index.axes & fold.over and _is_linear(g.index))
+
+
+class _Support:
+    def __init__(self, over: frozenset[Axis]) -> None:
+        self.over = over
+        self.unless = cache(self._unless)
+
+    def _unless(self, value: Value, number: float, depth: int) -> Guards:
+        """Guards that hold wherever the value is not the number, which is 0 or an infinity."""
+        if not depth or value.op not in ("map", "test", "convert", "round", "factor"):
+            return ALWAYS
+        if value.dtype == torch.bool:
+            return self.implied(value, True, depth) if number == 0 else ALWAYS
+        if value.arg == "where":
+            condition, a, b = value.sources
+            if is_const(a, number) or is_const(b, number):
+                truth = is_const(b, number)
+                return self.implied(condition, truth, depth - 1) | self.unless(a if truth else b, number, depth - 1)
+            return self.unless(a, number, depth - 1) & self.unless(b, number, depth - 1)
+        if number == 0 and value.arg in ("exp", "fast_exp", "sigmoid", "fast_sigmoid"):
+            return self.unless(value.sources[0], -math.inf, depth - 1)
+        return ALWAYS.union(*(self.unless(own, number, depth - 1) for own in self.deciding(value, number)))
+
+    def deciding(self, value: Value, number: float) -> tuple[Value, ...]:
+        """The operands of which each makes the value the number, if it is that itself."""
+        a, b = value.sources[0], value.sources[-1]
+        if value.op != "map":
+            is_float8 = value.op == "round" and value.arg_as(torch.dtype).itemsize == 1
+            return (
+                (a,)
+                if number == 0 or (a.dtype.is_floating_point and value.dtype.is_floating_point and not is_float8)
+                else ()
+            )
+        if not all(self.is_harmless(own) for own in (a, b)):
+            return ()
+        joins, undoes = ("mul", "div") if number == 0 else ("add", "sub")
+        is_scaled = value.arg in ("mul", "div") and b.op == "const" and isinstance(b.arg, float) and b.arg > 0
+        return (a, b) if value.arg == joins else (a,) if value.arg == undoes or is_scaled else ()
+
+    def is_harmless(self, operand: Value) -> bool:
+        """One that a whole row shares is not masked out, and its infinity must still give NaN."""
+        is_number = operand.op == "const" and isinstance(operand.arg, int | float) and math.isfinite(operand.arg)
+        return is_number or not operand.axes.isdisjoint(self.over)
+
+    def implied(self, condition: Value, truth: bool, depth: int) -> Guards:
+        """Guards that hold wherever the condition has this truth."""
+        if condition.op == "test" and truth:
+            return condition.guards
+        if condition.op == "test" and len(condition.guards) == 1:
+            ((index, relation, bound, _),) = condition.guards
+            return ALWAYS if relation == "==" else guard(index, ">=" if relation == "<" else "<", bound)
+        if condition.op != "map" or not depth:
+            return ALWAYS
+        first, *others = condition.sources
+        if condition.arg == "bitwise_not":
+            return self.implied(first, not truth, depth - 1)
+        if condition.arg == ("bitwise_and" if truth else "bitwise_or"):
+            return self.implied(first, truth, depth - 1) | self.implied(others[0], truth, depth - 1)
+        if condition.arg == ("ne" if truth else "eq") and is_const(others[0], 0):
+            return self.unless(first, 0, depth - 1)
+        if condition.arg == "where" and is_const(others[1], not truth):
+            return self.implied(first, True, depth - 1) | self.implied(others[0], truth, depth - 1)
+        return ALWAYS
+
+
+@lru_cache(maxsize=1 << 10)
+def density(guards: Guards) -> float:
+    """About the share of all points at which the guards hold."""
+    axes = sorted({axis for own in guards for axis in own.index.axes}, key=lambda axis: axis.name)
+    # Steps of irrational lengths spread the points evenly, and along no diagonal.
+    steps = {axis: math.sqrt(prime) for axis, prime in zip(axes, itertools.cycle((2, 3, 5, 7, 11, 13)))}
+    forms = [([(steps[a], hint(a.extent) * hint(c)) for a, c in own.index.terms.items()], own) for own in guards]  # type: ignore[index, union-attr]
+
+    def holds(n: int) -> bool:
+        return all(
+            (sum(n * step % 1 * size for step, size in terms) < hint(own.bound)) == (own.relation == "<")
+            for terms, own in forms
+        )
+
+    return sum(map(holds, range(SAMPLES))) / SAMPLES if guards else 1.0
