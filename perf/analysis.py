@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Literal
@@ -10,7 +10,7 @@ from typing import Literal
 from perf import noise
 from perf.errors import UsageError
 from perf.history import Run
-from perf.records import Header, Result
+from perf.records import COPY, Header, Result
 
 Verdict = Literal["broke", "slower", "faster", "fixed", "still broken", "same", "new", "not measured"]
 REGRESSIONS = ("broke", "slower")
@@ -57,12 +57,11 @@ def compare(before: Run, after: Run, backend: str = "tfuse", tolerance: float = 
     ]
 
 
-def mean_ratio(
-    over: Mapping[str, Result], under: Mapping[str, Result], names: Iterable[str]
-) -> tuple[float, int] | None:
-    """The geometric mean of the ratios of time, and over how many of the workloads both have one."""
-    pairs = [(over[name], under[name]) for name in names if name in over and name in under]
-    ratios = [a.median_us / b.median_us for a, b in pairs if a.gpu_us and b.gpu_us]
+def over_floor(run: Run, backend: str, names: Iterable[str]) -> tuple[float, int] | None:
+    """The geometric mean of time over the floor, and over how many of the workloads both are known."""
+    results, copies = run.of(backend), run.of(COPY)
+    pairs = [(results[name], copies[name]) for name in names if name in results and name in copies]
+    ratios = [a.median_us / b.floor_us for a, b in pairs if a.gpu_us and b.gpu_us]
     return (geometric_mean(ratios), len(ratios)) if ratios else None
 
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from rich.console import Console
 
-from perf import analysis, history, noise, report, suites
+from perf import analysis, choice, history, noise, report, suites
 from perf.errors import UsageError
 from perf.gate import baseline
 from perf.gate import command as gate
-from perf.records import BACKENDS, COPY
+from perf.records import BACKENDS, COPY, FORMS
 
 Command = Callable[[argparse.Namespace, Console], bool]
 RUN_HELP = "COMMIT, COMMIT+LABEL, latest, previous, or a file or folder that holds one run"
@@ -83,6 +83,12 @@ def _compare(options: argparse.Namespace, console: Console) -> bool:
 def _show(options: argparse.Namespace, console: Console) -> bool:
     report.print_run(_load(options, options.run)[1][0], console, options.markdown)
     return True
+
+
+def _choice(options: argparse.Namespace, console: Console) -> bool:
+    found = choice.choices(_load(options, options.run)[1][0])
+    choice.print_choices(found, console, options.markdown)
+    return all(each.is_timed for each in found)
 
 
 def _history(options: argparse.Namespace, console: Console) -> bool:
@@ -156,11 +162,17 @@ def _backends(text: str) -> list[str]:
     return list(dict.fromkeys([*names, COPY]))
 
 
-def parser() -> argparse.ArgumentParser:
-    choosing, reading, writing, printing, working = (argparse.ArgumentParser(add_help=False) for _ in range(5))
+def _choosing(default: list[str]) -> argparse.ArgumentParser:
+    choosing = argparse.ArgumentParser(add_help=False)
     choosing.add_argument("pattern", nargs="?", default="", help="only workloads whose name this regex is found in")
-    about = f"any of {', '.join(suites.SUITES)} and your own files, with commas between (default: workloads)"
-    choosing.add_argument("--suite", type=lambda text: text.split(","), default=["workloads"], help=about)
+    about = f"any of {', '.join(suites.SUITES)} and your own files, with commas between (default: {','.join(default)})"
+    choosing.add_argument("--suite", type=lambda text: text.split(","), default=default, help=about)
+    return choosing
+
+
+def parser() -> argparse.ArgumentParser:
+    choosing, gated = _choosing(["workloads"]), _choosing(baseline.SUITES)
+    reading, writing, printing, working = (argparse.ArgumentParser(add_help=False) for _ in range(4))
     reading.add_argument("--history", type=Path, default=history.DEFAULT, metavar="DIR", help="default: perf/history")
     about = "only runs whose device, torch or Triton version contains this"
     reading.add_argument("--environment", default="", metavar="TEXT", help=about)
@@ -183,12 +195,9 @@ def parser() -> argparse.ArgumentParser:
         return added
 
     add = command("run", _run, "measure workloads on the GPU", choosing, writing, working).add_argument
-    add(
-        "--backends",
-        type=_backends,
-        default=list(BACKENDS),
-        help=f"default: {','.join(BACKENDS)}; the copy always runs",
-    )
+    usual = [backend for backend in BACKENDS if backend not in FORMS]
+    about = f"default: {','.join(usual)}; there are also {','.join(FORMS)}; the copy always runs"
+    add("--backends", type=_backends, default=usual, help=about)
     add("--part", type=_part, default=(1, 1), metavar="K/N", help="take every Nth workload, starting at the Kth")
     add("--resume", action="store_true", help="skip what this run has already measured in the folder")
     add("--samples", type=_at_least(5), default=25, help="timings of each workload (default: %(default)s)")
@@ -197,6 +206,8 @@ def parser() -> argparse.ArgumentParser:
     command("planning", _planning, "measure how planning scales with the graph, with no GPU", writing, working)
     command("list", _list, "name the workloads", choosing)
     add = command("show", _show, "print one run", reading, printing).add_argument
+    add("run", nargs="?", default="latest", help=RUN_HELP)
+    add = command("choice", _choice, "judge the choice of each product's form", reading, printing).add_argument
     add("run", nargs="?", default="latest", help=RUN_HELP)
 
     add = command(
@@ -214,7 +225,7 @@ def parser() -> argparse.ArgumentParser:
     add("paths", type=Path, nargs="+", help="files or folders")
     add("--history", type=Path, default=history.DEFAULT, metavar="DIR", help="default: perf/history")
 
-    gating = command("gate", _gate, "check the plans against the baseline, with no GPU", choosing, working, reading)
+    gating = command("gate", _gate, "check the plans against the baseline, with no GPU", gated, working, reading)
     gating.add_argument("--baseline", type=Path, default=baseline.DEFAULT, metavar="FILE")
     add = gating.add_mutually_exclusive_group().add_argument
     add("--update", action="store_true", help="write the baseline instead")

@@ -16,7 +16,8 @@ from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 FORMAT = 1
 
 COPY = "copy"
-BACKENDS = ("tfuse", "tfuse-tuned", "eager", "inductor", "inductor-tuned", COPY)
+FORMS = {f"tfuse-{form}": form for form in ("library", "generated", "auto")}  # with that value of `products`
+BACKENDS = ("tfuse", *FORMS, "tfuse-tuned", "eager", "inductor", "inductor-tuned", COPY)
 
 Record = TypeVar("Record")
 
@@ -86,6 +87,7 @@ class Result:
     message: str = ""
     sweep: tuple[str, str, int] | None = None
     bytes: int | None = None  # what the copy moves
+    flops_us: float | None = None  # beside the copy: the workload's flops at a large library product's rate
     gpu_us: list[float] = field(default_factory=list)
     host_us: float | None = None
     cold_compile_s: float | None = None
@@ -103,6 +105,11 @@ class Result:
     @property
     def median_us(self) -> float:
         return statistics.median(self.gpu_us)
+
+    @property
+    def floor_us(self) -> float:
+        """Of the copy's result: the time that no compiler is expected to beat."""
+        return max(self.median_us, self.flops_us or 0)
 
     @property
     def launches(self) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean
 from typing import get_args
 
@@ -57,29 +57,40 @@ def _time(result: Result | None) -> str:
 
 
 def print_standing(run: Run, console: Console, markdown: bool = False) -> None:
-    """Each backend's time over a copy's, by family."""
-    families: dict[str, list[str]] = {}
+    """Each backend's time over the floor, by family. Workloads with products are a group of their own."""
+    plain: dict[str, list[str]] = {}
+    products: dict[str, list[str]] = {}
+    decoders: dict[str, list[str]] = {}
     for name, result in run.of(COPY).items():
-        families.setdefault(result.family, []).append(name)
-    together = [name for family, names in families.items() if family not in ASIDE for name in names]
-    if len(families.keys() - ASIDE) > 1:
-        families["all but the sweep and controls" if families.keys() & ASIDE else "all"] = together
-    backends = [backend for backend in BACKENDS if backend != COPY and run.of(backend)]
-    if not families or not backends:
-        return
+        if result.family == "decoder":
+            decoders[name] = [name]
+        else:
+            group = products if result.suite in ("products", "attention") or result.family == "shape" else plain
+            group.setdefault(result.family, []).append(name)
+    together = [name for family, names in plain.items() if family not in ASIDE for name in names]
+    if len(plain.keys() - ASIDE) > 1:
+        plain["all but the sweep and controls" if plain.keys() & ASIDE else "all"] = together
 
-    def cell(backend: str, names: list[str]) -> str:
-        mean, count = analysis.mean_ratio(run.of(backend), run.of(COPY), names) or (0, 0)
-        return "" if not count else f"{mean:.2f}" + (f" (of {count})" if count < len(names) else "")
+    def print_means(title: str, groups: dict[str, list[str]], shown: Callable[[float], str] = "{:.2f}".format) -> None:
+        def cell(backend: str, names: list[str]) -> str:
+            mean, count = analysis.over_floor(run, backend, names) or (0, 0)
+            return "" if not count else shown(mean) + (f" (of {count})" if count < len(names) else "")
 
-    rows = [[family, str(len(names)), *(cell(b, names) for b in backends)] for family, names in families.items()]
-    console.print("\nGPU time over a copy's, geometric mean:" + "\n" * markdown)
-    print_table(["Family", ">Workloads", *(f">{backend}" for backend in backends)], rows, console, markdown)
+        members = {name for names in groups.values() for name in names}
+        if backends := [backend for backend in BACKENDS if backend != COPY and members & run.of(backend).keys()]:
+            rows = [[group, str(len(names)), *(cell(b, names) for b in backends)] for group, names in groups.items()]
+            console.print(f"\n{title}:" + "\n" * markdown)
+            print_table(["Family", ">Workloads", *(f">{backend}" for backend in backends)], rows, console, markdown)
+
+    print_means("GPU time over a copy's, geometric mean", plain)
+    print_means("Products' GPU time over the floor, geometric mean", products)
+    print_means("The rate at which the weights stream, over a copy's", decoders, lambda mean: f"{1 / mean:.0%}")
 
 
 def print_run(run: Run, console: Console, markdown: bool = False) -> None:
     console.print(f"{run.header.name} on {run.header.environment}. GPU microseconds:" + "\n" * markdown)
     backends = [backend for backend in BACKENDS if run.of(backend)]
+    has_flops = any(result.flops_us for result in run.results.values())
     rows = []
     for name in dict.fromkeys(name for name, _ in run.results):
         ours = run.results.get((name, "tfuse"))
@@ -87,8 +98,10 @@ def print_run(run: Run, console: Console, markdown: bool = False) -> None:
         if ours and ours.gpu_us:
             figures = ours.host_us, ours.cold_compile_s, ours.warm_compile_s, (ours.peak_bytes or 0) / 1e6
             details = [str(ours.launches), *("" if figure is None else f"{figure:.1f}" for figure in figures)]
-        rows.append([name, *(_time(run.results.get((name, backend))) for backend in backends), *details])
-    columns = [*backends, "tfuse's launches", "host us", "cold s", "warm s", "peak MB"]
+        copy = run.results.get((name, COPY))
+        floor = [f"{copy.floor_us:.1f}" if copy and copy.gpu_us else ""] * has_flops
+        rows.append([name, *(_time(run.results.get((name, backend))) for backend in backends), *floor, *details])
+    columns = [*backends, *["floor"] * has_flops, "tfuse's launches", "host us", "cold s", "warm s", "peak MB"]
     print_table(["Workload", *(f">{column}" for column in columns)], rows, console, markdown)
     print_standing(run, console, markdown)
 

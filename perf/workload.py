@@ -27,6 +27,7 @@ class Workload:
     standalone: bool = False  # tfuse compiles it with `tfuse.fuse`
     cudagraphs: bool = False  # compiled in the mode that replays CUDA graphs
     bytes: int | None = None  # the least traffic, where it is not every input and output once
+    flops: int = 0  # of the matrix products that cannot be skipped, backward's too
     model: bool = False  # a whole model: its graph may break, and no copy stands beside it
     # For a random function: from a call's outputs and gradients, the function with that call's draws fixed.
     replay: Callable[[list[Tensor], list[Tensor]], Function] | None = None

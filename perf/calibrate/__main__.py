@@ -1,10 +1,13 @@
 import argparse
-import dataclasses
+from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from perf import suites
 from perf.calibrate import fitting, timings
 from perf.errors import UsageError
+from perf.measure.gpu import Cuda
 
 
 def main() -> None:
@@ -23,16 +26,37 @@ def main() -> None:
     try:
         if options.command == "measure":
             entries = suites.select(options.suite.split(","), options.pattern)
-            timings.measure(entries, options.candidates, options.seed, options.file)
+            timings.measure(entries, options.candidates, options.seed, options.file, Cuda())
             return
-        kernels = [fitting.priceable(kernel) for file in options.files for kernel in timings.load(file)]
+        measured = timings.load(options.files)
     except (UsageError, OSError) as error:
         parser.error(str(error))
-    print(f"present constants: {fitting.judge(kernels, fitting.CONSTANTS)}")
-    if options.steps:
-        fitted = fitting.fit(kernels, options.steps)
-        print(f"fitted constants:  {fitting.judge(kernels, fitted)}")
-        print(*(f"    {name}: float = {value:.3g}" for name, value in dataclasses.asdict(fitted).items()), sep="\n")
+    print_fit(measured, options.steps)
+
+
+def print_fit(measured: timings.Measured, steps: int) -> None:
+    kernels = [fitting.priceable(kernel) for kernel in measured.kernels]
+    calls = [(segment, us) for product, us in measured.products.items() if (segment := product.segment())]
+
+    def having(dots: bool) -> list[list[fitting.Point]]:
+        return [own for points in kernels if (own := [p for p in points if bool(p.profile.dots) == dots])]
+
+    def fitted(what: str, data: Any, start: Any, judge: Callable[..., str], fit: Callable[..., Any]) -> Any:
+        if data:
+            print(f"{len(data)} {what}\n  present constants: {judge(data, start)}")
+        if not (data and steps):
+            return start
+        constants = fit(data, start, steps)
+        print(f"  fitted constants:  {judge(data, constants)}")
+        return constants
+
+    plain = fitted("kernels without dots", having(False), fitting.CONSTANTS, fitting.judge, fitting.fit)
+    dotted = fitted("kernels with dots", having(True), fitting.DOT_CONSTANTS, fitting.judge, fitting.fit)
+    dotted = fitted("library products", calls, dotted, fitting.judge_library, fitting.fit_library)
+    for constants in (plain, dotted):
+        if constants not in (fitting.CONSTANTS, fitting.DOT_CONSTANTS):
+            print(f"class {type(constants).__name__}:")
+            print(*(f"    {name}: float = {value:.3g}" for name, value in asdict(constants).items()), sep="\n")
 
 
 if __name__ == "__main__":

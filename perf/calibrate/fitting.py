@@ -5,24 +5,31 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+from unittest import mock
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from perf.calibrate.timings import Timing
-from tfuse.sched.cost import CONSTANTS, Constants, Geometry, geometry_of, price
+from tfuse import Segment
+from tfuse.sched import dot_cost
+from tfuse.sched.cost import CONSTANTS, Constants, Cost, Geometry, geometry_of, price
 from tfuse.sched.device import H100
+from tfuse.sched.dot_cost import DOT_CONSTANTS, DotConstants, dot_price
 from tfuse.sched.nest import lower
 from tfuse.sched.profile import Profile, profile
 
-__all__ = ["CONSTANTS", "fit", "judge", "priceable"]
+__all__ = ["CONSTANTS", "DOT_CONSTANTS", "fit", "fit_library", "judge", "judge_library", "priceable"]
 
 Vector = NDArray[np.float64]
+Fitted = TypeVar("Fitted", Constants, DotConstants)
+Calls = Sequence[tuple[Segment, float]]  # of the library, with their microseconds
 
 EVENT_MICROSECONDS = 3.0  # what the events measure around a kernel that does nothing
-REGISTERS = ("base_registers", "register_factor", "scalar_registers")
+REGISTERS = ("base_registers", "register_factor", "scalar_registers", "pointer_registers")
+LIBRARY = "library"  # is in the names of its constants
 # The timings cannot tell these from others, so they keep their physical values.
 FIXED = (
     "l2_usable",
@@ -41,8 +48,13 @@ class Point(NamedTuple):
     geometry: Geometry
     timing: Timing
 
-    def predicted(self, constants: Constants) -> float:
-        return min(price(self.profile, self.geometry, H100, constants).seconds, 0.1) * 1e6 + EVENT_MICROSECONDS
+    def cost(self, constants: Constants | DotConstants) -> Cost:
+        if isinstance(constants, DotConstants):
+            return dot_price(self.profile, self.geometry, H100, constants)
+        return price(self.profile, self.geometry, H100, constants)
+
+    def predicted(self, constants: Constants | DotConstants) -> float:
+        return min(self.cost(constants).seconds, 0.1) * 1e6 + EVENT_MICROSECONDS
 
 
 def priceable(timings: Sequence[Timing]) -> list[Point]:
@@ -50,7 +62,7 @@ def priceable(timings: Sequence[Timing]) -> list[Point]:
     return [Point(profile(nest), geometry_of(nest), timing) for nest, timing in zip(nests, timings, strict=True)]
 
 
-def judge(kernels: Sequence[Sequence[Point]], constants: Constants) -> str:
+def judge(kernels: Sequence[Sequence[Point]], constants: Constants | DotConstants) -> str:
     errors = [abs(p.predicted(constants) / p.timing.microseconds - 1) for points in kernels for p in points]
     regrets = [
         min(points, key=lambda p: p.predicted(constants)).timing.microseconds
@@ -61,13 +73,14 @@ def judge(kernels: Sequence[Sequence[Point]], constants: Constants) -> str:
     return f"median error {statistics.median(errors):.1%}; its choice is {loss:.1%} slower than the best that was timed"
 
 
-def fit(kernels: Sequence[Sequence[Point]], steps: int) -> Constants:
+def fit(kernels: Sequence[Sequence[Point]], start: Fitted, steps: int) -> Fitted:
+    """The points all have dots, or none has, and `start` is of their model."""
     unspilled = [point for points in kernels for point in points if not point.timing.spills]
 
-    def register_errors(constants: Constants) -> Vector:
-        return np.log([price(p.profile, p.geometry, H100, constants).registers / p.timing.registers for p in unspilled])
+    def register_errors(constants: Fitted) -> Vector:
+        return np.log([p.cost(constants).registers / p.timing.registers for p in unspilled])
 
-    def time_errors(constants: Constants) -> Vector:
+    def time_errors(constants: Fitted) -> Vector:
         errors = []
         for points in kernels:
             predicted = np.log([point.predicted(constants) for point in points])
@@ -78,14 +91,31 @@ def fit(kernels: Sequence[Sequence[Point]], steps: int) -> Constants:
             errors.append(weights * (gaps - np.average(gaps, weights=weights) / 2))
         return np.concatenate(errors)
 
-    timed = [field.name for field in fields(Constants) if field.name not in REGISTERS + FIXED]
-    return _solve(_solve(CONSTANTS, REGISTERS, register_errors, steps), timed, time_errors, steps)
+    counted = _solve(start, lambda name: name in REGISTERS, register_errors, steps)
+    return _solve(counted, lambda name: name not in REGISTERS + FIXED and LIBRARY not in name, time_errors, steps)
 
 
-def _solve(start: Constants, names: Sequence[str], errors: Callable[[Constants], Vector], steps: int) -> Constants:
+def _library_errors(calls: Calls, constants: DotConstants) -> Vector:
+    with mock.patch.object(dot_cost, "DOT_CONSTANTS", constants):
+        busy = np.array([segment.predicted_seconds - H100.launch_seconds for segment, _ in calls])
+    errors: Vector = np.log((busy * 1e6 + EVENT_MICROSECONDS) / [measured for _, measured in calls])
+    return errors
+
+
+def judge_library(calls: Calls, constants: DotConstants) -> str:
+    typical, most = np.percentile(abs(np.expm1(_library_errors(calls, constants))), [50, 90])
+    return f"median error {typical:.1%}; nine in ten are within {most:.1%}"
+
+
+def fit_library(calls: Calls, start: DotConstants, steps: int) -> DotConstants:
+    return _solve(start, lambda name: LIBRARY in name, lambda own: _library_errors(calls, own), steps)
+
+
+def _solve(start: Fitted, is_free: Callable[[str], bool], errors: Callable[[Fitted], Vector], steps: int) -> Fitted:
+    names = [field.name for field in fields(start) if is_free(field.name) and getattr(start, field.name) > 0]
     origin = np.log([getattr(start, name) for name in names])
 
-    def constants(logarithms: Vector) -> Constants:
+    def constants(logarithms: Vector) -> Fitted:
         return replace(start, **dict(zip(names, map(float, np.exp(logarithms)), strict=True)))
 
     def residuals(logarithms: Vector) -> Vector:

@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import copyreg
 import math
-import multiprocessing
+import os
 import pickle
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from perf.measure.gpu import Cuda
+from perf.calibrate import library
+from perf.errors import summary
+from perf.measure.gpu import Instruments
 from perf.suites import Entry
-from tfuse import Schedule, ScheduleError, explain
+from perf.workload import Workload
+from tfuse import Plan, Schedule, ScheduleError, explain
 from tfuse.graph.index import Index
 from tfuse.planning import tuning
-from tfuse.runtime.torch_cuda import architecture
+from tfuse.runtime import triton_compiler
+from tfuse.runtime.torch_cuda import describe
 from tfuse.sched import search
 from tfuse.sched.device import H100
 from tfuse.sched.nest import lower
@@ -30,6 +35,8 @@ from tfuse.triton_gen.kernel import Kernel, kernel
 
 # A schedule that the model already puts this far behind the best teaches it little.
 WIDEST_GAP = 2.2
+MOST_KERNELS = 8  # of one workload
+LEAST_SHARE = 0.1  # of the longest kernel's time, for another one beside products to be worth compiling
 
 # Both are interned or hashed when they are made, so they must be made again and not copied.
 copyreg.pickle(Value, lambda v: (Value, (v.op, v.dtype, v.arg, v.sources, v.index, v.guards, v.over)))
@@ -41,6 +48,11 @@ class Timing(NamedTuple):
     microseconds: float
     registers: int
     spills: int
+
+
+class Measured(NamedTuple):
+    kernels: list[list[Timing]]  # the candidates of each
+    products: dict[library.Product, float]  # microseconds
 
 
 def candidates(chosen: Schedule, count: int, rng: random.Random) -> list[Schedule]:
@@ -62,43 +74,89 @@ def _kernel(schedule: Schedule) -> Kernel:
     return kernel([search.Stage.of(nest, H100)], "candidate", lambda _, buffer: buffer, contract=True)
 
 
-def _compiled(entry: Entry, count: int, seed: int) -> list[list[Timing]]:
-    """The candidates for each kernel of a workload, now in the cache, and yet to be timed."""
-    workload = entry.load()
-    plans = explain(workload.fn, *workload.arguments("meta")).plans
-    chains = (
-        chain for plan in plans for step in plan._program.steps for part in step.scheduled for chain in part.domains
+def planned(workload: Workload) -> tuple[list[Schedule], list[library.Product]]:
+    """The schedules of its kernels, and its products in the library. With products, those of every form."""
+
+    def plans(form: str) -> list[Plan]:
+        return explain(workload.fn, *workload.arguments("meta"), products=form).plans
+
+    usual = plans("library")
+    products = [product for plan in usual for product in library.products(plan)]
+    steps = (
+        step for plan in (plans("auto") + plans("generated") if products else usual) for step in plan._program.steps
     )
-    chosen = {stage.nest.schedule.reset(): stage.nest.schedule for chain in chains for stage in chain}
-
-    def compiled(schedule: Schedule) -> Timing:
-        function = tuning.unchecked(_kernel(schedule))
-        function.binary(architecture(0)).result()
-        report = function.report(f"sm_{architecture(0)}")
-        return Timing(schedule, 0.0, report.registers, report.spills)
-
-    return [list(map(compiled, candidates(own, count, random.Random(seed)))) for own in list(chosen.values())[:8]]
+    stages = (stage for step in steps for part in step.scheduled for chain in part.domains for stage in chain)
+    chosen = {stage.nest.schedule.reset(): stage for stage in stages}
+    longest = sorted(chosen.values(), key=lambda stage: -stage.cost.seconds)[:MOST_KERNELS]
+    least = LEAST_SHARE * longest[0].cost.seconds if products and longest else 0
+    return [stage.nest.schedule for stage in longest if stage.cost.seconds >= least], products
 
 
-def _timed(timings: Sequence[Timing]) -> list[Timing]:
+def compiled(entry: Entry, count: int, seed: int, arch: int) -> tuple[list[list[Timing]], list[library.Product]]:
+    """The candidates for each kernel of a workload, now in the cache, and yet to be timed."""
+
+    def untimed(schedule: Schedule) -> Iterator[Timing]:
+        with _reported(f"{entry.name}, {schedule!r}"):
+            function = tuning.unchecked(_kernel(schedule))
+            # `function.report` would compile it again, and the binary alone tells its registers and spills.
+            cubin = function.binary(arch).result().cubin
+            report = triton_compiler.report(triton_compiler.Assembled({"name": "", "shared": 0}, "", cubin))
+            yield Timing(schedule, 0.0, report.registers, report.spills)
+
+    with _reported(entry.name):
+        chosen, products = planned(entry.load())
+        spreads = [candidates(own, count, random.Random(f"{seed} {entry.name}")) for own in chosen]
+        return [[timing for schedule in spread for timing in untimed(schedule)] for spread in spreads], products
+    return [], []
+
+
+@contextmanager
+def _reported(what: str) -> Iterator[None]:
+    """One failure must not cost the other timings."""
+    try:
+        yield
+    except Exception as error:
+        print(f"left out {what}: {summary(error)}", flush=True)
+
+
+def _timed(timings: Sequence[Timing], device: str) -> list[Timing]:
     kernels = [[_kernel(timing.schedule)] for timing in timings]
-    seconds = tuning.seconds(kernels, timings[0].schedule.domain, torch.device("cuda", 0))
+    seconds = tuning.seconds(kernels, timings[0].schedule.domain, torch.device(device, 0))
     return [
         timing._replace(microseconds=own * 1e6) for timing, own in zip(timings, seconds, strict=True) if own < math.inf
     ]
 
 
-def measure(entries: Sequence[Entry], count: int, seed: int, file: Path) -> None:
-    device = Cuda().name()
+def measure(entries: Sequence[Entry], count: int, seed: int, file: Path, instruments: Instruments) -> None:
+    """Workers only compile, so a workload is timed as soon as it is ready. A stopped run keeps what it has timed."""
+    name, device = instruments.name(), instruments.device
     static = [entry for entry in entries if not entry.load().dynamic]
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        found = list(pool.map(partial(_compiled, count=count, seed=seed), static))
-    kernels = [_timed(timings) for workload in found for timings in workload]
-    file.write_bytes(pickle.dumps(kernels))
-    print(f"timed {sum(map(len, kernels))} schedules of {len(kernels)} kernels on {device}")
+    work = partial(compiled, count=count, seed=seed, arch=describe(torch.device(device)).architecture)
+    # The host needs a core to stay ahead of the GPU.
+    workers = min(max(len(os.sched_getaffinity(0)) - 2, 1), len(static) or 1)
+    seen: set[library.Product] = set()
+    with file.open("wb", buffering=0) as out, ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+        for entry, (kernels, products) in zip(static, pool.map(work, static), strict=True):
+            with _reported(entry.name):
+                timed = Measured([_timed(timings, device) for timings in kernels if timings], {})
+                timed.products.update({own: own.microseconds(instruments) for own in set(products) - seen})
+                seen.update(products)
+                out.write(pickle.dumps(timed))
+                print(
+                    f"{entry.name}: {sum(map(len, timed.kernels))} schedules, {len(timed.products)} library products",
+                    flush=True,
+                )
+            instruments.synchronize()  # After a kernel has broken the context, nothing more can be timed.
+    print(f"timed on {name}")
 
 
-def load(file: Path) -> list[list[Timing]]:
-    """A pickle of the compiler's own objects: load only your own, and measure again when those change."""
-    kernels: list[list[Timing]] = pickle.loads(file.read_bytes())
-    return kernels
+def load(files: Sequence[Path]) -> Measured:
+    """Pickles of the compiler's own objects: load only your own, and measure again when those change."""
+    found = Measured([], {})
+    for file in files:
+        with file.open("rb") as stream:
+            while stream.peek(1):
+                kernels, products = pickle.load(stream)
+                found.kernels.extend(kernels)
+                found.products.update(products)
+    return found

@@ -5,6 +5,9 @@ const DATA = JSON.parse(document.getElementById("data").textContent);
 
 const BACKENDS = {
   tfuse: { title: "tfuse", color: "#1d5fd1", symbol: "circle" },
+  "tfuse-library": { title: "tfuse, library products", form: true },
+  "tfuse-generated": { title: "tfuse, generated products", form: true },
+  "tfuse-auto": { title: "tfuse, auto products", form: true },
   "tfuse-tuned": { title: "tfuse max-autotune", color: "#12a0a8", symbol: "circle-open" },
   inductor: { title: "Inductor", color: "#e08a1e", symbol: "diamond" },
   "inductor-tuned": { title: "Inductor max-autotune", color: "#a8438f", symbol: "square" },
@@ -35,13 +38,17 @@ const earlier = (run) => seriesOf(run).slice(0, seriesOf(run).indexOf(run)).reve
 const own = (run, name, backend = "tfuse") => run.workloads.get(name)?.results.get(backend);
 const shiftsOf = (run) => DATA.shifts.filter((shift) => DATA.runs[shift.first].environment === run.environment);
 
-/** The workloads that have a copy beside them and count towards the headline: no models and no sweep. */
-const judged = (run) => [...run.workloads.values()].filter((each) => !each.sweep && !["model", "control", "host"].includes(each.family));
+const ASIDE = ["model", "control", "host", "shape", "decoder"];
+const hasProducts = (workload) => ["products", "attention"].includes(workload.suite);
+
+/** The workloads that have a copy beside them and count towards the headline: no models, sweep or products. */
+const judged = (run) =>
+  [...run.workloads.values()].filter((each) => !each.sweep && !hasProducts(each) && !ASIDE.includes(each.family));
 
 /** Peers do not change with tfuse, so a run that skipped one borrows it from another run of its series. */
 function lookUp(run, name, backend) {
   const found = own(run, name, backend);
-  if (found || backend === "tfuse") return found;
+  if (found || backend === "tfuse" || BACKENDS[backend].form) return found;
   const suite = run.workloads.get(name)?.suite;
   const nearest = [...earlier(run), ...seriesOf(run)];
   return nearest.map((other) => own(other, name, backend)).find((result) => result && result.suite === suite);

@@ -16,7 +16,17 @@ from perf.history import History, Run
 from perf.records import Result
 
 HERE = Path(__file__).parent
-SCRIPTS = ("dom.js", "data.js", "charts.js", "models.js", "summary.js", "trends.js", "workload.js", "main.js")
+SCRIPTS = (
+    "dom.js",
+    "data.js",
+    "charts.js",
+    "models.js",
+    "products.js",
+    "summary.js",
+    "trends.js",
+    "workload.js",
+    "main.js",
+)
 
 
 def write(history: History, path: Path) -> None:
@@ -74,6 +84,7 @@ def _result(result: Result, sources: dict[str, int]) -> dict[str, Any]:
         segment["source"] = sources.setdefault(segment["source"], len(sources))
     if result.gpu_us:
         fields |= {name: round(value, 3) for name, value in asdict(noise.band(result.gpu_us)).items()}
+        fields["floor"] = round(result.floor_us, 3)
         fields["launches"] = result.launches if result.kernels else None
     if result.segments:
         fields["predicted"] = result.predicted_us

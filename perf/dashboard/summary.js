@@ -1,7 +1,7 @@
 // The views of one run: the overview, every workload, the sweeps and the cost model.
 "use strict";
 
-const overCopy = (run, name, backend) => ratio(lookUp(run, name, backend), lookUp(run, name, "copy"));
+const overFloor = (run, name, backend) => lookUp(run, name, backend)?.median / lookUp(run, name, "copy")?.floor;
 const card = (title, figure, tone, about) =>
   h("section", {}, h("h2", {}, title), h("div", { class: `figure ${tone}` }, figure), note(about));
 
@@ -61,7 +61,7 @@ function familyChart(run) {
       geometricMean(
         judged(run)
           .filter((each) => each.family === family)
-          .map(({ name }) => overCopy(run, name, backend)),
+          .map(({ name }) => overFloor(run, name, backend)),
       ),
     );
     const hovertext = means.map((mean) => `${BACKENDS[backend].title}: ${times(mean)} a copy`);
@@ -84,7 +84,7 @@ function weakestTable(run) {
       timeCell(each.after),
       timeCell(each.before, run),
       ratioCell(each.ratio, each.verdict, times),
-      number(overCopy(run, each.name, "tfuse"), times),
+      number(overFloor(run, each.name, "tfuse"), times),
     ]);
   return rows.length
     ? table(["Workload", ">tfuse µs", ">Fastest peer µs", ">Over peer", ">Over copy"], rows)
@@ -97,7 +97,7 @@ function overview(run) {
   const alarms = changes.filter((each) => isRegression(each) || each.verdict === "still broken").sort(worstFirst);
   const standings = PEERS.map((peer) => standing(run, peer));
   const floors = judged(run)
-    .map(({ name }) => overCopy(run, name, "tfuse"))
+    .map(({ name }) => overFloor(run, name, "tfuse"))
     .filter(Number.isFinite);
   const floor = floors.length ? times(geometricMean(floors)) : "–";
   const about = [run.name, run.subject, run.date, run.environment].filter(Boolean).join(" · ");
@@ -120,6 +120,8 @@ function overview(run) {
           weakestTable(run),
         ),
       ),
+    productsPanel(run),
+    decoderPanel(run),
     modelsPanel(run),
     columns(hostPanel(run), planningPanel()),
   ];
@@ -127,7 +129,7 @@ function overview(run) {
 
 function dotChart(run, names) {
   const traces = ["tfuse", ...PEERS].map((backend) => {
-    const x = names.map((name) => overCopy(run, name, backend));
+    const x = names.map((name) => overFloor(run, name, backend));
     const hovertext = names.map((name, n) => `${plain(name)}, ${BACKENDS[backend].title}: ${times(x[n])} a copy`);
     const points = { mode: "markers", x, y: names.map((_, n) => n), customdata: names, hovertext };
     return x.some(Number.isFinite) && backendTrace(backend, points);
@@ -138,21 +140,24 @@ function dotChart(run, names) {
 }
 
 function workloadsView(run) {
+  const backends = Object.keys(BACKENDS).filter(
+    (backend) => !BACKENDS[backend].form || run.results.some((result) => result.backend === backend),
+  );
   const rows = [...run.workloads.values()].map(({ name, family }) => {
     const [ours, peer] = [own(run, name), fastestPeer(run, name)];
     return [
       workloadLink(name),
       family,
-      ...Object.keys(BACKENDS).map((backend) => timeCell(lookUp(run, name, backend), run)),
-      number(overCopy(run, name, "tfuse"), times),
+      ...backends.map((backend) => timeCell(lookUp(run, name, backend), run)),
+      number(overFloor(run, name, "tfuse"), times),
       ratioCell(ratio(ours, peer), verdict(peer, ours), times),
       number(ours?.launches),
       number(ours?.host_us, micro),
     ];
   });
-  const titles = Object.values(BACKENDS).map((backend) => `>${backend.title}`);
+  const titles = backends.map((backend) => `>${BACKENDS[backend].title}`);
   const all = table(
-    ["Workload", "Family", ...titles, ">Over copy", ">Over fastest peer", ">Launches", ">Host µs"],
+    ["Workload", "Family", ...titles, ">Over floor", ">Over fastest peer", ">Launches", ">Host µs"],
     rows,
   );
   const input = (event) => {
@@ -175,7 +180,7 @@ function sweepChart(run, points, varied) {
   const x = points.map((point) => point.sweep[2]);
   const names = points.map((point) => point.name);
   const traces = ["tfuse", ...PEERS].map((backend) => {
-    const y = names.map((name) => overCopy(run, name, backend));
+    const y = names.map((name) => overFloor(run, name, backend));
     const hovertext = names.map((name, n) => {
       const time = micro(lookUp(run, name, backend)?.median ?? NaN);
       return `${plain(name)}, ${BACKENDS[backend].title}: ${time} µs, ${times(y[n])} a copy`;

@@ -50,7 +50,7 @@ function figuresTable(run, name) {
     BACKENDS[result.backend].title,
     timeCell(result, run),
     result.median && cell(result.high - result.low, `${micro(result.low)} – ${micro(result.high)}`),
-    number(overCopy(run, name, result.backend), times),
+    number(overFloor(run, name, result.backend), times),
     number(result.launches),
     number(result.host_us, micro),
     seconds(result.cold_compile_s),
@@ -61,7 +61,7 @@ function figuresTable(run, name) {
   const titles = [
     "GPU µs",
     "Noise band",
-    "Over copy",
+    "Over floor",
     "Launches",
     "Host µs",
     "Cold compile s",
@@ -75,7 +75,7 @@ function figuresTable(run, name) {
   return [table(["Backend", ...titles.map((title) => `>${title}`)], rows), ...complaints];
 }
 
-function planPanel(result) {
+function planPanel(result, title = "Plan and kernels") {
   const plans = [...new Set(result.segments.map((segment) => segment.plan))];
   const details = (segment) => {
     const figures = `${count(segment.launches, "kernel")}, ${fixed(segment.bytes / 1e6, 1)} MB, predicted ${micro(segment.predicted_us)} µs`;
@@ -92,11 +92,11 @@ function planPanel(result) {
     plans.length > 1 && h("h3", {}, plans.length === 2 ? ["Forward", "Backward"][plans.indexOf(plan)] : `Plan ${plan}`),
     result.segments.filter((segment) => segment.plan === plan).map(details),
   ]);
-  return panel("Plan and kernels", `${micro(result.predicted)} µs predicted in all.`, ...parts);
+  return panel(title, `${micro(result.predicted)} µs predicted in all.`, ...parts);
 }
 
 function profilePanel(run, name) {
-  const results = ["tfuse", ...PEERS]
+  const results = ["tfuse", "tfuse-auto", ...PEERS]
     .map((backend) => lookUp(run, name, backend))
     .filter((result) => result?.kernels.length);
   const lists = results.map((result) => {
@@ -139,8 +139,9 @@ function workloadView(run) {
   if (!workload)
     return [panel(`${run.name} did not measure ${name}`, null, link("All workloads", { view: "workloads" }))];
   const ours = own(run, name);
-  const moved = lookUp(run, name, "copy")?.bytes;
-  const about = [workload.family, moved && `${fixed(moved / 1e6, 1)} MB at the least`, run.id]
+  const { bytes: moved, flops_us: multiplying } = lookUp(run, name, "copy") ?? {};
+  const least = [moved && `${fixed(moved / 1e6, 1)} MB at the least`, multiplying && `${micro(multiplying)} µs of flops`];
+  const about = [workload.family, ...least, run.id]
     .filter(Boolean)
     .join(" · ");
   const shifts = shiftsOf(run).filter((shift) => shift.workload === name);
@@ -153,6 +154,9 @@ function workloadView(run) {
       panel("History", null, historyChart(run, name), shifts.length > 0 && shiftTable(shifts)),
     ours?.segments.length > 0 && changesPanel(run, name),
     ours?.segments.length > 0 && planPanel(ours),
+    ...[...workload.results.values()]
+      .filter((result) => BACKENDS[result.backend]?.form && result.segments.length)
+      .map((result) => planPanel(result, `Plan and kernels of ${BACKENDS[result.backend].title}`)),
     profilePanel(run, name),
   ];
 }

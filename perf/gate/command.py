@@ -68,8 +68,8 @@ def check(sources: list[str], pattern: str, path: Path, jobs: int, console: Cons
 def update(sources: list[str], pattern: str, path: Path, jobs: int, console: Console) -> bool:
     """With a pattern, the other workloads keep their figures. Nothing is written unless all can be planned."""
     kept = baseline.read(path).workloads if pattern and path.exists() else {}
-    if path == baseline.DEFAULT and sources != ["workloads"]:
-        raise UsageError("the default baseline is for the suite 'workloads'; give another suite its own --baseline")
+    if path == baseline.DEFAULT and sources != baseline.SUITES:
+        raise UsageError(f"the default baseline is for {','.join(baseline.SUITES)}; give others their own --baseline")
     found = _plan(suites.select(sources, pattern), jobs, console)
     planned = {name: figures for name, figures in found.items() if isinstance(figures, Figures)}
     for name in found.keys() - planned.keys():
@@ -86,7 +86,7 @@ def _versions() -> tuple[str, str]:
 
 def verify(run: Run, path: Path, console: Console) -> bool:
     """Whether the profiler counted, for every workload, the launches that the baseline plans."""
-    expected, measured = baseline.read(path).workloads, run.of("tfuse")
+    expected, measured = baseline.read(path).workloads, run.of("tfuse") | run.of("tfuse-auto")
     rows = []
     for name, figures in expected.items():
         result = measured.get(name)

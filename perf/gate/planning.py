@@ -20,6 +20,8 @@ from tfuse.sched.device import H100, Device
 
 # A segment that moves less than this share of a workload's bytes may load as narrowly as it likes.
 HEAVY_SHARE = 0.1
+# Products are slow to compile, and for bfloat16 this card has the instructions and shared memory of the RTX 3090.
+SKIPS_PRODUCTS = "RTX 4090"
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -54,7 +56,7 @@ def plans(workload: Workload) -> list[tfuse.Plan]:
             return fn(*args)
 
     traced = tfuse.fuse(as_on_cuda) if workload.dynamic else as_on_cuda
-    found = tfuse.explain(traced, *workload.arguments("meta")).plans
+    found = tfuse.explain(traced, *workload.arguments("meta"), products="auto").plans
     return found if workload.train else found[:1]
 
 
@@ -62,6 +64,8 @@ def figures(entry: Entry) -> Figures | str:
     """The figures, or why there are none."""
     found = {}
     for name, card in CARDS.items():
+        if entry.source == "products" and name == SKIPS_PRODUCTS:
+            continue
         try:
             found[card] = _compiled(entry.load(), card)
         except Exception as error:

@@ -14,10 +14,12 @@ import torch._inductor.config
 from torch._inductor.utils import clear_caches
 
 import tfuse
+from perf.records import FORMS
 from perf.workload import Function, Workload
 
 COMPILERS: dict[str, dict[str, Any]] = {
     "tfuse": {"backend": "tfuse"},
+    **{name: {"backend": "tfuse", "options": {"products": form}} for name, form in FORMS.items()},
     "tfuse-tuned": {"backend": "tfuse", "mode": "max-autotune-no-cudagraphs"},
     "inductor": {},
     "inductor-tuned": {"mode": "max-autotune-no-cudagraphs"},
@@ -57,8 +59,10 @@ def compiled(workload: Workload, backend: str) -> Function:
         return fn
     settings = COMPILERS[backend]
     if workload.standalone and settings.get("backend") == "tfuse":
-        return tfuse.fuse(fn, autotune="mode" in settings)
-    if workload.cudagraphs:
+        return tfuse.fuse(fn, autotune="mode" in settings, **settings.get("options", {}))
+    if workload.cudagraphs and "options" in settings:  # `torch.compile` takes a mode or options, but not both.
+        settings = settings | {"options": settings["options"] | {"cudagraphs": True}}
+    elif workload.cudagraphs:
         settings = settings | {"mode": "max-autotune" if "mode" in settings else "reduce-overhead"}
 
     def call(*args: Any) -> Any:

@@ -53,7 +53,7 @@ class Bench:
     def __init__(self, instruments: Instruments, scratch: Path, samples: int) -> None:
         self._instruments, self._scratch, self._samples = instruments, scratch, samples
         self._device = instruments.device
-        # A model's guards may hold on to its module, so its arguments are kept with it.
+        # A model's guards may hold on to its module, and a CUDA graph to addresses, so their arguments are kept too.
         self._kept: dict[Job, tuple[Function, Sequence[Any] | None]] = {}
         self._references: dict[Entry, Reference] = {}
         self._started: set[str] = set()
@@ -76,7 +76,7 @@ class Bench:
             else:
                 fn, warm = self._first_call(workload, job.backend, args, binaries, graphs)
         if alone or job.backend not in backends.SELF_TUNING:
-            self._kept[job] = fn, args if workload.model else None
+            self._kept[job] = fn, args if workload.model or workload.cudagraphs else None
         backends.copy_kernels(graphs, binaries)
         return Compilation(round(cold, 2), round(warm, 2), binaries, describe(plans))
 
@@ -147,7 +147,8 @@ class Bench:
         target = torch.empty_like(source)
         by_memcpy = self._instruments.gpu_us(lambda: target.copy_(source), self._samples)
         by_kernel = self._instruments.gpu_us(lambda: torch.neg(source, out=target), self._samples)
-        return job.result("ok", bytes=moved, gpu_us=min(by_memcpy, by_kernel, key=statistics.median))
+        flops_us = round(workload.flops / self._instruments.flops_per_us(), 2) if workload.flops else None
+        return job.result("ok", bytes=moved, flops_us=flops_us, gpu_us=min(by_memcpy, by_kernel, key=statistics.median))
 
     def _first_call(
         self, workload: Workload, backend: str, args: Sequence[Any], binaries: Path, graphs: Path

@@ -47,7 +47,8 @@ def run(request: Request, instruments: Instruments, console: Console) -> bool:
     part, parts = request.part
     entries = suites.select(request.suite, request.pattern)[part - 1 :: parts]
     header = header_for(request.commit, request.label, instruments.name())
-    if "tfuse" in request.backends and not entry_points(group="torch_dynamo_backends", name="tfuse"):
+    is_needed = any(backend.startswith("tfuse") for backend in request.backends)
+    if is_needed and not entry_points(group="torch_dynamo_backends", name="tfuse"):
         raise UsageError("torch.compile does not know tfuse; install it with `pip install --no-deps -e .`")
     jobs = [Job(entry, backend) for entry in entries for backend in request.backends]
     jobs = [job for job in jobs if not (job.backend == COPY and job.entry.load().model)]
@@ -115,7 +116,7 @@ def _measure(
             writer.add(result)
             results.append(result)
             progress.advance(measuring)
-            line = f"{time.monotonic() - began:4.0f} s  {result.workload:30} {result.backend:14} {_outcome(result)}"
+            line = f"{time.monotonic() - began:4.0f} s  {result.workload:30} {result.backend:15} {_outcome(result)}"
             console.print(line, style=None if result.status == "ok" else "red")
 
         Runner(instruments, request.jobs, request.samples, request.timeout, on_compiled, on_result).run(jobs)

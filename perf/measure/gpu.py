@@ -21,6 +21,7 @@ FILLER_ELEMENTS = 2**26
 SPIN_CYCLES_PER_HOST_SECOND = 4e9
 SPIN_MARGIN_SECONDS = 3e-4
 LONGEST_SPIN_SECONDS = 0.02
+PRODUCT_SIDE, PRODUCT_SAMPLES = 8192, 15
 
 
 class Instruments(Protocol):
@@ -38,6 +39,8 @@ class Instruments(Protocol):
 
     def gpu_us(self, call: Call, samples: int) -> list[float]: ...
 
+    def flops_per_us(self) -> float: ...
+
     def host_us(self, call: Call, samples: int) -> float: ...
 
     def peak_bytes(self, call: Call) -> int: ...
@@ -47,6 +50,7 @@ class Instruments(Protocol):
 
 class Cuda:
     device = "cuda"
+    _flops_per_us: float | None = None
 
     def name(self) -> str:
         if not torch.cuda.is_available():
@@ -78,6 +82,14 @@ class Cuda:
             stop.record()
         self.synchronize()
         return [round(start.elapsed_time(stop) * 1e3, 2) for start, stop in zip(starts, stops, strict=True)]
+
+    def flops_per_us(self) -> float:
+        """Of a large bfloat16 product in the library. It is measured once, since it heats the GPU."""
+        if self._flops_per_us is None:
+            square = torch.randn(PRODUCT_SIDE, PRODUCT_SIDE, device=self.device, dtype=torch.bfloat16)
+            times = self.gpu_us(lambda: square @ square.t(), PRODUCT_SAMPLES)
+            self._flops_per_us = 2 * PRODUCT_SIDE**3 / statistics.median(times)
+        return self._flops_per_us
 
     def host_us(self, call: Call, samples: int) -> float:
         """The median time until the call returns, on an idle GPU, whose queue cannot push back."""

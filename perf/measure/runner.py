@@ -71,34 +71,41 @@ def compiles_ahead(job: Job) -> bool:
 class _Wave:
     def __init__(self, runner: Runner, workers: list[Worker]) -> None:
         self._runner, self._workers = runner, workers
-        self._waiting: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[list[Job]] = queue.SimpleQueue()
         self._compiled: dict[Job, Compilation] = {}
         self._failed: dict[Job, str] = {}
         self._holders: dict[Job, Worker] = {}
 
     def run(self, workloads: list[list[Job]], pool: ThreadPoolExecutor) -> None:
-        ahead = [job for jobs in workloads for job in jobs if compiles_ahead(job)]
-        for job in ahead:
-            self._waiting.put(job)
-        list(pool.map(self._compile, self._workers[: len(ahead)]))
+        for jobs in workloads:
+            ahead = list(filter(compiles_ahead, jobs))
+            # One worker will measure them all, so it must hold all that are kept.
+            kept = [job for job in ahead if job.backend not in SELF_TUNING]
+            for batch in filter(None, [kept, *([job] for job in ahead if job not in kept)]):
+                self._waiting.put(batch)
+        list(pool.map(self._compile_waiting, self._workers[: self._waiting.qsize()]))
         for jobs in workloads:
             self._measure(jobs)
 
-    def _compile(self, worker: Worker) -> None:
+    def _compile_waiting(self, worker: Worker) -> None:
         while True:
             try:
-                job = self._waiting.get_nowait()
+                batch = self._waiting.get_nowait()
             except queue.Empty:
                 return
-            try:
-                self._compiled[job] = worker.compile(job)
-                if job.backend not in SELF_TUNING:
-                    self._holders[job] = worker
-            except JobError as error:
-                # The memory may have gone to the other workers, so such a job gets another try, alone.
-                if not _OUT_OF_MEMORY.search(str(error)):
-                    self._failed[job] = str(error)
-            self._runner.on_compiled(job)
+            for job in batch:
+                self._compile(worker, job)
+
+    def _compile(self, worker: Worker, job: Job) -> None:
+        try:
+            self._compiled[job] = worker.compile(job)
+            if job.backend not in SELF_TUNING:
+                self._holders[job] = worker
+        except JobError as error:
+            # The memory may have gone to the other workers, so such a job gets another try, alone.
+            if not _OUT_OF_MEMORY.search(str(error)):
+                self._failed[job] = str(error)
+        self._runner.on_compiled(job)
 
     def _measure(self, jobs: list[Job]) -> None:
         """One worker takes all the backends, so that they share a reference and meet the same conditions."""

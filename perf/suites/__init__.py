@@ -15,7 +15,7 @@ from perf.errors import UsageError, summary
 if TYPE_CHECKING:
     from perf.workload import Workload
 
-SUITES = ("workloads", "models", "sweep", "controls")
+SUITES = ("workloads", "models", "sweep", "controls", "products", "attention", "shapes", "decoder")
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,23 @@ _loaded: dict[str, dict[str, Workload]] = {}
 def load(source: str) -> dict[str, Workload]:
     """The workloads of a suite or of a file, by name."""
     if source not in _loaded:
-        listed = importlib.import_module(f"{__name__}.{source}").WORKLOADS if source in SUITES else _read(source)
+        listed = _listed(source)
         names = [workload.name for workload in listed]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise UsageError(f"{source} has more than one workload named {repeated[0]!r}")
         _loaded[source] = dict(zip(names, listed, strict=True))
     return _loaded[source]
+
+
+def _listed(source: str) -> list[Workload]:
+    if source.startswith("shapes:"):
+        from perf.suites import shapes
+
+        seed = source.removeprefix("shapes:")
+        if seed not in map(str, range(shapes.SEEDS)):
+            raise UsageError(f"the seed in {source!r} must be from 0 to {shapes.SEEDS - 1}")
+        return shapes.drawn(int(seed))
+    return importlib.import_module(f"{__name__}.{source}").WORKLOADS if source in SUITES else _read(source)
 
 
 def _read(path: str) -> list[Workload]:

@@ -20,6 +20,11 @@ def leaf(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Maker:
     return lambda: torch.randn(shape, dtype=dtype, requires_grad=True)
 
 
+def weight(*shape: int, requires_grad: bool = False) -> Maker:
+    """Of a linear layer whose outputs are as large as its inputs."""
+    return lambda: (data(*shape)() / shape[-1] ** 0.5).requires_grad_(requires_grad)
+
+
 def channels_last_leaf(*shape: int) -> Maker:
     return lambda: data(*shape)().contiguous(memory_format=torch.channels_last).requires_grad_()
 

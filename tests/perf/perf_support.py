@@ -26,6 +26,9 @@ class CountingInstruments:
         call()
         return [10.0] * samples
 
+    def flops_per_us(self):
+        return 100.0
+
     def host_us(self, call, samples):
         return 5.0
 

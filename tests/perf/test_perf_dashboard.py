@@ -43,6 +43,10 @@ def folder(tmp_path_factory):
             for backend, scale in (("tfuse", 1), ("inductor", 2)):
                 results += [result("gpt2", 5e4, backend, family="model", cold_compile_s=20.0 * scale)]
                 results += [result("tiny", 5.0, backend, family="host", host_us=21.0 * scale)]
+            layer = {"suite": "products", "family": "layer"}
+            results += [result("mlp", 300.0, "tfuse-auto", spread=0, **layer), result("mlp", 9000.0, **layer)]
+            results += [result("mlp", 20.0, "copy", flops_us=200.0, **layer)]
+            results += [result("llama", us, b, spread=0, family="decoder") for b, us in (("tfuse", 125), ("copy", 100))]
             results += [Planning("layers", 4, 2.0, 10**7, 9), Planning("layers", 40, 18.0, 7 * 10**7, 90)]
         write(folder, header(number, subject=MARKUP), results)
     write(folder, header(1, device="NVIDIA H200"), [result("stepped", 60.0)])
@@ -78,6 +82,14 @@ def test_the_overview_sets_models_host_time_and_planning_beside_their_yardsticks
     text = visit().text
     for expected in ("20.0 (0.50×)", "tiny 21.0 42.0", "18.0 (9.00×)", "70 (7.00×)"):  # noqa: RUF001
         assert expected in text
+
+
+def test_products_stand_against_their_floor_and_stay_out_of_the_headline(visit):
+    shown = visit(run=run_id(0))
+    assert "geometric mean of 4 workloads" in shown.text
+    assert "llama 80%" in shown.text
+    assert texts(shown.find_element(By.XPATH, "//section[starts-with(h2, 'Products')]"), "td")[-1].startswith("1.50")
+    assert "200.0 µs of flops" in visit(view="workload", workload="mlp", run=run_id(0)).text
 
 
 def settle(chromium):

@@ -40,7 +40,7 @@ def test_which_changes_are_worse(moved, worse):
 
 
 def test_the_committed_baseline_covers_the_suite():
-    assert baseline.read(baseline.DEFAULT).workloads.keys() == suites.load("workloads").keys()
+    assert baseline.read(baseline.DEFAULT).workloads.keys() == {e.name for e in suites.select(baseline.SUITES)}
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ def leaves():
     return torch.randn(4, 32, requires_grad=True), torch.randn(32, requires_grad=True)
 
 WORKLOADS = [
-    Workload("norm_train", layer_norm, leaves, train=True),
+    Workload("norm_train", layer_norm, leaves, train=True, flops=5000),
     Workload("wrong", lambda x: x + (2 if torch.compiler.is_compiling() else 1), vector),
     Workload("raises", lambda x: x.view(5), vector),
     Workload("first", torch.neg, vector),
@@ -72,6 +72,7 @@ def test_a_run_records_right_wrong_and_failed_workloads_in_one_file(run, tmp_pat
     assert 0 < right.error < 1e-5
     assert {segment.plan for segment in right.segments if "@triton.jit" in segment.source} == {0, 1}
     assert recorded.of("copy")["norm_train"].bytes == 4 * (5 * 4 * 32 + 3 * 32)
+    assert [recorded.of("copy")[name].floor_us for name in ("norm_train", "wrong")] == [50.0, 10.0]
 
     assert (wrong.status, wrong.gpu_us) == ("wrong", [])
     assert "output 0 errs" in wrong.message
@@ -140,10 +141,12 @@ def calls(monkeypatch):
 
 
 def test_nothing_compiles_while_a_wave_is_measured_and_a_worker_measures_what_it_compiled(run, calls):
-    run("--jobs", "2")
+    run("--jobs", "2", "--backends", "tfuse,tfuse-auto,inductor,eager")
     methods = [call[0] for call in calls]
     assert methods == sorted(methods)
-    holders = {name: worker for method, worker, name, backend in calls if (method, backend) == ("compile", "tfuse")}
+    kept = {(name, worker) for method, worker, name, backend in calls if method == "compile" and "tfuse" in backend}
+    holders = dict(kept)
+    assert len(holders) == len(kept)
     measured = [(worker, name) for method, worker, name, _ in calls if method == "measure"]
     assert all(worker is holders[name] for worker, name in measured if name not in ("raises", "crashes"))
 
@@ -210,6 +213,13 @@ def test_each_sample_follows_a_spin_and_a_read_of_other_data(mock_torch):
     names = [call[0] for call in mock_torch.mock_calls if "elapsed_time" not in call[0]]
     sample = ["cuda._sleep", "ones().max", "cuda.Event().record", "step", "cuda.Event().record"]
     assert names[-16:] == [*sample * 3, "cuda.synchronize"]
+
+
+def test_the_rate_of_a_large_product_is_measured_once(mock_torch):
+    mock_torch.cuda.Event().elapsed_time.return_value = 2.0
+    instruments = gpu.Cuda()
+    assert instruments.flops_per_us() == instruments.flops_per_us() == 2 * 8192**3 / 2000
+    mock_torch.randn.assert_called_once()
 
 
 def test_the_profilers_gpu_events_are_summed_by_name(mock_torch):
