@@ -1,7 +1,10 @@
 """Chains of products with a softmax between them. No code knows them: they follow from laws on sums, and from masks."""
 
+import re
+
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import DEVICE, check, compare, kernels, meta, rand
 
 import tfuse
@@ -71,7 +74,8 @@ def small_tiles(segment):
     for name, role in roles.items():
         schedule = schedule.parallelize(name, role)
         schedule = schedule.dot(name) if role == "lane" and name.partition(".")[0] in depths else schedule
-    return schedule
+    loops = [name for name, role in roles.items() if role == "loop"]
+    return schedule.skip(loops[-1]) if loops and schedule.dots else schedule
 
 
 def heads(*shapes, dtype=torch.bfloat16, grad=False):
@@ -87,7 +91,7 @@ def test_one_sweep_with_no_scores_in_memory(fn):
     assert ("stop_0" in segment.source, "start_0" in segment.source) == (fn in SKIPPING, fn is capped_window)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("fn", [*SKIPPING, edited])
 def test_values_where_tiles_are_skipped(fn, dtype):
@@ -104,6 +108,46 @@ def test_rows_and_first_tiles_that_are_all_masked(fill):
     q, k, v = heads((53, 24), (70, 24), (70, 20))
     compare(tfuse.fuse(fn, products="generated"), fn, q, k, v)
     check(fn, q * 100, k * 30, v, products="generated", schedule=small_tiles)
+
+
+def documents(q, k, v, document):
+    return attend(scores(q, k).masked_fill((document[:, None] != document) | (behind(q, k) < 0), -INF), v)
+
+
+def test_masks_on_data_bound_the_loop_too():
+    args = *heads(*[(70, 16)] * 3), torch.arange(70, device=DEVICE) // 27
+    (plan,) = check(documents, *args, products="generated", schedule=small_tiles)
+    assert "start_0" in plan.source
+    args[2][..., :16, :] = torch.nan
+    compiled = torch.compile(documents, backend="tfuse", options={"products": "generated", "schedule": small_tiles})
+    assert not compiled(*args)[..., 32:, :].isnan().any()
+
+
+def dropped(q, k, v):
+    return F.dropout(scores(q, k).softmax(-1), 0.5) @ v
+
+
+def test_backward_computes_the_scores_again():
+    plans = tfuse.explain(causal, *(meta(2, 8, 4096, 64, grad=True) for _ in "qkv"), products="auto").plans
+    assert not [plan for plan in plans if "4096, 4096)" in "".join(re.findall(r"empty\(.*", plan.source))]
+    assert sum(plan.source.count("tl.dot(") for plan in plans) == 2 + 7
+
+
+@pytest.mark.sampled(14)
+@pytest.mark.parametrize("scale", [1, 30])
+@pytest.mark.parametrize("fn", [*SKIPPING, edited])
+def test_gradients(fn, scale):
+    q, k, v = heads((100, 16), (120, 16), (120, 12))
+    check(fn, *(x.requires_grad_() for x in (q * scale, k * scale, v)), products="auto")
+
+
+@pytest.mark.long
+def test_dropout_has_one_mask_in_both_passes():
+    q, k = heads((100, 16), (120, 16), grad=True)
+    v = torch.eye(120, dtype=q.dtype, device=DEVICE)[:, :20].expand(1, 2, -1, -1).clone().requires_grad_()
+    result = tfuse.fuse(dropped, products="generated")(q, k, v)
+    (gradient,) = torch.autograd.grad(result.sum(), v)
+    torch.testing.assert_close(gradient[..., :20, 0], result.sum(-2), rtol=0.03, atol=0)
 
 
 def test_few_queries_spread_the_keys_over_the_gpu():

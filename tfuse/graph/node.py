@@ -61,6 +61,7 @@ class Origin(NamedTuple):
     op: str = ""
     line: str = ""
     recomputed: bool = False  # whether forward and backward both compute it
+    fleeting: bool = False  # whether it costs less to compute again than to store
 
 
 class Span(NamedTuple):
@@ -134,6 +135,11 @@ class Node:
     @property
     def product(self) -> Product | None:
         return self.attr.product if isinstance(self.attr, Call) else None
+
+    @property
+    def must_be_generated(self) -> bool:
+        """A fleeting product that backward has. Rounded, it would not fit the sums of a softmax that forward made."""
+        return self.product is not None and self.origin.fleeting and self.origin.recomputed
 
     def _generated(self, pattern: Node) -> Node:
         made: dict[Node, Node] = {}

@@ -42,13 +42,18 @@ def simplify(graph: Graph) -> Graph:
     The results of folds are widened too. They are few, and rounding costs most where two of them are subtracted.
     """
     pinned = pinned_nodes(graph)
+    stored = pinned_nodes(graph, {node for node in graph.nodes if node.must_be_generated})
     first: dict[tuple[Any, ...], Node] = {}
 
     reduced: set[Node] = set()
 
     def simplified(old: Node, args: tuple[Node, ...]) -> Node:
         reduced.update([old] * (old.op == "fold" or any(_is_as_small(old, arg) for arg in old.args if arg in reduced)))
-        narrow = (old.origin.recomputed or old in reduced) and old not in pinned and old.dtype in NARROW_FLOATS
+        narrow = (
+            (old.origin.recomputed or old in reduced)
+            and old not in (stored if old.op == "result" else pinned)
+            and old.dtype in NARROW_FLOATS
+        )
         widened = narrow and not _fits_its_dtype(old, args)
         node = old if args == old.args and not widened else replace(old, args=args, widened=widened)
         return node if old in pinned else first.setdefault((node.signature, args, node.device, widened), node)

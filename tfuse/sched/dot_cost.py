@@ -29,7 +29,8 @@ class DotConstants:
     dram_speedup: float = 1.1  # not fitted: makes up for what the smooth maximum adds
     copy_instructions: float = 2.21  # for each vector that a thread moves by pointer
     scalar_instructions: float = 6.0  # not fitted: for each narrower access
-    shuffle_instructions: float = 33.9  # for each result of a reduction that a thread has a part of
+    exchange_instructions: float = 97.2  # the time that a reduction waits for other threads
+    shuffle_instructions: float = 6.0  # not fitted: for each result of a reduction that a thread has a part of
     filling: float = 1.31e-06  # seconds to start a pipeline
     waiting: float = 1.04e-08  # for a dot whose result is needed at once
     describing: float = 1.0e-6  # not fitted: to make a program's descriptors
@@ -154,7 +155,7 @@ def _tile_seconds(work: Profile, tiles: _Tiles, slots: int, k: DotConstants) -> 
     for (over, kept, loops, _), count in work.reductions.items():
         # A thread has all of an outer part of the columns. Rows also lie in several warps.
         exchanges = 2 if tiles.rows.intersection(over) else not outer.issuperset(over)
-        shuffles = tiles.held(kept) * k.shuffle_instructions * exchanges
+        shuffles = (k.exchange_instructions + tiles.held(kept) * k.shuffle_instructions) * exchanges
         instructions[loops] += count * (tiles.held(over + kept) + shuffles)
     for access, count in work.accesses.items():
         lanes = tuple(lane for _, lane in access.strides)

@@ -6,6 +6,7 @@ both for and after a fold along more than a tile is computed twice.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 
@@ -25,6 +26,9 @@ WEIGHING = 8  # instructions for each weight of a softmax
 
 def dot_estimate(domain: Domain, device: Device) -> Estimate:
     k, products = DOT_CONSTANTS, domain.products
+    long = [fold for fold in products if size_of(fold.over) > LONGEST_SIDE]
+    if any(a.over & b.axes and b.over & a.axes for a, b in itertools.combinations(long, 2)):
+        return Estimate(math.inf, 2, 0)  # One of the two would store partial results for each tile.
     repeats: dict[Value, float] = defaultdict(float, dict.fromkeys(domain.stores, 1.0))
     repeats |= dict.fromkeys(_computed_twice(domain), 2.0)
     cycles = issued = 0.0

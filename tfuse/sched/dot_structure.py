@@ -19,7 +19,7 @@ from tfuse.sched.domain import Domain
 from tfuse.sched.dot_cost import dot_price
 from tfuse.sched.dots import GROUP_ROWS, LEAST_DEPTH, least_depth
 from tfuse.sched.estimate import size_of
-from tfuse.sched.masks import support
+from tfuse.sched.masks import data_masks, support
 from tfuse.sched.nest import lower
 from tfuse.sched.products import factor_dtype, flops_of
 from tfuse.sched.profile import Profile
@@ -206,6 +206,13 @@ class DotStructure(Structure):
                     trends[f"{leaf.axis.name}.outer"].add((step < 0) == (condition.relation == "<"))
         return {name: own.pop() for name, own in trends.items() if len(own) == 1}
 
+    def _has_data_masks(self, n: int) -> bool:
+        """What they spare cannot be known, and trying them is cheap."""
+        domain, roots = self.arranged.domain, self.arranged.leaves[n].roots
+        return all(data_masks(domain, fold) for fold in domain.folds if fold.over & roots) and bool(
+            _folds_along(domain, self.arranged.leaves[n])
+        )
+
     def _flattens(self, tiling: Tiling) -> bool:
         """Triton then keeps the copy engine busy across tiles. With two dots in the loop it is slower."""
         assert self._profile is not None
@@ -263,6 +270,8 @@ class DotStructure(Structure):
             schedule = schedule.reverse(name)
         for name in dict.fromkeys(lanes[depth[-1]] for *_, depth in self._sides if depth):
             schedule = schedule.dot(name)
+        for n in (n for n in self.looped if self._has_data_masks(n)):
+            schedule = schedule.skip(f"{self.axes[n].name}.outer" + ".outer" * (self.modes[n] == "shared"))
         if tiling.stages > 1 and (loop := self._pipelined(self.extents(tiling))):
             schedule = schedule.pipeline(loop, tiling.stages)
         if tiling.copied:

@@ -1,18 +1,22 @@
-"""Masks over positions, as guards. Where those fail, a fold's term changes nothing, and need not be computed."""
+"""What masks say of a fold: guards on positions and conditions on data, outside which its term changes nothing."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from functools import cache, lru_cache
+from typing import TYPE_CHECKING
 
 import sympy
 import torch
 
 from tfuse.graph.extents import bounds, hint
-from tfuse.graph.index import ALWAYS, Axis, Guards, Index, guard
+from tfuse.graph.index import ALWAYS, Axis, Guard, Guards, Index, guard
 from tfuse.sched import values
 from tfuse.sched.values import Value, is_const
+
+if TYPE_CHECKING:
+    from tfuse.sched.domain import Domain
 
 MAX_DEPTH = 20
 SAMPLES = 1024
@@ -21,6 +25,8 @@ LARGEST = 2**30  # No sum of a few such numbers overflows the dtype of the posit
 _BELOW = {"lt": (1, 0), "le": (1, 1), "gt": (-1, 0), "ge": (-1, 1)}
 # For each monoid, the first component of a term that it ignores.
 _IGNORED = {"add": 0.0, "maximum": -math.inf, "exponentials": -math.inf, "weighted": -math.inf, "minimum": math.inf}
+
+Facts = frozenset[Guard | tuple[Value, bool]]  # guards, and conditions with their truth
 
 
 def with_guards(stores: list[Value]) -> list[Value]:
@@ -60,13 +66,32 @@ def _position(value: Value, depth: int) -> Index | None:
     return index if is_small else None
 
 
-@lru_cache(maxsize=1 << 10)
 def support(fold: Value) -> Guards:
     """Guards that hold wherever the term of a fold matters. What is masked out may be NaN, and is then not seen."""
-    if fold.op != "fold" or fold.arg not in _IGNORED or not fold.dtype.is_floating_point:
-        return ALWAYS
-    found = _Support(fold.over).unless(fold.sources[0], _IGNORED[fold.name], MAX_DEPTH)
+    found = (own for own in _necessary(fold) if isinstance(own, Guard))
     return frozenset(g for g in found if g.relation != "==" and g.index.axes & fold.over and _is_linear(g.index))
+
+
+def data_masks(domain: Domain, fold: Value) -> list[Value]:
+    """The same on data, where that is cheap to try ahead: no load of theirs varies along both the rows and the fold."""
+
+    sides = (side for own in domain.products.values() for side in own[:2] if not side & fold.over)
+    rows = values.NO_AXES.union(*sides)
+
+    def is_cheap(value: Value) -> bool:
+        is_dense = value.op == "load" and value.axes & fold.over and value.axes & rows
+        return value.op not in ("fold", "checked") and not is_dense
+
+    found = [own for own in values.in_order([fold]) if own.axes & fold.over and own.dtype == torch.bool]
+    pairs = ((own, truth) for own in found for truth in (True, False) if (own, truth) in _necessary(fold))
+    cheap = ((own, truth) for own, truth in pairs if all(map(is_cheap, values.in_order([own]))))
+    return [own if truth else values.apply("bitwise_not", own) for own, truth in cheap]
+
+
+@lru_cache(maxsize=1 << 10)
+def _necessary(fold: Value) -> Facts:
+    is_known = fold.op == "fold" and fold.arg in _IGNORED and fold.dtype.is_floating_point
+    return _Support(fold.over).unless(fold.sources[0], _IGNORED[fold.name], MAX_DEPTH) if is_known else ALWAYS
 
 
 class _Support:
@@ -74,9 +99,9 @@ class _Support:
         self.over = over
         self.unless = cache(self._unless)
 
-    def _unless(self, value: Value, number: float, depth: int) -> Guards:
-        """Guards that hold wherever the value is not the number, which is 0 or an infinity."""
-        if not depth or value.op not in ("map", "test", "convert", "round", "factor"):
+    def _unless(self, value: Value, number: float, depth: int) -> Facts:
+        """What holds wherever the value is not the number, which is 0 or an infinity."""
+        if not depth or (value.op not in ("map", "test", "convert", "round", "factor") and value.dtype != torch.bool):
             return ALWAYS
         if value.dtype == torch.bool:
             return self.implied(value, True, depth) if number == 0 else ALWAYS
@@ -108,28 +133,28 @@ class _Support:
 
     def is_harmless(self, operand: Value) -> bool:
         """One that a whole row shares is not masked out, and its infinity must still give NaN."""
-        is_number = operand.op == "const" and isinstance(operand.arg, int | float) and math.isfinite(operand.arg)
+        is_number = operand.op == "const" and (not isinstance(operand.arg, float) or math.isfinite(operand.arg))
         return is_number or not operand.axes.isdisjoint(self.over)
 
-    def implied(self, condition: Value, truth: bool, depth: int) -> Guards:
-        """Guards that hold wherever the condition has this truth."""
+    def implied(self, condition: Value, truth: bool, depth: int) -> Facts:
+        """What holds wherever the condition has this truth."""
         if condition.op == "test" and truth:
             return condition.guards
         if condition.op == "test" and len(condition.guards) == 1:
             ((index, relation, bound, _),) = condition.guards
             return ALWAYS if relation == "==" else guard(index, ">=" if relation == "<" else "<", bound)
         if condition.op != "map" or not depth:
-            return ALWAYS
+            return frozenset([(condition, truth)] if condition.op == "load" else [])
         first, *others = condition.sources
         if condition.arg == "bitwise_not":
             return self.implied(first, not truth, depth - 1)
         if condition.arg == ("bitwise_and" if truth else "bitwise_or"):
             return self.implied(first, truth, depth - 1) | self.implied(others[0], truth, depth - 1)
         if condition.arg == ("ne" if truth else "eq") and is_const(others[0], 0):
-            return self.unless(first, 0, depth - 1)
+            return self.unless(first, 0, depth - 1) or frozenset([(condition, truth)])
         if condition.arg == "where" and is_const(others[1], not truth):
             return self.implied(first, True, depth - 1) | self.implied(others[0], truth, depth - 1)
-        return ALWAYS
+        return frozenset([(condition, truth)])
 
 
 @lru_cache(maxsize=1 << 10)

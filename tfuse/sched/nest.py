@@ -132,9 +132,7 @@ def lower(schedule: Schedule, keep_units: bool = False) -> Nest:
     if switch is not None and switch.role == "grid":
         _unswitch(body, frozenset(grid))
     for block in body.blocks():
-        if schedule.dots:
-            _put_off(block)
-        _reuse_between_sweeps(block)
+        (_put_off if schedule.dots else _reuse_between_sweeps)(block)
     _check_overwrites(body, grid, schedule.domain)
     return Nest(schedule, grid, lanes, body, rest, dots.flats)
 
@@ -285,7 +283,7 @@ def _reuse_between_sweeps(block: Block) -> None:
         if again and earlier.leaf == later.leaf:
             earlier.evict |= dict.fromkeys(again, "last")
             later.evict |= dict.fromkeys(accesses, "first")
-            in_order = later.prefetched or later.bounds or any(value.op == "scan" for value in later.carried)
+            in_order = later.prefetched or any(value.op == "scan" for value in later.carried)
             later.backwards = not (earlier.backwards or in_order)
 
 

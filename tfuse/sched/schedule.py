@@ -55,6 +55,7 @@ class Schedule:
     unswitched: str | None = None
     dots: frozenset[str] = frozenset()  # the lanes along which tensor cores add
     copied: frozenset[Op] = frozenset()  # "load" and "store", if the copy engine makes those that it can
+    skipped: str | None = None
     programs: int = 0  # if any, they take the tiles of the grid in turns
     flatten: bool = False
     calls: tuple[str, ...] = ()
@@ -212,6 +213,16 @@ class Schedule:
         if leaf.role != "lane":
             raise ScheduleError(f"cannot use a dot along {axis!r}: it is {leaf.role}, and must be lanes")
         return replace(self, dots=self.dots | {axis}, calls=(*self.calls, f".dot({axis!r})"))
+
+    def skip(self, axis: str) -> Schedule:
+        """Find first, in a sweep of its own, where masks on data open and close along a loop, and run only that part.
+
+        Masks on positions bound a loop without this.
+        """
+        self._require_a_dot("skip")
+        if (role := self._leaf(axis).role) != "loop":
+            raise ScheduleError(f"cannot skip along {axis!r}: it is {role}, not a loop")
+        return replace(self, skipped=axis, calls=(*self.calls, f".skip({axis!r})"))
 
     def tma(self, *, stores: bool = True) -> Schedule:
         """Let the copy engine load the operands of dots, and store tiles, where those are boxes in aligned matrices.

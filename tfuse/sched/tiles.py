@@ -8,19 +8,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterable
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import Extent, bounds, dense_strides, maximum, product
-from tfuse.graph.index import ALWAYS, NEVER, ZERO, Axis, Guards, Index, Loaded, conjunction, guard
+from tfuse.graph.index import ALWAYS, NEVER, ZERO, Axis, Guard, Guards, Index, Loaded, conjunction, guard
 from tfuse.graph.invariance import IN_ORDER
 from tfuse.sched import values
 from tfuse.sched.domain import Domain
 from tfuse.sched.dots import Dots, Factor
-from tfuse.sched.masks import support
+from tfuse.sched.masks import data_masks, support
 from tfuse.sched.monoids import MONOIDS, Reduce, State, identity
 from tfuse.sched.schedule import MAX_LANES, MAX_UNROLL, Leaf, Role, Schedule
 from tfuse.sched.values import NO_AXES, Buffer, Join, Value
@@ -61,6 +61,7 @@ class _Tiler:
             or (keep_units and not (schedule.dots and leaf.role == "lane"))
         )
         self.dots = Dots(leaf.axis for leaf in self.leaves if leaf.role == "lane")
+        self.skipped = next((leaf.axis for leaf in self.leaves if leaf.axis.name == schedule.skipped), None)
         self.dotted = NO_AXES.union(*(leaf.roots for leaf in schedule.leaves if leaf.axis.name in schedule.dots))
         kept = {leaf.axis for leaf in self.leaves}
 
@@ -213,13 +214,34 @@ class _Tiler:
         return [Factor(self.new[own], own.arg_as(torch.dtype)) for own in fold.sources[-1].sources], lanes
 
     def carry(self, fold: Value, monoid: str, state: State, mask: Guards = ALWAYS) -> Value:
-        carry = Value("carry", fold.dtype, monoid, state, guards=mask, over=self.parts(fold.over, "loop"))
-        self.supports[carry] = (
-            values.rebuild(values.test(support(fold)), lambda own: own, self.coordinates).guards
-            if self.dotted
-            else ALWAYS
-        )
+        """Its index only makes it wait for the bounds that data give its loop."""
+        loops, guards, ends = self.parts(fold.over, "loop"), ALWAYS, ZERO
+        if self.dotted:
+            guards = values.rebuild(values.test(support(fold)), lambda own: own, self.coordinates).guards
+        if self.skipped in loops and (opens := data_masks(self.domain, fold)):
+            first, last = (self.end(op, fold, opens, guards) for op in ("minimum", "maximum"))
+            at, ends = Index.of(self.skipped), first + last
+            guards |= {Guard(at + first * -1, ">=", 0), Guard(at + last * -1, "<", 0)}
+        carry = Value("carry", fold.dtype, monoid, state, ends, mask, loops)
+        self.supports[carry] = guards
         return carry
+
+    def end(self, op: str, fold: Value, conditions: list[Value], guards: Guards) -> Index:
+        """The first iteration in which the conditions hold anywhere, or the one after the last."""
+        assert self.skipped is not None
+        for value in values.in_order(conditions, self.new):
+            self.lower(value)
+        holds = reduce(partial(values.apply, "bitwise_and"), map(self.new.__getitem__, conditions))
+        lanes, along = holds.axes.intersection(self.dots.lanes), self.parts(fold.over, "lane")
+        holds = _reducer(lanes - along, self.mask(NO_AXES.union(*(own.axes for own in conditions))))("maximum", holds)
+        at = Value("index", torch.int32, index=Index.of(self.skipped) + int(op == "maximum"))
+        never = values.const(self.skipped.extent if op == "minimum" else 0, torch.int32)
+        state = values.apply("where", holds, at, never)
+        carry = Value("carry", torch.int32, op, (state,), over=self.parts(fold.over, "loop"))
+        self.supports[carry] = guards
+        found = _reducer(lanes & along, ALWAYS)(op, values.part(carry, 0))
+        found = values.apply(op, found, never)
+        return Index.of(Loaded(found, self.skipped.extent + 1))
 
     def in_one_accumulator(self, addition: Value) -> Value | None:
         """`x + product`, where `x` holds another product: its loop starts from `x` and not from 0."""
@@ -240,7 +262,7 @@ class _Tiler:
         if carry.op != "carry" or (dot := carry.sources[0]).op != "dot" or dot.sources[2:] or start.axes != total.axes:
             return None
         dot = Value("dot", dot.dtype, None, (*dot.sources, start), over=dot.over)
-        started = Value("carry", carry.dtype, carry.arg, (dot,), over=carry.over)
+        started = Value("carry", carry.dtype, carry.arg, (dot,), carry.index, over=carry.over)
         self.supports[started] = self.supports[carry]
         return values.part(started, 0)
 

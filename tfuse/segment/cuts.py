@@ -41,10 +41,12 @@ class Cuts:
         price: Pricer,
         generated: Container[Node],
         forced: Collection[Node] = (),
+        unstored: Collection[Node] = (),
     ) -> None:
         """Of `nodes`. Those `given` have buffers already, the `pinned` must get them, and no kernel spans `forced`.
 
-        A product starts between buffers: as a kernel if its call is `generated`, or else as that call.
+        A product starts between buffers: as a kernel if its call is `generated`, or else as that call. The `unstored`
+        nodes start in each of their readers.
         """
         self.graph, self.pinned, self.price, self.forced, self._generated = graph, pinned, price, forced, generated
         self.partition = Partition(graph)
@@ -56,6 +58,7 @@ class Cuts:
         self._growth = max(GROWN_BYTES / (max(open_ended, default=0) or GROWN_BYTES), 1)
         first = pinned.union(*(node.args for node in nodes if node.product))
         self._seeds = given | initially_stored(graph.dag.subgraph(nodes) if given else graph.dag, nodes, first)
+        self._seeds.difference_update(unstored)
         self._seeds |= outliving(graph, nodes, self._seeds)
         self._stored = set(given)
         self._plant(nodes, price.roughly)
@@ -90,6 +93,7 @@ class Cuts:
     def make(self, move: Move) -> None:
         self._exchange(move.old, move.new)
         self._stored -= move.dropped
+        self._stored.update(root for group in move.new for root in group.roots)
 
     def unmake(self, groups: Sequence[Group]) -> None:
         """Put the seeds that they grew from in their place, with exact prices.
@@ -158,10 +162,10 @@ class Cuts:
             elif node in self._stored and node.op != "input":
                 seeds.setdefault(node.args[0] if node.op in ("result", "part") else node, []).append(node)
         for node, roots in seeds.items():
-            if node.op == "call" and not (roots and node in self._generated):
+            if node.op == "call" and not (node in self._generated and self.graph.dag.succ[node]):
                 needs = tuple(dict.fromkeys([*node.args, *self.graph.definitions(node)]))
                 self.partition.add(Group(tuple(roots), needs, call=node))
-            else:
+            elif roots:
                 self._seed(roots, quote)
 
     def _seed(self, roots: list[Node], quote: Quote) -> None:

@@ -50,6 +50,7 @@ def directed_cuts(graph: Graph, price: Pricer, directions: Directions) -> Cuts:
     for node in reversed(graph.nodes):
         left.update(arg for arg in node.args if node in left and arg not in listed)
     generated = products if directions.products == "generated" else named
+    generated = generated | {node for node in products if node.must_be_generated}
     cuts = Cuts(graph, [node for node in graph.nodes if node in left], pinned, listed, price, generated, directions.cut)
     for roots in directions.kernels:
         with refusing(f"no kernel can store {directions.label(roots)}"):
@@ -58,7 +59,7 @@ def directed_cuts(graph: Graph, price: Pricer, directions: Directions) -> Cuts:
     for node in directions.join:
         with refusing(f"{directions.names[node]} cannot share a kernel with its readers"):
             _join(cuts, node)
-    if directions.products == "auto":
+    if directions.products != "library":
         Forms(cuts).run()
     return cuts
 

@@ -15,8 +15,10 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from tfuse.errors import ScheduleError
+from tfuse.graph.node import Node
 from tfuse.segment.cuts import Cuts, Move, Quote
 from tfuse.segment.groups import Group
+from tfuse.segment.merging import Search
 from tfuse.segment.pricing import call_seconds, microseconds
 
 MAX_GROWTH, MAX_READERS, MAX_PRICED = 8, 4, 3
@@ -45,7 +47,11 @@ class Forms:
         self._serial = itertools.count()
 
     def run(self) -> None:
-        for group in [group for group in self.partition.groups if _is_a_product(group)]:
+        starts: list[Group] = []
+        for group in [group for group in self.partition.groups if _fleeting(group)]:
+            with suppress(ScheduleError):
+                starts += self._dissolve(group) if group in self.partition.groups else []
+        for group in [own for own in self.partition.groups if own in starts or _is_a_product(own)]:
             self._propose(group)
         while self._queue:
             *_, product, offer = heapq.heappop(self._queue)
@@ -56,13 +62,67 @@ class Forms:
             except ScheduleError:
                 self._propose(product)
 
+    def _dissolve(self, start: Group) -> tuple[Group, ...]:
+        """Cut all around a fleeting product anew, with nothing of its size in memory. Each reader computes it again."""
+        cuts, partition = self.cuts, self.partition
+        least = max(map(self._count, _fleeting(start))) / 2
+        region, large = [start], set[Node]()
+        for group in region:
+            shared = (own for own in partition.groups if not set(_fleeting(group)).isdisjoint(own.body))
+            region += [own for own in shared if own not in region]
+            for node in (*group.roots, *group.needs):
+                if node in partition.maker and node not in cuts.pinned and self._count(node) >= least:
+                    large.add(node)
+                    region += [own for own in (partition.maker[node], *partition.readers[node]) if own not in region]
+        if not large or not all(map(self._may_join, region)):
+            return ()
+        calls = {node.args[0] for group in region for node in (*group.roots, *group.body) if node.op == "result"}
+        made = {root for group in region for root in group.roots}
+        nodes = cuts.graph.in_order([*calls, *made, *(node for group in region for node in group.body)])
+        kept = {root for root in made if root in cuts.pinned or not set(region).issuperset(partition.readers[root])}
+        given = {node for group in region for node in group.needs} - made
+        unstored = {node for node in nodes if self._count(node) >= least} - kept - given
+        anew = Cuts(
+            cuts.graph,
+            [node for node in nodes if node not in given],
+            kept,
+            given,
+            cuts.price,
+            calls,
+            cuts.forced,
+            unstored,
+        )
+        Search(anew).run()
+        new = tuple(anew.partition.groups)
+        roots = {root for group in new for root in group.roots}
+        offer = _Offer(
+            Move(tuple(region), None, new, frozenset(made - roots)),
+            *(sum(map(self._seconds, own)) for own in (region, new)),
+        )
+        if not self._pays(offer) or any(root in partition.maker and root not in made for root in roots):
+            return ()
+        self._make(offer)
+        return new
+
+    def _count(self, node: Node) -> int:
+        return self.cuts.bytes([node]) // node.buffer_dtype.itemsize
+
+    def _may_join(self, group: Group) -> bool:
+        return _is_a_product(group) or (group.fragment is not None and group not in self.cuts.fixed)
+
     def _take(self, offer: _Offer) -> None:
         move = offer.move
         if not all(group in self.partition.groups for group in move.old) or not self.cuts.still_holds(move):
             raise ScheduleError("its neighbours have changed")
-        self.cuts.make(move)
-        prices = f"{microseconds(offer.after)} as one kernel, and {microseconds(offer.before)} with the library"
-        self.cuts.verdicts.update(dict.fromkeys(move.new, prices))
+        self._make(offer)
+
+    def _make(self, offer: _Offer) -> None:
+        self.cuts.make(offer.move)
+        count, others = len(offer.move.new), "with the library" if any(own.call for own in offer.move.old) else "apart"
+        ours = "as one kernel" if count == 1 else f"as one of {count} kernels"
+        self.cuts.verdicts |= dict.fromkeys(
+            offer.move.new, f"{microseconds(offer.after)} {ours}, and {microseconds(offer.before)} {others}"
+        )
 
     def _propose(self, product: Group) -> None:
         """It grows by estimates. Those of its stages that promise a saving are then priced exactly."""
@@ -79,7 +139,7 @@ class Forms:
                 priced.append(self._offer(offer.move.old, self.cuts.price.exactly))
         if self._pays(best := max(priced or stages, key=_saving)):
             heapq.heappush(self._queue, (-best.saving, next(self._serial), product, best))
-        elif best.after < math.inf:
+        elif best.after < math.inf and product.call:
             subject = "it takes" if len(best.move.old) == 1 else "with its neighbours it takes"
             prices = f"{microseconds(best.before)} with the library, and {microseconds(best.after)}"
             self.cuts.verdicts[product] = f"{subject} {prices}{'' if priced else ' or more'} generated"
@@ -98,7 +158,7 @@ class Forms:
                     more += [[reader] for reader in readers if maker in groups]
                     found |= {frozenset(own).difference(groups): own for own in more}
         for new, own in found.items():
-            if new and all(_is_a_product(group) or (group.fragment and group not in self.cuts.fixed) for group in new):
+            if new and all(map(self._may_join, new)):
                 yield tuple(dict.fromkeys([*groups, *own]))
 
     def _offer(self, groups: tuple[Group, ...], quote: Quote) -> _Offer:
@@ -116,6 +176,11 @@ class Forms:
             return call_seconds(group.call, price.variant, price.device)
         assert group.fragment is not None
         return price.exactly(group.fragment).seconds
+
+
+def _fleeting(group: Group) -> list[Node]:
+    results = (node for node in (*group.roots, *group.body) if node.op == "result")
+    return [node for node in results if node.origin.fleeting and node.args[0].product]
 
 
 def _is_a_product(group: Group) -> bool:

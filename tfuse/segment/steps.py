@@ -74,6 +74,7 @@ def _may_call(product: Node, step: Step, directions: Directions) -> bool:
     """Whether the library is allowed, and the step has all that its call takes."""
     known = set().union(*(one.fragment.symbols for one in step.scheduled))
     is_free = directions.products == "auto" and all(own.args[0] is not product for own in directions.generated)
+    is_free &= not product.must_be_generated
     return is_free and product.symbols <= known and {*step.nodes, *step.needs}.issuperset(product.args)
 
 

@@ -6,13 +6,16 @@ What they add (a pad, a slice, a bias) is fused into the kernels on either side.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
 from tfuse.frontend import ops, torch_private
+from tfuse.frontend.autograd.exchange import exchange_sums
+from tfuse.frontend.autograd.fleeting import FLEETING, mark_fleeting
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_shapes import hint_of, likely
 from tfuse.runtime import torch_cuda
@@ -29,10 +32,12 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.clone.default, a
 
 
 def rewrite_around_calls(module: fx.GraphModule, options: Options) -> None:
+    mark_fleeting(module.graph, options)
     rewriter = _Rewriter(module.graph)
-    rules = {
+    rules: dict[Any, Callable[[fx.Node], Any]] = {
         aten.convolution.default: rewriter.convolution,
         aten.convolution_backward.default: rewriter.convolution_backward,
+        aten._softmax_backward_data.default: partial(exchange_sums, call=rewriter.call),
         aten.clone.default: rewriter.clone,
         aten.sort.default: rewriter.sort,
         aten.sort.stable: rewriter.sort,
@@ -77,6 +82,8 @@ class _Rewriter:
 
         A result that is returned would then be in memory twice, so it is computed in place, in aligned pieces.
         """
+        if any(own.meta.get(FLEETING) for own in (node, *node.all_input_nodes)):
+            return None
         *bias, a, b = node.args
         left, right, result = _fake(a), _fake(b), _fake(node)
         rounded = result.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from tfuse.frontend import ops
 from tfuse.frontend.autograd.decompositions import WIDE_SUMS
+from tfuse.frontend.autograd.fleeting import FLEETING
 from tfuse.frontend.autograd.torch_wiring import overwritten_inputs
 from tfuse.frontend.custom_ops import is_seed
 from tfuse.frontend.importing.checks import keep
@@ -83,7 +84,7 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[
     for node in reversed(graph.nodes):
         if node.op != "output" and (node, "in") not in early and not needed.isdisjoint(node.users):
             needed.add(node)
-            node.meta[RECOMPUTED] = node in forward
+            node.meta[RECOMPUTED] = node in forward or FLEETING in node.meta
     return saved
 
 
@@ -101,6 +102,8 @@ def _rounded_sums(graph: Graph) -> set[Node]:
 def _may_recompute(node: Node, readers: list[Node], storing: list[Node], forward: set[Node], outlives: bool) -> bool:
     if node.meta.get("recompute") in (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE):
         return False
+    if node.meta.get(FLEETING):
+        return True
     if node.op == "get_attr" or node.target is operator.getitem or isinstance(node.meta.get("val"), SYMBOLIC):
         return not node.meta.get("unbacked_bindings")
     if ops.is_view(node.target) or not any(

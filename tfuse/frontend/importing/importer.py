@@ -18,6 +18,7 @@ from torch import fx
 
 from tfuse.frontend import ops, torch_private
 from tfuse.frontend.autograd import torch_wiring
+from tfuse.frontend.autograd.fleeting import FLEETING
 from tfuse.frontend.autograd.saving import RECOMPUTED
 from tfuse.frontend.custom_ops import SEED_RANGE, is_seed
 from tfuse.frontend.importing import checks, higher_order, rehearsal
@@ -78,7 +79,7 @@ class _Importer(Calls):
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             fake = node.meta.get("val")
             name = ops.name(node.meta.get("original_aten") or node.target)
-            self.origin = Origin(name, line_of(node), node.meta.get(RECOMPUTED, False))
+            self.origin = Origin(name, line_of(node), node.meta.get(RECOMPUTED, False), FLEETING in node.meta)
             if node.op == "placeholder":
                 values[node] = self.input(fake, len(inputs))
                 inputs.append(values[node].node if isinstance(values[node], Traced) else self.number(fake))

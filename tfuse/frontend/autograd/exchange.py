@@ -1,0 +1,93 @@
+"""Exchanges two sums in the backward of a softmax whose weights a product takes. That spares a sweep over them.
+
+With `O = P @ V` and `dP = dO @ V.T`, each row's `sum(P * dP)` is `sum(O * dO)`. So it is if both are also multiplied by
+the same tensors, as by a dropout's mask.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from tfuse.frontend.autograd.fleeting import FLEETING
+
+aten, prims = torch.ops.aten, torch.ops.prims
+_FLOATS = torch.float32, torch.bfloat16, torch.float16
+_CONVERT = prims.convert_element_type.default  # It rounds nothing.
+_MULTIPLYING = aten.mul.Tensor, aten.mul.Scalar, aten.native_dropout_backward.default
+_SAME = (
+    _CONVERT,
+    aten._to_copy.default,
+    aten.detach.default,
+    aten.alias.default,
+    aten.clone.default,
+    aten.expand.default,
+)
+_RESHAPES = aten.view.default, aten._unsafe_view.default
+_PRODUCTS = aten.mm.default, aten.bmm.default
+
+
+class _Chain(NamedTuple):
+    """A tensor is its `source` times the `factors`, row for row."""
+
+    source: Any
+    factors: Counter[Any]
+    nodes: list[Any]  # from the tensor to the source
+
+
+def exchange_sums(node: Any, call: Callable[..., fx.Node]) -> fx.Node | None:
+    """What takes the place of a `_softmax_backward_data`. `call` adds an op to the graph."""
+    gradient, weights, dim, dtype = node.args
+    shape = _shape(weights)
+    back, own = _chain(gradient, shape), _chain(weights, None)
+    if not node.meta.get(FLEETING) or dim not in (-1, len(shape) - 1) or back.source.target not in _PRODUCTS:
+        return None
+    outer, transposed = back.source.args
+    values = _transposed(transposed)
+    for product in (user for user in (values.users if values else ()) if user.target in _PRODUCTS and user < node):
+        forth = _chain(product.args[0], shape, own.nodes)
+        if product.args[1] is values and forth.source in own.nodes and forth.factors == back.factors:
+            # Rounded, a gradient would no longer cancel against the sum where one weight is all.
+            for cast in (cast for cast in back.nodes if cast.target is aten._to_copy.default):
+                cast.target, cast.args, cast.kwargs = _CONVERT, (cast.args[0], cast.meta["val"].dtype), {}
+            outer, result, gradient, weights = (
+                call(_CONVERT, x, torch.float32) for x in (outer, product, gradient, weights)
+            )
+            total = call(aten.sum.dim_IntList, call(aten.mul.Tensor, outer, result), [-1], True)
+            if view := next((view for view in back.nodes if view.target in _RESHAPES), None):
+                total = call(aten.view.default, total, [*view.args[1][:-1], 1])
+            return call(_CONVERT, call(aten.mul.Tensor, weights, call(aten.sub.Tensor, gradient, total)), dtype)
+    return None
+
+
+def _shape(node: Any) -> list[str]:
+    """Comparing these adds no guard."""
+    return list(map(str, node.meta["val"].shape))
+
+
+def _transposed(node: Any) -> fx.Node | None:
+    dims = sorted(dim % len(_shape(node)) - len(_shape(node)) for dim in node.args[1:] if isinstance(dim, int))
+    return (
+        node.args[0] if node.target is aten.t.default or (node.target, dims) == (aten.transpose.int, [-2, -1]) else None
+    )
+
+
+def _chain(node: Any, shape: list[str] | None, ends: Container[fx.Node] = ()) -> _Chain:
+    """With a `shape`, it passes reshapes that keep the rows, and products in that shape."""
+    nodes, factors = [node], Counter[Any]()
+    while node not in ends and node.args and isinstance(source := node.args[0], fx.Node) and source.meta.get(FLEETING):
+        is_alike = _shape(source) == _shape(node) and all(own.meta["val"].dtype in _FLOATS for own in (source, node))
+        if node.target in _MULTIPLYING and is_alike and _shape(node) == shape:
+            factors.update(node.args[1:])
+        elif not (
+            is_alike
+            if node.target in _SAME
+            else shape and node.target in _RESHAPES and _shape(source)[-1:] == _shape(node)[-1:]
+        ):
+            break
+        nodes.append(node := source)
+    return _Chain(node, factors, nodes)

@@ -1,0 +1,94 @@
+"""Finds the tensors that need never be in memory: a shallow product's large result, and all that is made of it.
+
+Each element of such a product costs less to compute again than to store and load. So backward recomputes them, and no
+padding for a library's sake comes between them.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from tfuse.frontend import ops, torch_tracing
+from tfuse.frontend.options import Options
+from tfuse.frontend.torch_shapes import likely
+from tfuse.runtime import torch_cuda
+from tfuse.sched.tma import LONGEST_SIDE
+
+aten = torch.ops.aten
+FLEETING = "tfuse_fleeting"  # in the `meta` of such a tensor's node
+_PRODUCTS = aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default
+LEAST_GROWTH = 2  # of its result over its operands
+# Where only folds read it, a deeper one is predicted to take longer twice over than to store.
+DEEPEST_ALONE = 128
+
+
+def mark_fleeting(graph: fx.Graph, options: Options) -> None:
+    """A product of backward's counts if it meets one of forward's, as the gradient of the weights does."""
+    if options.form == "library" or options.eager_rounding or options.batch_invariant:
+        return
+    backward, reached = torch_tracing.nodes_of_backward(graph), set[fx.Node]()
+    for product in (node for node in graph.nodes if _is_shallow(node) and options.fuses_on(_fake(node).device)):
+        large = _made_of(product)
+        if product in backward:
+            is_fleeting = not reached.isdisjoint(large)
+        else:
+            is_fleeting = all(_may_go(node, large, backward) for node in large if node not in backward)
+            is_chained = any(own.target in _PRODUCTS and own not in backward for node in large for own in node.users)
+            is_fleeting &= is_chained or likely(_fake(product.args[-1]).size(-2)) <= DEEPEST_ALONE
+        for node in large if is_fleeting else ():
+            node.meta[FLEETING] = True
+            reached.add(node)
+    if reached:
+        _mark_positions(graph)
+
+
+def _fake(node: Any) -> Any:
+    return node.meta.get("val")
+
+
+def _count(node: fx.Node) -> int:
+    return int(likely(_fake(node).numel())) if isinstance(_fake(node), torch.Tensor) else 0
+
+
+def _is_shallow(node: fx.Node) -> bool:
+    if node.target not in _PRODUCTS or _fake(node).dtype not in (torch.bfloat16, torch.float16):
+        return False
+    a, b = node.args[-2:]
+    is_large = _count(node) >= LEAST_GROWTH * (_count(a) + _count(b))  # type: ignore[arg-type]
+    return is_large and 0 < likely(_fake(a).size(-1)) <= LONGEST_SIDE and torch_cuda.describe(_fake(a).device).has_dots
+
+
+def _made_of(product: fx.Node) -> set[fx.Node]:
+    found, pending = {product}, [product]
+    while pending:
+        users = (own for own in pending.pop().users if own not in found and not ops.is_library(own.target))
+        pending += (new := [own for own in users if 2 * _count(own) >= _count(product)])
+        found.update(new)
+    return found
+
+
+def _may_go(node: fx.Node, large: set[fx.Node], backward: dict[fx.Node, None]) -> bool:
+    """Whether kernels compute it and all that forward makes of it, and nothing as large comes out."""
+    readers = (own for own in node.users if own not in large and (own not in backward or own.op == "output"))
+    is_cheap = node.target in _PRODUCTS or ops.is_view(node.target) or _is_a_map(node)
+    return is_cheap and all(own.target in _PRODUCTS or ops.is_fusible(own.target) for own in readers)
+
+
+def _is_a_map(node: fx.Node) -> bool:
+    return ops.is_elementwise(node.target) or node.target in (aten.tril.default, aten.triu.default)
+
+
+def _mark_positions(graph: fx.Graph) -> None:
+    """Masks that are made from positions alone. Saved, they would skip no tile in backward."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        tensors = [own for own in node.all_input_nodes if isinstance(_fake(own), torch.Tensor)]
+        is_plain = (ops.is_view(node.target) or _is_a_map(node)) if tensors else ops.is_fusible(node.target)
+        if is_plain and found.issuperset(tensors) and not node.is_impure():
+            found.add(node)
+    for node in reversed(graph.nodes):
+        if node in found and any(own.meta.get(FLEETING) for own in node.users):
+            node.meta[FLEETING] = True
