@@ -62,3 +62,9 @@ def test_generated_products(dtype):
     whole = fused(x, *weights)
     for rows in (1, 5):
         assert torch.equal(fused(x[:rows], *weights), whole[:rows])
+
+
+def test_a_product_whose_depth_is_two_dimensions():
+    args, options = (meta(2, 16, 31), meta(2, 40, 31)), {"products": "auto", "batch_invariant": True}
+    (plan,) = tfuse.explain(lambda a, b: torch.einsum("bmk,bnk->mn", a, b), *args, **options).plans
+    assert "tl.dot" in plan.source

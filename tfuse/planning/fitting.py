@@ -44,6 +44,7 @@ def fitted(first: Loaded, plan_for: Callable[[Device], Loaded], device: Device, 
 
 def _ever_smaller(device: Device) -> Iterator[Device]:
     """Tiles shrink too, because the model may see no need of shared memory where the compiler does."""
+    yield replace(device, shared_bytes=device.shared_bytes * 7 // 8)  # One stage less is often enough.
     while device.max_tile > WARP:
         device = replace(device, shared_bytes=device.shared_bytes // 2, max_tile=device.max_tile // 2)
         yield device

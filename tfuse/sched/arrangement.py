@@ -35,7 +35,12 @@ def arrangements(domain: Domain) -> Iterator[Schedule]:
 
 
 def plainly_arranged(domain: Domain) -> Schedule:
-    return _merged(_in_memory_order(Schedule.of(domain)), _indices(domain))
+    """Axes that the same tensors vary along come together, so that they can merge."""
+    start = _in_memory_order(Schedule.of(domain))
+    kinds = {leaf.axis.name: tuple(leaf.axis in own.axes for own in domain.accesses) for leaf in start.leaves}
+    last = {kind: position for position, kind in enumerate(kinds.values())}
+    ordered = sorted(kinds, key=lambda name: last[kinds[name]])
+    return _merged(start if ordered == list(kinds) else Schedule.of(domain).reorder(*ordered), _indices(domain))
 
 
 def _blocks_outermost(schedule: Schedule) -> Iterator[Schedule]:

@@ -16,10 +16,10 @@ from tfuse.errors import ScheduleError
 from tfuse.graph.coordinates import ORIGIN, Coordinate, Point, Read, broadcast, point_axes, reads
 from tfuse.graph.extents import Extent, exact_quotient, hint, known_le
 from tfuse.graph.index import ZERO, Axis, Index, Loaded, substitute_guards
+from tfuse.graph.invariance import IN_ORDER, PAIRWISE
 from tfuse.graph.node import Fold, Indexing, Node, Scan
 from tfuse.graph.variants import Variant
 from tfuse.sched.fragment import Fragment, Output
-from tfuse.sched.monoids import MONOIDS
 
 # Fusing a chain of stencils multiplies the points at which its first node is computed.
 MAX_POINTS = 128
@@ -33,7 +33,7 @@ class Inference:
         self._serial = itertools.count()
         self._replaced: dict[Axis, Index] = {}
         self._apart: dict[Axis, set[Axis]] = defaultdict(set)
-        self._whole: set[Axis] = set()  # scanned or folded pairwise, so never refined
+        self._whole: set[Axis] = set()  # scanned, or folded in a fixed order, so never refined
         self._loaded: dict[Axis, Point] = {}  # stand-ins for gathered coordinates, and where they are read
         self._points: dict[Node, list[Point]] = defaultdict(list)
 
@@ -87,7 +87,7 @@ class Inference:
                 if node not in self.folded:
                     self.folded[node] = self._fresh_point(node.args[0], node.attr_as(Fold).dims)
                 bound = self.resolve_point(self.folded[node])
-                if MONOIDS[node.attr_as(Fold).monoid].is_pairwise:
+                if node.attr_as(Fold).monoid in (IN_ORDER, *PAIRWISE.values()):
                     self._whole |= point_axes(bound)
                 self._keep_apart(point_axes(bound), point_axes(bound) | self._free_axes(point))
                 return [broadcast(arg, within_fold(node, point, bound)) for arg in node.args]

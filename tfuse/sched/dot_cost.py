@@ -15,6 +15,8 @@ from tfuse.sched.device import VECTOR_BYTES, WARP, Device
 from tfuse.sched.dots import GROUP_ROWS, WARP_GROUP
 from tfuse.sched.profile import Access, Dot, Names, Profile
 
+REDUCTION_BYTES = 2048  # of shared memory, through which warps exchange their results
+
 
 @dataclass(frozen=True)
 class DotConstants:
@@ -204,5 +206,6 @@ def _shared_bytes(work: Profile, tiles: _Tiles) -> float:
             converted = max(converted, size if access.size > 2 else min(size, tiles.threads * 128))
     for dot in work.dots:
         operands += tiles.elements((dot.columns, dot.depth)) * dot.size * (not dot.is_loaded[1])
+    operands += REDUCTION_BYTES * bool(work.reductions)
     is_apart = geometry.flatten or any(access.is_store and access.loops for access in work.accesses)
     return operands + converted + copied if is_apart else max(operands, converted + copied)

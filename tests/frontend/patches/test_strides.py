@@ -13,6 +13,8 @@ CASES = {
     "a cast": (lambda a, b: a.double() + b, ((1, 3, 3, 1), (1, 1, 3, 3)), ((3, 3, 4), (1, 3, 9))),
     "floor_divide": (torch.floor_divide, ((40, 30, 1), (1, 40, 1200)), ((1, 30, 1), (1, 1, 1))),
     "logical_and": (torch.logical_and, ((1, 7), (7, 1)), ((5, 7), (1, 5))),
+    "indexing": (lambda a, b: a[(b > 0).long()], ((16,), (1,)), ((4, 5), (1, 4))),
+    "indexing rows": (lambda a, b: a[:, (b > 0).long()], ((3, 2, 6), (1, 18, 3)), ((4, 5), (1, 4))),
     "ldexp": (lambda a, b: a.ldexp(b.round()), ((1, 7), (7, 1)), ((5, 7), (1, 5))),
 }
 

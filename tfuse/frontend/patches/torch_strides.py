@@ -1,4 +1,4 @@
-"""Adapts the strides that tracing gives an elementwise op's result.
+"""Adapts the strides that tracing gives the result of an elementwise op, or of indexing.
 
 Its rule misses how eager weighs a broadcast operand, a number and a dimension of size 1, and which ops eager makes of
 others. So eager is asked, on tensors of a few elements whose strides lie in the same order.
@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from tfuse.frontend.importing.rehearsal import EXTENT, MAX_ELEMENTS
-from tfuse.frontend.torch_private import OpOverload, is_mutable
+from tfuse.frontend.torch_private import OpOverload, is_mutable, leaves_of
 from tfuse.frontend.torch_shapes import hint_of
 from tfuse.frontend.torch_tracing import by_name, untraced
 
-_UNTAGGED = "floor_divide", "_to_copy", "empty_like", "zeros_like", "ones_like", "full_like"
+_UNTAGGED = "floor_divide", "_to_copy", "empty_like", "zeros_like", "ones_like", "full_like", "index"
 
 
 class _Layout(NamedTuple):
@@ -32,7 +32,7 @@ def with_eagers_strides(mode: Any, op: Any, args: Any, kwargs: Any, result: Any)
     if not (_is_elementwise(op) and isinstance(result, Tensor) and result.dim() > 1):
         return result
     given = by_name(op, args, kwargs or {})
-    tensors = [x for x in (*given.values(), result) if isinstance(x, Tensor)]
+    tensors = leaves_of(Tensor, (*given.values(), result))
     if any(x.layout != torch.strided for x in tensors) or getattr(result, "constant", None) is not None:
         return result
     layouts = {id(x): _Layout(tuple(map(hint_of, x.shape)), tuple(map(hint_of, x.stride())), x.dtype) for x in tensors}
@@ -44,7 +44,11 @@ def with_eagers_strides(mode: Any, op: Any, args: Any, kwargs: Any, result: Any)
     if not result.is_cpu:  # Only the CPU makes a copy of an operand to promote it.
         wide = (x for name, x in given.items() if isinstance(x, Tensor) and name not in ("condition", "mask"))
         smalls |= {id(x): smalls[id(x)]._replace(dtype=torch.float32) for x in wide if x.is_floating_point()}
-    plain = ((name, smalls.get(id(x), hint_of(x))) for name, x in given.items() if name not in ("device", "pin_memory"))
+
+    def small(x: Any) -> Any:
+        return tuple(map(small, x)) if isinstance(x, list | tuple) else smalls.get(id(x), hint_of(x))
+
+    plain = ((name, small(x)) for name, x in given.items() if name not in ("device", "pin_memory"))
     if (found := _in_eager(op, tuple(plain))) is None:
         return result
     like = next((x for x in tensors if smalls[id(x)][:2] == found[:2]), None)
@@ -77,15 +81,18 @@ def _small(x: _Layout) -> _Layout:
 
 @lru_cache(maxsize=4096)
 def _in_eager(op: OpOverload, given: tuple[tuple[str, Any], ...]) -> _Layout | None:
-    def made(x: _Layout) -> Tensor:
+    def made(x: Any) -> Any:
+        if not isinstance(x, _Layout):
+            return list(map(made, x)) if isinstance(x, tuple) else x
+        if math.prod(x.shape) > MAX_ELEMENTS:
+            raise TypeError("it has too many dimensions")
         size = 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.strides, strict=True))
-        return torch.ones(size, dtype=x.dtype, device="cpu").as_strided(x.shape, x.strides)
+        value = int(op.overloadpacket is not torch.ops.aten.index)  # No divisor may be 0, and no index out of range.
+        return torch.full([size], value, dtype=x.dtype, device="cpu").as_strided(x.shape, x.strides)
 
-    if any(isinstance(x, _Layout) and math.prod(x.shape) > MAX_ELEMENTS for _, x in given):
-        return None
     with untraced(), warnings.catch_warnings(action="ignore"):
         try:
-            result = op(**{name: made(x) if isinstance(x, _Layout) else x for name, x in given})
-        except (RuntimeError, TypeError):  # The CPU refuses these operands, or only data gives a number.
+            result = op(**{name: made(x) for name, x in given})
+        except (RuntimeError, TypeError, IndexError):  # The CPU refuses these operands, or only data gives a number.
             return None
         return _Layout(tuple(result.shape), result.stride(), result.dtype)
