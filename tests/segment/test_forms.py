@@ -53,7 +53,7 @@ def test_a_product_takes_in(name):
     fn, large, small = FUSED[name]
     plan = plan_of(fn, *(meta(*shape) for shape in large))
     assert kinds(plan) == ["product"]
-    assert "with the library" in plan.segments[0].reason
+    assert "as one kernel, and" in plan.segments[0].reason
     check(fn, *(rand(*shape, dtype=torch.bfloat16) for shape in small), products="auto")
 
 

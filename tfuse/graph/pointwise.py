@@ -154,6 +154,7 @@ OPS = {
     "logb": _libdevice("logb", 10, jumps=True),
     "exact_div": Op("libdevice.div_rn({0}, {1})", 12),
     "reaches": Op("({0} == {1}) | ({0} != {0})", 2, "{0} == {1}", predicate=True),
+    "shift_down": Op("", 1, "{0} >> {1}"),  # by a count that is known to be in range
     "random": Op("", 24, "random_bits({0}, {1})"),
 }
 

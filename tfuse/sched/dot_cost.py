@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tfuse.sched.cost import CONSTANTS, MAX_RESIDENT_PROGRAMS, MAX_THREAD_REGISTERS, Cost, Geometry, dram_bytes
 from tfuse.sched.device import VECTOR_BYTES, WARP, Device
-from tfuse.sched.dots import GROUP_ROWS, WARP_GROUP
+from tfuse.sched.dots import GROUP_ROWS, SPARE_COLUMNS, SPARE_ROWS, WARP_GROUP
 from tfuse.sched.profile import Access, Dot, Names, Profile
 
 REDUCTION_BYTES = 2048  # of shared memory, through which warps exchange their results
@@ -69,7 +69,8 @@ class _Tiles:
     def __init__(self, work: Profile, geometry: Geometry, device: Device) -> None:
         self.geometry, self.device, self.threads = geometry, device, geometry.warps * WARP
         self.extents: dict[str, float] = dict(geometry.extents)
-        self.extents |= {name: self.elements(parts) if parts else GROUP_ROWS for name, parts in work.flats}
+        self.extents |= {name: self.elements(parts) for name, parts in work.flats}
+        self.extents |= dict([SPARE_ROWS, SPARE_COLUMNS])
         # A tile on the edge of a mask is computed whole.
         self.extents |= {name: min(share * (n := self.extents[name]) + 1, n) for name, share in work.densities}
         self.rows = {dot.rows for dot in work.dots}

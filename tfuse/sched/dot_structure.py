@@ -94,7 +94,9 @@ class DotStructure(Structure):
         self._sides: list[tuple[Group, Group, Group]] = []
         for fold in domain.products:
             *sides, depth = map(self._group, domain.products[fold])
-            rows, columns = sorted(sides, key=self._place, reverse=transposes)
+            rows, columns = (
+                sorted(sides, key=self._place, reverse=transposes) if all(sides) else sorted(sides, reverse=True)
+            )
             self._sides.append((rows, columns, depth))
             least = least_depth(factor_dtype(fold))
             # Other instructions than a warp group's, or another depth in float8, might round otherwise.
@@ -110,7 +112,9 @@ class DotStructure(Structure):
         height, width = (math.prod(self.sizes[n] for n in group) for group in (rows, columns))
         (a, b), roots = main.sources[-1].sources, frozenset[Axis]().union(*(arranged.leaves[n].roots for n in columns))
         # Only the operand that gives the rows can come from registers, and few rows leave tensor cores idle.
-        self.may_transpose = height < GROUP_ROWS <= width or not _is_loaded(a if a.axes & roots else b)
+        self.may_transpose = bool(columns) and (
+            height < GROUP_ROWS <= width or not _is_loaded(a if a.axes & roots else b)
+        )
 
     def _group(self, roots: frozenset[Axis]) -> Group:
         leaves = enumerate(self.arranged.leaves)

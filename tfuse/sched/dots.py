@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import dense_strides, product
-from tfuse.graph.index import Axis, Div, Guards, Index, Mod
+from tfuse.graph.index import ALWAYS, Axis, Div, Guards, Index, Mod, guard
 from tfuse.sched import values
 from tfuse.sched.values import Join, Value
 
 # Triton's least for two-byte and float32 operands. It is twice that for one-byte ones.
 LEAST_DEPTH = 16
 WARP_GROUP, GROUP_ROWS = 4, 64  # From sm_90 on, four warps multiply 64 rows together.
-SPARES = Axis("spare rows", GROUP_ROWS), Axis("spare columns", GROUP_ROWS)
+SPARE_ROWS, SPARE_COLUMNS = Axis("spare rows", GROUP_ROWS), Axis("spare columns", LEAST_DEPTH)
 _SUBSTITUTED = frozenset(["const", "index", "test", "load", "map", "convert", "bitcast", "round", "checked"])
 
 
@@ -32,9 +32,9 @@ def least_depth(dtype: torch.dtype) -> int:
 class Dots:
     """Where several lanes play one part in a product, a flat lane stands for them. Where none does, a spare one."""
 
-    def __init__(self, lanes: Iterable[Axis]) -> None:
-        self.lanes = list(lanes)  # A flat one follows the last of its parts.
-        self.flats: dict[Axis, tuple[Axis, ...]] = {}
+    def __init__(self, lanes: list[Axis], flats: dict[Axis, tuple[Axis, ...]]) -> None:
+        """It adds to both. A flat lane follows the last of its parts."""
+        self.lanes, self.flats = lanes, flats
 
     def product(self, factors: Sequence[Factor], depth: frozenset[Axis], mask: Guards) -> Value:
         """The sum over the `depth` lanes where `mask` holds. The factor with the earlier lanes gives the rows."""
@@ -44,17 +44,19 @@ class Dots:
             raise ScheduleError(f"a dot along {name!r} cannot have lanes along {min(shared).name!r}: both factors vary")
         if (k := self._flat(depth)).extent < (least := least_depth(factors[0].dtype)):
             raise ScheduleError(f"a dot along {name!r} needs at least {least} lanes there")
-        sides = [self._flat(own) if own else self._spare(spare) for own, spare in zip((a, b), SPARES, strict=True)]
+        spares = iter([SPARE_COLUMNS] if a or b else [SPARE_ROWS, SPARE_COLUMNS])
+        sides = [self._flat(own) if own else self._spare(next(spares)) for own in (a, b)]
         ordered = sorted(zip(sides, factors, strict=True), key=lambda pair: self.lanes.index(pair[0]))
-        operands = tuple(self._operand(factor, (side, k), mask) for side, factor in ordered)
+        operands = tuple(self._operand(factor, (side, k), mask | self._first(side)) for side, factor in ordered)
         return Value("dot", factors[0].value.dtype, None, operands, over=frozenset([k]))
 
     def unflattened(self, value: Value) -> Value:
         for flat, parts in self.flats.items():
             if flat in value.axes and parts:
                 value = _regrouped(value, [flat], parts)
-            elif flat in value.axes:  # All its lanes are equal.
-                value = Value("reduce", value.dtype, Join("maximum"), (value,), over=frozenset([flat]))
+            elif flat in value.axes:
+                first = values.select(self._first(flat), value, values.const(0, value.dtype))
+                value = Value("reduce", value.dtype, Join("add"), (first,), over=frozenset([flat]))
         return value
 
     def along(self, value: Value, dot: Value) -> Value:
@@ -64,10 +66,14 @@ class Dots:
                 value = _regrouped(value, parts, [flat])
         return value
 
+    def _first(self, lane: Axis) -> Guards:
+        """Only the first of a spare's lanes counts."""
+        return guard(Index.of(lane), "<", 1) if self.flats.get(lane) == () else ALWAYS
+
     def _spare(self, lane: Axis) -> Axis:
         if lane not in self.flats:
             self.flats[lane] = ()
-            self.lanes.append(lane)
+            self.lanes.insert(len(self.lanes) if lane == SPARE_COLUMNS else 0, lane)
         return lane
 
     def _flat(self, group: frozenset[Axis]) -> Axis:

@@ -20,9 +20,10 @@ from tfuse.graph.index import ALWAYS, NEVER, Axis, Div, Guard, Guards, Index, co
 from tfuse.graph.order import post_order
 from tfuse.sched import values
 from tfuse.sched.domain import Domain
+from tfuse.sched.dot_tiles import DotTiler
 from tfuse.sched.monoids import MONOIDS
 from tfuse.sched.schedule import MAX_LANES, Leaf, Schedule
-from tfuse.sched.tiles import require_at_most, tile
+from tfuse.sched.tiles import Tiler, require_at_most
 from tfuse.sched.tma import Box, box_of
 from tfuse.sched.values import Component, Value
 
@@ -120,8 +121,8 @@ class Nest:
 
 def lower(schedule: Schedule, keep_units: bool = False) -> Nest:
     """Raises `ScheduleError` if the schedule cannot compute its domain."""
-    leaves, dots, stores, supports, rest = tile(schedule, keep_units)
-    grid, lanes = tuple(leaf.axis for leaf in leaves if leaf.role == "grid"), tuple(dots.lanes)
+    leaves, lanes, flats, stores, supports, rest = (DotTiler if schedule.dots else Tiler)(schedule, keep_units).run()
+    grid = tuple(leaf.axis for leaf in leaves if leaf.role == "grid")
     for axes in {value.axes for value in values.in_order(stores)} if schedule.dots and not keep_units else ():
         require_at_most(MAX_LANES, "lane", axes.intersection(lanes))
     switch = next((leaf for leaf in schedule.leaves if leaf.axis.name == schedule.unswitched), None)
@@ -134,7 +135,7 @@ def lower(schedule: Schedule, keep_units: bool = False) -> Nest:
     for block in body.blocks():
         (_put_off if schedule.dots else _reuse_between_sweeps)(block)
     _check_overwrites(body, grid, schedule.domain)
-    return Nest(schedule, grid, lanes, body, rest, dots.flats)
+    return Nest(schedule, grid, lanes, body, rest, flats)
 
 
 def accumulator(carry: Value) -> tuple[Value, ...]:

@@ -27,7 +27,7 @@ class Matrices(NamedTuple):
 
 
 def matrices(fold: Value) -> Matrices | None:
-    """If the fold multiplies two factors that each have an axis which the other lacks, or needs tensor cores.
+    """If the fold multiplies two factors of which one has an axis that the other lacks, or needs tensor cores.
 
     In a sum that a softmax weights, the first factor goes with the weight.
     """
@@ -36,7 +36,7 @@ def matrices(fold: Value) -> Matrices | None:
     a, b = (source.axes for source in fold.sources[-1].sources)
     a |= fold.sources[0].axes if fold.arg == "weighted" else a
     found = Matrices(a - b - fold.over, b - a - fold.over, fold.over)
-    return found if (all(found) and fold.over & a & b) or (fold.arg == IN_ORDER and fold.over) else None
+    return found if (any(found[:2]) and fold.over & a & b) or (fold.arg == IN_ORDER and fold.over) else None
 
 
 def factor_dtype(product: Value) -> torch.dtype:
@@ -51,8 +51,11 @@ def has_factors(term: Value) -> bool:
     return term.op == "map" and term.arg == "mul" and all(source.op == "factor" for source in term.sources)
 
 
-def _is_of_matrices(term: Value, over: frozenset[Axis]) -> bool:
-    return matrices(Value("fold", term.dtype, "add", (term,), over=over)) is not None
+def _suits_tensor_cores(term: Value, over: frozenset[Axis]) -> bool:
+    """A matrix times a vector does only if it is made of codes. Plain loads serve any other as well."""
+    found = matrices(Value("fold", term.dtype, "add", (term,), over=over))
+    codes = (_scaled(own.sources[0])[0] for own in term.sources)
+    return found is not None and (all(found) or any(_is_a_code(code, LOOK_BACK) for code in codes))
 
 
 def simpler_product(term: Value, over: frozenset[Axis]) -> Value | None:
@@ -66,7 +69,7 @@ def simpler_product(term: Value, over: frozenset[Axis]) -> Value | None:
         code, scale = _scaled(factor.sources[0])
         members = over - scale.axes
         # Without tensor cores, threads would have to exchange the sum of each group.
-        pays = members == over or _is_of_matrices(term, over)
+        pays = members == over or _suits_tensor_cores(term, over)
         if scale is not code and pays and math.prod(hint(axis.extent) for axis in members) >= LEAST_GROUP:
             sources = list(term.sources)
             sources[position] = Value("factor", factor.dtype, factor.arg, (code,))
@@ -74,7 +77,7 @@ def simpler_product(term: Value, over: frozenset[Axis]) -> Value | None:
             return inner and _sum(apply("mul", inner, scale), over - members)
     plain = [_decoded(own.sources[0]) for own in term.sources]
     marked = (Value("factor", own.dtype, own.arg, (new,)) for own, new in zip(term.sources, plain, strict=True))
-    return _sum(apply("mul", *(marked if _is_of_matrices(term, over) else plain)), over)
+    return _sum(apply("mul", *(marked if _suits_tensor_cores(term, over) else plain)), over)
 
 
 def _decoded(value: Value) -> Value:
@@ -96,7 +99,12 @@ def _as_a_word(byte: Value, depth: int) -> Value:
     """Unpacked in 32 bits. The compiler would pack bytes into words again after each op."""
     if not depth or byte.op != "map" or byte.arg not in ("bitwise_and", "bitwise_right_shift", "where"):
         return values.convert(byte, torch.int32)
-    return apply(byte.name, *byte.sources[:-2], *(_as_a_word(own, depth - 1) for own in byte.sources[-2:]))
+    is_plain = byte.arg == "bitwise_right_shift" and any(values.is_const(byte.sources[1], n) for n in range(8))
+    return apply(
+        "shift_down" if is_plain else byte.name,
+        *byte.sources[:-2],
+        *(_as_a_word(own, depth - 1) for own in byte.sources[-2:]),
+    )
 
 
 def _sum(term: Value, over: frozenset[Axis]) -> Value:

@@ -191,9 +191,6 @@ def _ranked_structures(whole: Domain, device: Device) -> Iterator[tuple[int, Str
                 options[leaf.axis] = ["grid" if leaf.axis.extent == 1 else "edge"]
             elif any(is_pairwise(fold) and fold.over & leaf.roots for fold in domain.folds):
                 options[folds] = _pairwise_modes(leaf.axis, bool(leaf.roots & domain.shares), device)
-            elif len(members) > 1 and leaf is arranged.leaves[-1] and leaf.axis.extent == 2 and leaf.roots & switched:
-                # As lanes, interleaved pairs would keep every thread from loading a vector.
-                kinds[-1], options[leaf.axis] = leaf.axis, ["unroll"]
             elif folds:
                 options[folds] = _fold_modes(members, scanned, finishing, device)
             else:

@@ -1,7 +1,7 @@
 """Chooses the form of each matrix product: a call of the library, or a kernel that takes in its neighbours.
 
 A product seldom beats the library alone, and may need two neighbours to: a gated layer pays only once both products
-have joined. So a move grows from each product, also through a loss, and the best that it has been competes.
+have joined. So a move grows from each product, also through a loss, until it pays. The kernel that it makes grows on.
 """
 
 from __future__ import annotations
@@ -15,13 +15,12 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from tfuse.errors import ScheduleError
-from tfuse.graph.node import Node
 from tfuse.segment.cuts import Cuts, Move, Quote
+from tfuse.segment.dissolving import cut_anew, fleeting_products, region_around
 from tfuse.segment.groups import Group
-from tfuse.segment.merging import Search
 from tfuse.segment.pricing import call_seconds, microseconds
 
-MAX_GROWTH, MAX_READERS, MAX_PRICED = 8, 4, 3
+MAX_GROWTH, MAX_READERS, MAX_PRICED = 4, 4, 3
 # The library's time is known better than a kernel's, and it needs no compiling.
 LEAST_SHARE, LEAST_LAUNCHES = 0.03, 0.5
 PATIENCE = 0.15  # the share of its time that a growing move may fall behind its best
@@ -45,10 +44,11 @@ class Forms:
         self.cuts, self.partition = cuts, cuts.partition
         self._queue: list[tuple[float, int, Group, _Offer]] = []
         self._serial = itertools.count()
+        self._originally: dict[Group, float] = {}  # the seconds of what each new kernel has replaced
 
     def run(self) -> None:
         starts: list[Group] = []
-        for group in [group for group in self.partition.groups if _fleeting(group)]:
+        for group in [group for group in self.partition.groups if fleeting_products(group)]:
             with suppress(ScheduleError):
                 starts += self._dissolve(group) if group in self.partition.groups else []
         for group in [own for own in self.partition.groups if own in starts or _is_a_product(own)]:
@@ -61,51 +61,19 @@ class Forms:
                 self._take(offer)
             except ScheduleError:
                 self._propose(product)
+            else:
+                self._propose(*offer.move.new)
 
     def _dissolve(self, start: Group) -> tuple[Group, ...]:
-        """Cut all around a fleeting product anew, with nothing of its size in memory. Each reader computes it again."""
-        cuts, partition = self.cuts, self.partition
-        least = max(map(self._count, _fleeting(start))) / 2
-        region, large = [start], set[Node]()
-        for group in region:
-            shared = (own for own in partition.groups if not set(_fleeting(group)).isdisjoint(own.body))
-            region += [own for own in shared if own not in region]
-            for node in (*group.roots, *group.needs):
-                if node in partition.maker and node not in cuts.pinned and self._count(node) >= least:
-                    large.add(node)
-                    region += [own for own in (partition.maker[node], *partition.readers[node]) if own not in region]
-        if not large or not all(map(self._may_join, region)):
+        region, least = region_around(self.cuts, start)
+        if not region or not all(map(self._may_join, region)):
             return ()
-        calls = {node.args[0] for group in region for node in (*group.roots, *group.body) if node.op == "result"}
-        made = {root for group in region for root in group.roots}
-        nodes = cuts.graph.in_order([*calls, *made, *(node for group in region for node in group.body)])
-        kept = {root for root in made if root in cuts.pinned or not set(region).issuperset(partition.readers[root])}
-        given = {node for group in region for node in group.needs} - made
-        unstored = {node for node in nodes if self._count(node) >= least} - kept - given
-        anew = Cuts(
-            cuts.graph,
-            [node for node in nodes if node not in given],
-            kept,
-            given,
-            cuts.price,
-            calls,
-            cuts.forced,
-            unstored,
-        )
-        Search(anew).run()
-        new = tuple(anew.partition.groups)
-        roots = {root for group in new for root in group.roots}
-        offer = _Offer(
-            Move(tuple(region), None, new, frozenset(made - roots)),
-            *(sum(map(self._seconds, own)) for own in (region, new)),
-        )
-        if not self._pays(offer) or any(root in partition.maker and root not in made for root in roots):
+        move = cut_anew(self.cuts, region, least)
+        offer = _Offer(move, sum(map(self._seconds, move.old)), sum(map(self._seconds, move.new)))
+        if not self._pays(offer):
             return ()
         self._make(offer)
-        return new
-
-    def _count(self, node: Node) -> int:
-        return self.cuts.bytes([node]) // node.buffer_dtype.itemsize
+        return move.new
 
     def _may_join(self, group: Group) -> bool:
         return _is_a_product(group) or (group.fragment is not None and group not in self.cuts.fixed)
@@ -118,34 +86,45 @@ class Forms:
 
     def _make(self, offer: _Offer) -> None:
         self.cuts.make(offer.move)
-        count, others = len(offer.move.new), "with the library" if any(own.call for own in offer.move.old) else "apart"
+        before = sum(self._originally.pop(own, None) or self._seconds(own) for own in offer.move.old)
+        self._originally |= dict.fromkeys(offer.move.new, before / (count := len(offer.move.new)))
         ours = "as one kernel" if count == 1 else f"as one of {count} kernels"
         self.cuts.verdicts |= dict.fromkeys(
-            offer.move.new, f"{microseconds(offer.after)} {ours}, and {microseconds(offer.before)} {others}"
+            offer.move.new, f"{microseconds(offer.after)} {ours}, and {microseconds(before)} with its products apart"
         )
 
-    def _propose(self, product: Group) -> None:
-        """It grows by estimates. Those of its stages that promise a saving are then priced exactly."""
-        stages = [self._offer((product,), self.cuts.price.roughly)]
-        for _ in range(MAX_GROWTH):
-            offers = (self._offer(own, self.cuts.price.roughly) for own in self._grown(stages[-1].move.old))
-            grown = max(offers, key=_saving, default=None)
-            if grown is None or not grown.saving > max(map(_saving, stages)) - PATIENCE * grown.before:
-                break
-            stages.append(grown)
-        priced: list[_Offer] = []
-        for offer in sorted(stages, key=_saving, reverse=True)[:MAX_PRICED]:
-            if self._pays(offer) and all(offer.saving > own.saving for own in priced):
-                priced.append(self._offer(offer.move.old, self.cuts.price.exactly))
-        if self._pays(best := max(priced or stages, key=_saving)):
-            heapq.heappush(self._queue, (-best.saving, next(self._serial), product, best))
-        elif best.after < math.inf and product.call:
+    def _propose(self, start: Group) -> None:
+        """Offers the smallest move that pays. Only those whose estimates do are priced exactly."""
+        tried: list[_Offer] = []
+        estimates = list[_Offer]()
+        for estimate in self._estimates(start):
+            estimates.append(estimate)
+            if self._pays(estimate) and (len(tried) < MAX_PRICED or len(estimate.move.old) == 1):
+                tried.append(offer := self._offer(estimate.move.old, self.cuts.price.exactly))
+                if self._pays(offer):
+                    heapq.heappush(self._queue, (-offer.saving, next(self._serial), start, offer))
+                    return
+        if start.call and (best := max(tried or estimates, key=_saving)).after < math.inf:
             subject = "it takes" if len(best.move.old) == 1 else "with its neighbours it takes"
             prices = f"{microseconds(best.before)} with the library, and {microseconds(best.after)}"
-            self.cuts.verdicts[product] = f"{subject} {prices}{'' if priced else ' or more'} generated"
+            self.cuts.verdicts[start] = f"{subject} {prices}{'' if tried else ' or more'} generated"
+
+    def _estimates(self, start: Group) -> Iterator[_Offer]:
+        """The ways to grow by a step, from the best, and then those from that one. The product alone comes last."""
+        alone = self._offer((start,), self.cuts.price.roughly)
+        path = [alone]
+        for _ in range(MAX_GROWTH):
+            grown = (self._offer(own, self.cuts.price.roughly) for own in self._grown(path[-1].move.old))
+            offers = sorted(grown, key=_saving, reverse=True)
+            yield from (own for own in offers if own.saving > path[-1].saving)
+            if not offers or not offers[0].saving > max(map(_saving, path)) - PATIENCE * offers[0].before:
+                break
+            path.append(offers[0])
+        yield from [alone] * bool(start.call)
 
     def _pays(self, offer: _Offer) -> bool:
-        return offer.saving > LEAST_SHARE * offer.before + LEAST_LAUNCHES * self.cuts.price.device.launch_seconds
+        library = sum(self._seconds(group) for group in offer.move.old if group.call)
+        return offer.saving > LEAST_SHARE * library + LEAST_LAUNCHES * self.cuts.price.device.launch_seconds
 
     def _grown(self, groups: tuple[Group, ...]) -> Iterator[tuple[Group, ...]]:
         """With one reader of a result more, or with all that make and read a buffer, which can then go."""
@@ -176,11 +155,6 @@ class Forms:
             return call_seconds(group.call, price.variant, price.device)
         assert group.fragment is not None
         return price.exactly(group.fragment).seconds
-
-
-def _fleeting(group: Group) -> list[Node]:
-    results = (node for node in (*group.roots, *group.body) if node.op == "result")
-    return [node for node in results if node.origin.fleeting and node.args[0].product]
 
 
 def _is_a_product(group: Group) -> bool:

@@ -1,0 +1,152 @@
+"""Applies a schedule that has dots. Its products go to tensor cores, and its carries learn which iterations matter."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from functools import partial, reduce
+
+import torch
+
+from tfuse.errors import ScheduleError
+from tfuse.graph.index import ALWAYS, ZERO, Axis, Guard, Guards, Index, Loaded
+from tfuse.graph.invariance import IN_ORDER
+from tfuse.sched import values
+from tfuse.sched.dots import Dots, Factor
+from tfuse.sched.masks import data_masks, support
+from tfuse.sched.monoids import MONOIDS, State, identity, is_pairwise
+from tfuse.sched.schedule import Schedule
+from tfuse.sched.tiles import Tiler, listed, reducer
+from tfuse.sched.values import NO_AXES, Value
+
+
+class DotTiler(Tiler):
+    def __init__(self, schedule: Schedule, keep_units: bool) -> None:
+        super().__init__(schedule, keep_units)
+        self.dots = Dots(self.lanes, self.flats)
+        self.dotted = NO_AXES.union(*(leaf.roots for leaf in schedule.leaves if leaf.axis.name in schedule.dots))
+        self.skipped = next((leaf.axis for leaf in self.leaves if leaf.axis.name == schedule.skipped), None)
+
+    def lower(self, value: Value) -> None:
+        if value.op == "scan" or is_pairwise(value):
+            kind = "scan" if value.op == "scan" else "batch-invariant sum"
+            raise ScheduleError(f"the {kind} along {listed(value.over)} cannot share a kernel with a dot")
+        if value.op == "map" and value.arg == "add" and (total := self.in_one_accumulator(value)):
+            self.new[value] = total
+        else:
+            super().lower(value)
+
+    def lower_now(self, wanted: Iterable[Value]) -> None:
+        """Ahead of their turn."""
+        for value in values.in_order(wanted, self.states.keys() | self.new.keys()):
+            self.lower(value)
+
+    def fold(self, fold: Value) -> State:
+        if fold.over & self.dotted and fold in self.domain.products:
+            mask = self.mask(fold.over)
+            return self.weighted(fold, mask) if fold.arg == "weighted" else (self.product(fold, mask),)
+        if fold.arg == "exponentials" and (weighted := self.having_statistics(fold)):
+            self.lower_now([weighted])
+            return self.states[weighted][:2]
+        return super().fold(fold)
+
+    def reduces_each_tile(self, state: State, lanes: frozenset[Axis]) -> bool:
+        """A dot's accumulator leaves no room for another."""
+        return True
+
+    def product(self, fold: Value, mask: Guards) -> Value:
+        factors, lanes = self.factors(fold)
+        if fold.arg == IN_ORDER and not self.in_order(fold.over, "loop"):
+            raise ScheduleError(f"a product that adds in order needs a loop around lanes along {listed(fold.over)}")
+        total = reducer(self.parts(fold.over, "unroll"), ALWAYS)("add", self.dots.product(factors, lanes, mask))
+        if self.parts(fold.over, "loop"):
+            total = values.part(self.carry(fold, "add", (total,)), 0)
+        return self.dots.unflattened(total)
+
+    def weighted(self, fold: Value, mask: Guards) -> State:
+        """Each tile's weights are taken relative to the highest exponent so far, so its dot adds to the sum at once."""
+        ((own, dtype), other), lanes = self.factors(fold)
+        if self.parts(fold.over, "unroll"):
+            raise ScheduleError(f"a dot that a softmax weights cannot be unrolled along {listed(fold.over)}")
+        loops, join = self.parts(fold.over, "loop"), reducer(lanes, ALWAYS)
+        x = values.select(mask, self.new[fold.sources[0]], identity("maximum", fold.dtype))
+        highest, old = join("maximum", x), MONOIDS[fold.name].identity(fold.sources)
+        if loops:
+            old = tuple(Value("running", fold.dtype, k, over=highest.axes | loops) for k in range(2))
+        shift = values.apply("maximum", old[0], highest)
+        weight, decay = (values.apply("fast_exp", values.apply("sub", y, shift)) for y in (x, old[0]))
+        dot = self.dots.product([Factor(values.apply("mul", own, weight), dtype), other], lanes, mask)
+        if not loops:
+            return shift, join("add", weight), self.dots.unflattened(dot)
+        total = values.apply("add", values.apply("mul", old[1], decay), join("add", weight))
+        so_far = Value("running", fold.dtype, 2, over=dot.axes | loops)
+        so_far = values.apply("mul", so_far, self.dots.along(decay, dot))
+        state = shift, total, Value("dot", dot.dtype, None, (*dot.sources, so_far), over=dot.over)
+        carry = self.carry(fold, fold.name, state)
+        lacking = carry.axes.intersection(self.lanes)
+        return tuple(self.dots.unflattened(values.part(carry, k, lacking - own.axes)) for k, own in enumerate(state))
+
+    def having_statistics(self, fold: Value) -> Value | None:
+        """A weighted dot that computes these exponentials anyway, in no further loop."""
+        for own in self.domain.products if fold.over & self.dotted else ():
+            is_alike = (own.arg, own.sources[0], own.over) == ("weighted", fold.sources[0], fold.over)
+            if is_alike and not self.parts(own.axes - fold.axes, "loop", "unroll"):
+                return own
+        return None
+
+    def factors(self, fold: Value) -> tuple[list[Factor], frozenset[Axis]]:
+        """With the lanes that they are summed along."""
+        if not (lanes := self.parts(fold.over, "lane")):
+            raise ScheduleError(f"a dot along {listed(fold.over)} needs more than one lane there")
+        return [Factor(self.new[own], own.arg_as(torch.dtype)) for own in fold.sources[-1].sources], lanes
+
+    def carry(self, fold: Value, monoid: str, state: State, mask: Guards = ALWAYS) -> Value:
+        """Its index only makes it wait for the bounds that data give its loop."""
+        loops, ends = self.parts(fold.over, "loop"), ZERO
+        guards = values.rebuild(values.test(support(fold)), lambda own: own, self.coordinates).guards
+        if self.skipped in loops and (opens := data_masks(self.domain, fold)):
+            first, last = (self.end(op, fold, opens, guards) for op in ("minimum", "maximum"))
+            at, ends = Index.of(self.skipped), first + last
+            guards |= {Guard(at + first * -1, ">=", 0), Guard(at + last * -1, "<", 0)}
+        carry = Value("carry", fold.dtype, monoid, state, ends, mask, loops)
+        self.supports[carry] = guards
+        return carry
+
+    def end(self, op: str, fold: Value, conditions: list[Value], guards: Guards) -> Index:
+        """The first iteration in which the conditions hold anywhere, or the one after the last."""
+        assert self.skipped is not None
+        self.lower_now(conditions)
+        holds = reduce(partial(values.apply, "bitwise_and"), map(self.new.__getitem__, conditions))
+        lanes, along = holds.axes.intersection(self.lanes), self.parts(fold.over, "lane")
+        holds = reducer(lanes - along, self.mask(NO_AXES.union(*(own.axes for own in conditions))))("maximum", holds)
+        at = Value("index", torch.int32, index=Index.of(self.skipped) + int(op == "maximum"))
+        never = values.const(self.skipped.extent if op == "minimum" else 0, torch.int32)
+        state = values.apply("where", holds, at, never)
+        carry = Value("carry", torch.int32, op, (state,), over=self.parts(fold.over, "loop"))
+        self.supports[carry] = guards
+        found = reducer(lanes & along, ALWAYS)(op, values.part(carry, 0))
+        found = values.apply(op, found, never)
+        return Index.of(Loaded(found, self.skipped.extent + 1))
+
+    def in_one_accumulator(self, addition: Value) -> Value | None:
+        """`x + product`, where `x` holds another product: its loop starts from `x` and not from 0."""
+        for x, other in itertools.permutations(addition.sources):
+            start = self.new[x]
+            if any(own.op == "dot" for own in values.in_order([start])) and (total := self.starting(other, start)):
+                return total
+        return None
+
+    def starting(self, value: Value, start: Value) -> Value | None:
+        if sum(value in own.needs for own in self.domain.values) > 1:
+            return None
+        if value.op == "map" and value.arg == "add" and value.sources[0] is not value.sources[1]:
+            total = self.starting(value.sources[0], start)
+            return total and values.apply("add", total, self.new[value.sources[1]])
+        total = self.new[value]
+        carry = total.sources[0] if total.op == "part" else total
+        if carry.op != "carry" or (dot := carry.sources[0]).op != "dot" or dot.sources[2:] or start.axes != total.axes:
+            return None
+        dot = Value("dot", dot.dtype, None, (*dot.sources, start), over=dot.over)
+        started = Value("carry", carry.dtype, carry.arg, (dot,), carry.index, over=carry.over)
+        self.supports[started] = self.supports[carry]
+        return values.part(started, 0)

@@ -1,0 +1,53 @@
+"""Cuts all around a fleeting product anew, with nothing of its size in memory. Each reader then computes it again."""
+
+from __future__ import annotations
+
+from tfuse.errors import ScheduleError
+from tfuse.graph.node import Node
+from tfuse.segment.cuts import Cuts, Move
+from tfuse.segment.groups import Group
+from tfuse.segment.merging import Search
+
+
+def fleeting_products(group: Group) -> list[Node]:
+    results = (node for node in (*group.roots, *group.body) if node.op == "result")
+    return [node for node in results if node.origin.fleeting and node.args[0].product]
+
+
+def region_around(cuts: Cuts, start: Group) -> tuple[list[Group], float]:
+    """The groups that large buffers or the same products join to it, and the elements that make a buffer large.
+
+    There are none if no such buffer could go.
+    """
+    partition, least = cuts.partition, max(_count(cuts, node) for node in fleeting_products(start)) / 2
+    region, has_large = [start], False
+    for group in region:
+        products = set(fleeting_products(group))
+        joined = [own for own in partition.groups if not products.isdisjoint(own.body)] if products else []
+        for node in (*group.roots, *group.needs):
+            if node in partition.maker and node not in cuts.pinned and _count(cuts, node) >= least:
+                joined, has_large = [*joined, partition.maker[node], *partition.readers[node]], True
+        region += [own for own in dict.fromkeys(joined) if own not in region]
+    return region if has_large else [], least
+
+
+def cut_anew(cuts: Cuts, region: list[Group], least: float) -> Move:
+    """All its products are generated."""
+    partition = cuts.partition
+    made = {root for group in region for root in group.roots}
+    given = {node for group in region for node in group.needs} - made
+    inside = made.union(*(group.body for group in region))
+    calls = {node.args[0] for node in inside if node.op == "result"}
+    nodes = cuts.graph.in_order((inside | calls) - given)
+    kept = {root for root in made if root in cuts.pinned or not set(region).issuperset(partition.readers[root])}
+    unstored = {node for node in nodes if _count(cuts, node) >= least} - kept
+    anew = Cuts(cuts.graph, nodes, kept, given, cuts.price, calls, cuts.forced, unstored)
+    Search(anew).run()
+    roots = {root for group in anew.partition.groups for root in group.roots}
+    if not partition.maker.keys().isdisjoint(roots - made):
+        raise ScheduleError("another kernel stores one of its values already")
+    return Move(tuple(region), None, tuple(anew.partition.groups), frozenset(made - roots))
+
+
+def _count(cuts: Cuts, node: Node) -> int:
+    return cuts.bytes([node]) // node.buffer_dtype.itemsize
