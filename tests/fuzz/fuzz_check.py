@@ -70,7 +70,8 @@ def random_product_case(rng):
     seed = rng.randrange(1000)
     schedules, cuts = rng.choices([(None, None), (seed, None), (seed, seed)], [12, 10, 78])[0]
     device = rng.choices(["h100", "slow"], [3, 1])[0]
-    options, products = ("eager_rounding",) * (rng.random() < 0.1), rng.choices(["generated", "auto"], [4, 1])[0]
+    options = rng.choices([(), ("batch_invariant",), ("eager_rounding",)], [17, 1, 2])[0]
+    products = rng.choices(["generated", "auto"], [4, 1])[0]
     return Case(program, entry, device, schedules, cuts, options, products=products)
 
 
