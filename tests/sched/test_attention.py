@@ -91,6 +91,11 @@ def test_one_sweep_with_no_scores_in_memory(fn):
     assert ("stop_0" in segment.source, "start_0" in segment.source) == (fn in SKIPPING, fn is capped_window)
 
 
+def test_an_odd_length_is_not_padded():
+    (plan,) = tfuse.explain(causal, *(meta(2, 8, 4001, 64) for _ in "qkv"), products="auto").plans
+    assert plan.launches == 1
+
+
 @pytest.mark.sampled(5)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("fn", [*SKIPPING, edited])

@@ -44,7 +44,7 @@ class Forms:
         self.cuts, self.partition = cuts, cuts.partition
         self._queue: list[tuple[float, int, Group, _Offer]] = []
         self._serial = itertools.count()
-        self._originally: dict[Group, float] = {}  # the seconds of what each new kernel has replaced
+        self._replaced: dict[Group, tuple[float, float]] = {}
 
     def run(self) -> None:
         starts: list[Group] = []
@@ -86,8 +86,8 @@ class Forms:
 
     def _make(self, offer: _Offer) -> None:
         self.cuts.make(offer.move)
-        before = sum(self._originally.pop(own, None) or self._seconds(own) for own in offer.move.old)
-        self._originally |= dict.fromkeys(offer.move.new, before / (count := len(offer.move.new)))
+        (before, library), count = self._originally(offer.move), len(offer.move.new)
+        self._replaced |= dict.fromkeys(offer.move.new, (before / count, library / count))
         ours = "as one kernel" if count == 1 else f"as one of {count} kernels"
         self.cuts.verdicts |= dict.fromkeys(
             offer.move.new, f"{microseconds(offer.after)} {ours}, and {microseconds(before)} with its products apart"
@@ -112,10 +112,11 @@ class Forms:
     def _estimates(self, start: Group) -> Iterator[_Offer]:
         """The ways to grow by a step, from the best, and then those from that one. The product alone comes last."""
         alone = self._offer((start,), self.cuts.price.roughly)
-        path = [alone]
+        error = 0 if start.call or alone.after == math.inf else alone.saving  # A kernel's exact price is known.
+        path = [alone._replace(after=alone.after + error)]
         for _ in range(MAX_GROWTH):
             grown = (self._offer(own, self.cuts.price.roughly) for own in self._grown(path[-1].move.old))
-            offers = sorted(grown, key=_saving, reverse=True)
+            offers = sorted((own._replace(after=own.after + error) for own in grown), key=_saving, reverse=True)
             yield from (own for own in offers if own.saving > path[-1].saving)
             if not offers or not offers[0].saving > max(map(_saving, path)) - PATIENCE * offers[0].before:
                 break
@@ -123,8 +124,15 @@ class Forms:
         yield from [alone] * bool(start.call)
 
     def _pays(self, offer: _Offer) -> bool:
-        library = sum(self._seconds(group) for group in offer.move.old if group.call)
-        return offer.saving > LEAST_SHARE * library + LEAST_LAUNCHES * self.cuts.price.device.launch_seconds
+        before, library = self._originally(offer.move)
+        least = LEAST_LAUNCHES * self.cuts.price.device.launch_seconds
+        return offer.saving > least and before - offer.after > least + LEAST_SHARE * library
+
+    def _originally(self, move: Move) -> tuple[float, float]:
+        """The seconds of all that the move and those before it replace, and of the library's part in that."""
+        alone = {group: (own := self._seconds(group), own if group.call else 0) for group in move.old}
+        seconds, library = zip(*(self._replaced.get(group, alone[group]) for group in move.old), strict=True)
+        return sum(seconds), sum(library)
 
     def _grown(self, groups: tuple[Group, ...]) -> Iterator[tuple[Group, ...]]:
         """With one reader of a result more, or with all that make and read a buffer, which can then go."""

@@ -156,7 +156,7 @@ def _reason(cuts: Cuts, directions: Directions, group: Group) -> str:
             return "the recipe says so"
         if root in cuts.pinned:
             return "a scatter updates it"
-        return cuts.refusals.get(root, "several kernels read it")
+        return cuts.refusals.get(root, "several kernels read it" if len(readers) > 1 else "fusing it would not pay")
 
     reasons: dict[str, list[str]] = {}
     for root in group.roots:

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from tfuse.frontend import ops, torch_tracing
+from tfuse.frontend.ops import norms
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_shapes import likely
 from tfuse.runtime import torch_cuda
@@ -73,7 +74,7 @@ def _made_of(product: fx.Node) -> set[fx.Node]:
 def _may_go(node: fx.Node, large: set[fx.Node], backward: dict[fx.Node, None]) -> bool:
     """Whether kernels compute it and all that forward makes of it, and nothing as large comes out."""
     readers = (own for own in node.users if own not in large and (own not in backward or own.op == "output"))
-    is_cheap = node.target in _PRODUCTS or ops.is_view(node.target) or _is_a_map(node)
+    is_cheap = node.target in _PRODUCTS or ops.is_view(node.target) or _is_a_map(node) or node.target in norms.TABLE
     return is_cheap and all(own.target in _PRODUCTS or ops.is_fusible(own.target) for own in readers)
 
 
