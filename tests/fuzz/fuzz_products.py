@@ -22,9 +22,9 @@ torch.einsum('bmk,bnk->mn', {a3}, {w3}) | torch.einsum('amk,bnk->abmn', {a3}, {w
 int_mm({a}, {w}.mT) | int_mm({a}, {q}.mT) | int_mm({a}, {w}.mT) * {c} | scaled_mm({a}, {w}.mT) | scaled_mm({a}, {w}.mT)
 {a} @ {w}[0] | torch.addmv({a}[:, 0], {a}, {w}[-1]{factors}) | torch.dot({a}[0], {w}[0]) + {a} @ {w}.mT
 """)
-# `q` holds bytes, and `s` floats of the same shape. Eager's lookup follows its index's strides, and tracing's does not.
+# `q` holds bytes, and `s` floats of the same shape.
 CODES = templates_in("""
-{q}.to({dtype}) | {q}.to({dtype}) | ({q} >> 6).to({dtype}) | {s}.flatten()[:16][({q} & 15).long().contiguous()]
+{q}.to({dtype}) | {q}.to({dtype}) | ({q} >> 6).to({dtype}) | {s}.flatten()[:16][({q} & 15).long()]
 torch.stack([{half} & 15, {half} >> 4], -1).flatten(-2).to({dtype}) - 8
 torch.cat([{half} & 3, {half} >> 6], -1).to({dtype})
 """)
