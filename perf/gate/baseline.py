@@ -10,7 +10,7 @@ from perf.errors import UsageError
 from perf.records import decode
 
 DEFAULT = Path(__file__).parent / "baseline.json"
-SUITES = ["workloads"]  # that it holds
+SUITES = ["workloads", "products"]  # that it holds
 FORMAT = 1
 # Bytes and predicted time shift a little with any change to the cost model.
 SLACK = {"bytes": 0.02, "predicted_us": 0.02}
