@@ -206,7 +206,10 @@ def _shared_bytes(work: Profile, tiles: _Tiles) -> float:
         elif len(access.strides) > 1:
             converted = max(converted, size if access.size > 2 else min(size, tiles.threads * 128))
     for dot in work.dots:
-        operands += tiles.elements((dot.columns, dot.depth)) * dot.size * (not dot.is_loaded[1])
+        # Of computed operands, only Hopper's rows are sure to stay in registers.
+        stays = dot.is_loaded[0] or (tiles.in_groups(dot) and tiles.device.architecture == 90), dot.is_loaded[1]
+        sides = (side for side, is_spared in zip((dot.rows, dot.columns), stays, strict=True) if not is_spared)
+        operands += sum(tiles.elements((side, dot.depth)) * dot.size for side in sides)
     operands += REDUCTION_BYTES * bool(work.reductions)
     is_apart = geometry.flatten or any(access.is_store and access.loops for access in work.accesses)
     return operands + converted + copied if is_apart else max(operands, converted + copied)

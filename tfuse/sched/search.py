@@ -69,7 +69,8 @@ def stages_of(schedule: Schedule, device: Device) -> Stages:
 def best_stages(domain: Domain, device: Device) -> Stages:
     """Raises `ScheduleError` if no structure computes the domain."""
     dotted = _with_dots(domain, device) if domain.products else ()
-    if dotted and estimated(domain, device).total(device) > seconds(dotted, device) * WORTH_TUNING:
+    is_a_chain = sum(map(all, domain.products.values())) > 1  # Without dots it would have tiles of four dimensions.
+    if dotted and (is_a_chain or estimated(domain, device).total(device) > seconds(dotted, device) * WORTH_TUNING):
         return dotted
     try:
         plain = _without_dots(domain, device)
