@@ -113,6 +113,20 @@ def test_rows_that_are_gathered():
     check(lambda table, rows, w: table[rows] @ w, half(50, 24), ids(50, 21), half(24, 18), recipe=recipe)
 
 
+def test_a_prefetch_beyond_the_end_of_the_sum():
+    scheduled(lambda s: tiled(s).pipeline("k.outer", 3, explicit=True), torch.mm, half(20, 24), half(24, 18))
+
+
+def test_columns_in_two_lanes_ahead_of_the_rows():
+    def rewrite(schedule):
+        schedule = schedule.reset().split("j", 8).reorder("j.outer", "j.inner", "i", "k")
+        for name in schedule.axes:
+            schedule = schedule.parallelize(name, "lane")
+        return schedule.dot("k")
+
+    scheduled(rewrite, torch.mm, half(32, 16), half(16, 32))
+
+
 REFUSED = {
     "must be lanes": lambda s: s.reset().dot("k"),
     "no product": lambda s: s.reset().parallelize("i", "lane").dot("i"),

@@ -23,7 +23,7 @@ from tfuse.sched.masks import data_masks, support
 from tfuse.sched.nest import lower
 from tfuse.sched.products import factor_dtype, flops_of
 from tfuse.sched.profile import Profile
-from tfuse.sched.schedule import Leaf, Schedule
+from tfuse.sched.schedule import Leaf, Role, Schedule
 from tfuse.sched.structure import LEAST_GAIN, Mode, Structure, Tiling
 from tfuse.sched.tma import LONGEST_SIDE
 from tfuse.sched.values import Value, in_order
@@ -77,9 +77,11 @@ def _modes(arranged: Schedule, kinds: list[object], kind: object, device: Device
     if domain.shares:
         return [*whole, "loop"]
     if any(roots & own.depth for own in products):
+        if whole and size_of(roots) <= (LONGEST_SIDE // 2 if len(products) > 1 else GROUP_ROWS):
+            return whole
         kept = max(size_of(fold.axes) for fold in domain.products if fold.over & roots)
         is_idle = kept < device.processors * 128 * 128 and size_of(roots) > LONGEST_SIDE
-        return [*whole, "loop", *["shared"] * is_idle]  # type: ignore[list-item]
+        return [*whole, "loop", "shared"] if is_idle else [*whole, "loop"]
     return [*whole, "loop", "spread", "shared"]
 
 
@@ -94,9 +96,8 @@ class DotStructure(Structure):
         self._sides: list[tuple[Group, Group, Group]] = []
         for fold in domain.products:
             *sides, depth = map(self._group, domain.products[fold])
-            rows, columns = (
-                sorted(sides, key=self._place, reverse=transposes) if all(sides) else sorted(sides, reverse=True)
-            )
+            rows, columns = sorted(sides, key=self._place, reverse=transposes)
+            rows, columns = (rows, columns) if rows else (columns, rows)
             self._sides.append((rows, columns, depth))
             least = least_depth(factor_dtype(fold))
             # Other instructions than a warp group's, or another depth in float8, might round otherwise.
@@ -112,9 +113,10 @@ class DotStructure(Structure):
         height, width = (math.prod(self.sizes[n] for n in group) for group in (rows, columns))
         (a, b), roots = main.sources[-1].sources, frozenset[Axis]().union(*(arranged.leaves[n].roots for n in columns))
         # Only the operand that gives the rows can come from registers, and few rows leave tensor cores idle.
-        self.may_transpose = bool(columns) and (
-            height < GROUP_ROWS <= width or not _is_loaded(a if a.axes & roots else b)
+        is_computed = not _is_loaded(a if a.axes & roots else b) and not any(
+            own.over & main.axes for own in domain.products
         )
+        self.may_transpose = bool(columns) and (is_computed or height < GROUP_ROWS <= width)
 
     def _group(self, roots: frozenset[Axis]) -> Group:
         leaves = enumerate(self.arranged.leaves)
@@ -153,10 +155,9 @@ class DotStructure(Structure):
             raise ScheduleError("its second launch would compute the product again")
         work = self._study(nest)
         seeds = [self._seeded(*sizes) for sizes in SEEDS]
-        if self._banded and self.estimate(seeds[1]._replace(band=USUAL_BAND)) < self.estimate(seeds[1]) * (
-            1 - LEAST_GAIN
-        ):
-            seeds = [seed._replace(band=USUAL_BAND) for seed in seeds]
+        banded = [seed._replace(band=USUAL_BAND) for seed in seeds]
+        if self._banded and self.estimate(banded[1]) < self.estimate(seeds[1]) * (1 - LEAST_GAIN):
+            seeds = banded
         if self.device.has_tma and any(access.is_box for access in work.accesses):
             seeds += [seed._replace(copied=copied) for seed in seeds[:2] for copied in (1, 2)]
         return min(seeds, key=self.estimate)
@@ -213,9 +214,8 @@ class DotStructure(Structure):
     def _has_data_masks(self, n: int) -> bool:
         """What they spare cannot be known, and trying them is cheap."""
         domain, roots = self.arranged.domain, self.arranged.leaves[n].roots
-        return all(data_masks(domain, fold) for fold in domain.folds if fold.over & roots) and bool(
-            _folds_along(domain, self.arranged.leaves[n])
-        )
+        folds = [fold for fold in domain.folds if fold.over & roots]
+        return bool(folds) and all(data_masks(fold, domain.products.values()) for fold in folds)
 
     def _flattens(self, tiling: Tiling) -> bool:
         """Triton then keeps the copy engine busy across tiles. With two dots in the loop it is slower."""
@@ -235,53 +235,58 @@ class DotStructure(Structure):
         return dot_price(work, geometry, self.device)
 
     def schedule(self, tiling: Tiling, typical: bool = False) -> Schedule:
-        schedule, shares = self.arranged, self._shares(tiling)
-        roles: dict[str, str] = {}  # in their order
-        lanes: dict[int, str] = {}
-        for n in sorted(range(len(self.axes)), key=lambda n: (n in self.looped, n in self.looped and self._nesting(n))):
-            name, mode = self.axes[n].name, self.modes[n]
-            if mode == "unroll" or (mode == "resident" and self.widest[n] == 1) or self.axes[n].extent == 1:
-                roles[name] = "unroll" if mode == "unroll" else "lane"
-                continue
-            if mode == "resident" and tiling.lanes[n] < 2 * self.sizes[n]:
-                lanes[n] = name
-                continue
-            schedule, lanes[n], name = schedule.split(name, tiling.lanes[n]), f"{name}.inner", f"{name}.outer"
-            if mode == "shared":
-                schedule = schedule.split(name, 2 if typical else shares[n])
-                roles |= {f"{name}.inner": "grid", f"{name}.outer": "loop"}
-            elif n in self._banded[:1] and (typical or self._band(tiling)[1] > 1):
-                schedule = schedule.split(name, self._band(tiling)[1])
-                roles[f"{name}.outer"] = "grid"
-            else:
-                roles[name] = {"loop": "loop", "resident": "unroll"}.get(mode, "grid")
-        roles |= {name: "grid" for name in schedule.axes if name.endswith(".outer.inner") and name not in roles}
-        # Triton does not pipeline a load that is transposed for the older instructions. In this order none is.
-        groups = [*(rows for rows, *_ in self._sides), *(own for _, *others in self._sides for own in others[::-1])]
-        order = dict.fromkeys([*itertools.chain(*groups), *lanes])
-        roles |= {lanes[n]: "lane" for n in order if n in lanes}
-        uneven = {name: grows for name, grows in self._uneven().items() if roles.get(name) == "grid"}
-        extents = self.extents(tiling)
-        if (
-            math.prod(extents.get(name, 1) for name in roles if roles[name] == "grid")
-            < FEW_WAVES * self.device.processors
-        ):
-            roles = dict.fromkeys(uneven, "grid") | roles
+        schedule, roles, lanes = self._split(tiling, typical)
+        grid, extents = [name for name in roles if roles[name] == "grid"], self.extents(tiling)
+        uneven = {name: grows for name, grows in self._uneven().items() if name in grid}
+        if math.prod(extents.get(name, 1) for name in grid) < FEW_WAVES * self.device.processors:
+            roles = {name: roles[name] for name in uneven} | roles
+        roles |= {lanes[n]: "lane" for n in (*self._lane_order(), *lanes) if n in lanes}
         schedule = schedule.reorder(*roles) if list(roles) != list(schedule.axes) else schedule
         for name, role in roles.items():
-            schedule = schedule if role == "loop" else schedule.parallelize(name, role)  # type: ignore[arg-type]
+            schedule = schedule if role == "loop" else schedule.parallelize(name, role)
         for name in (name for name in uneven if uneven[name]):
             schedule = schedule.reverse(name)
         for name in dict.fromkeys(lanes[depth[-1]] for *_, depth in self._sides if depth):
             schedule = schedule.dot(name)
-        for n in (n for n in self.looped if self._has_data_masks(n)):
-            schedule = schedule.skip(f"{self.axes[n].name}.outer" + ".outer" * (self.modes[n] == "shared"))
-        if tiling.stages > 1 and (loop := self._pipelined(self.extents(tiling))):
+        for n in filter(self._has_data_masks, self.looped):
+            schedule = schedule.skip(self._loop(n))
+        if tiling.stages > 1 and (loop := self._pipelined(extents)):
             schedule = schedule.pipeline(loop, tiling.stages)
         if tiling.copied:
             schedule = schedule.tma(stores=tiling.copied > 1)
             schedule = schedule.persist(self.device.processors, flatten=self._flattens(tiling))
         return schedule.warps(tiling.warps)
+
+    def _split(self, tiling: Tiling, typical: bool) -> tuple[Schedule, dict[str, Role], dict[int, str]]:
+        """Also gives the name of each axis's lanes, and the roles of all other leaves in their order."""
+        schedule, shares = self.arranged, self._shares(tiling)
+        roles: dict[str, Role] = {}
+        innermost: dict[str, Role] = {}
+        lanes: dict[int, str] = {}
+        for n in (*(n for n in range(len(self.axes)) if n not in self.looped), *self.looped):
+            name, mode = self.axes[n].name, self.modes[n]
+            if mode == "unroll" or self.axes[n].extent == 1:
+                roles[name] = "unroll" if mode == "unroll" else "lane"
+            elif mode == "resident" and tiling.lanes[n] < 2 * self.sizes[n]:
+                lanes[n] = name
+            else:
+                schedule, lanes[n], name = schedule.split(name, tiling.lanes[n]), f"{name}.inner", f"{name}.outer"
+                if mode == "shared":
+                    schedule = schedule.split(name, 2 if typical else shares[n])
+                    roles |= {f"{name}.inner": "grid", f"{name}.outer": "loop"}
+                elif n in self._banded[:1] and (typical or self._band(tiling)[1] > 1):
+                    schedule = schedule.split(name, self._band(tiling)[1])
+                    roles[f"{name}.outer"] = innermost[f"{name}.inner"] = "grid"
+                else:
+                    roles[name] = "loop" if mode == "loop" else "unroll" if mode == "resident" else "grid"
+        return schedule, roles | innermost, lanes
+
+    def _lane_order(self) -> Iterator[int]:
+        """Triton does not pipeline a load that is transposed for the older instructions. In this order none is."""
+        for rows, _, _ in self._sides:
+            yield from rows
+        for _, columns, depth in self._sides:
+            yield from (*depth, *columns)
 
 
 def _is_loaded(factor: Value) -> bool:

@@ -104,7 +104,7 @@ class DotTiler(Tiler):
         """Its index only makes it wait for the bounds that data give its loop."""
         loops, ends = self.parts(fold.over, "loop"), ZERO
         guards = values.rebuild(values.test(support(fold)), lambda own: own, self.coordinates).guards
-        if self.skipped in loops and (opens := data_masks(self.domain, fold)):
+        if self.skipped in loops and (opens := data_masks(fold, self.domain.products.values())):
             first, last = (self.end(op, fold, opens, guards) for op in ("minimum", "maximum"))
             at, ends = Index.of(self.skipped), first + last
             guards |= {Guard(at + first * -1, ">=", 0), Guard(at + last * -1, "<", 0)}

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterable
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING
 
+import numpy as np
 import sympy
 import torch
 
 from tfuse.graph.extents import bounds, hint
-from tfuse.graph.index import ALWAYS, Axis, Guard, Guards, Index, guard
+from tfuse.graph.index import ALWAYS, Atom, Axis, Guard, Guards, Index, guard
 from tfuse.sched import values
+from tfuse.sched.products import Matrices
 from tfuse.sched.values import Value, is_const
-
-if TYPE_CHECKING:
-    from tfuse.sched.domain import Domain
 
 MAX_DEPTH = 20
 SAMPLES = 1024
@@ -72,10 +71,10 @@ def support(fold: Value) -> Guards:
     return frozenset(g for g in found if g.relation != "==" and g.index.axes & fold.over and _is_linear(g.index))
 
 
-def data_masks(domain: Domain, fold: Value) -> list[Value]:
+def data_masks(fold: Value, products: Iterable[Matrices]) -> list[Value]:
     """The same on data, where that is cheap to try ahead: no load of theirs varies along both the rows and the fold."""
 
-    sides = (side for own in domain.products.values() for side in own[:2] if not side & fold.over)
+    sides = (side for own in products for side in own[:2] if not side & fold.over)
     rows = values.NO_AXES.union(*sides)
 
     def is_cheap(value: Value) -> bool:
@@ -162,13 +161,9 @@ def density(guards: Guards) -> float:
     """About the share of all points at which the guards hold."""
     axes = sorted({axis for own in guards for axis in own.index.axes}, key=lambda axis: axis.name)
     # Steps of irrational lengths spread the points evenly, and along no diagonal.
-    steps = {axis: math.sqrt(prime) for axis, prime in zip(axes, itertools.cycle((2, 3, 5, 7, 11, 13)))}
-    forms = [([(steps[a], hint(a.extent) * hint(c)) for a, c in own.index.terms.items()], own) for own in guards]  # type: ignore[index, union-attr]
-
-    def holds(n: int) -> bool:
-        return all(
-            (sum(n * step % 1 * size for step, size in terms) < hint(own.bound)) == (own.relation == "<")
-            for terms, own in forms
-        )
-
-    return sum(map(holds, range(SAMPLES))) / SAMPLES if guards else 1.0
+    steps = zip(axes, itertools.cycle(np.sqrt([2, 3, 5, 7, 11, 13])))
+    points: dict[Atom, np.ndarray] = {axis: np.arange(SAMPLES) * step % 1 * hint(axis.extent) for axis, step in steps}
+    holds = np.ones(SAMPLES, bool)
+    for index, relation, bound, _ in guards:
+        holds &= (sum(points[axis] * hint(c) for axis, c in index.terms.items()) < hint(bound)) == (relation == "<")
+    return float(holds.mean())

@@ -16,7 +16,7 @@ import torch
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import known_le
-from tfuse.graph.index import ALWAYS, NEVER, Axis, Div, Guard, Guards, Index, conjunction, guard
+from tfuse.graph.index import ALWAYS, NEVER, Axis, Div, Guard, Guards, Index, Mod, conjunction, guard
 from tfuse.graph.order import post_order
 from tfuse.sched import values
 from tfuse.sched.domain import Domain
@@ -154,17 +154,15 @@ def _update(carry: Value) -> Value:
     if is_recurrence(carry):
         made = {value: value for value in values.in_order(carry.sources) if value.op == "carry"}
         for value in values.in_order(carry.sources, made):
-            made[value] = (
-                old[value.arg_as(int)] if value.op == "running" else values.rebuild(value, made.__getitem__, {})
-            )
-        return Value(
-            "update", carry.dtype, carry, tuple(made[own] for own in carry.sources), over=carry.axes | carry.over
-        )
-    new, term = MONOIDS[carry.name].combine(old, carry.sources), carry.sources[0]
-    if term.op == "dot" and carry.arg == "add":
+            is_running = value.op == "running"
+            made[value] = old[value.arg_as(int)] if is_running else values.rebuild(value, made.__getitem__, {})
+        new = tuple(made[own] for own in carry.sources)
+    elif (term := carry.sources[0]).op == "dot" and carry.arg == "add":
         new = (Value("dot", term.dtype, None, (*term.sources[:2], *old), over=term.over),)
+    else:
+        new = MONOIDS[carry.name].combine(old, carry.sources)
     kept = tuple(values.select(carry.guards, after, before) for after, before in zip(new, old, strict=True))
-    return Value("update", carry.dtype, carry, kept, over=old[0].axes)
+    return Value("update", carry.dtype, carry, kept, over=carry.axes | carry.over)
 
 
 class _Placer:
@@ -241,17 +239,12 @@ class _Placer:
 
 def _bound(condition: Guard, loop: Axis, fixed: frozenset[Axis]) -> Bound | None:
     """The iterations in which it may hold somewhere, at given values of the `fixed` axes."""
-    sign = 1 if condition.relation == "<" else -1
-    index, bound = condition.index * sign, condition.bound * sign + (sign < 0)
+    index, bound = (
+        (condition.index, condition.bound) if condition.relation == "<" else (condition.index * -1, 1 - condition.bound)
+    )
     step, others = index.terms.get(loop), Index({a: c for a, c in index.terms.items() if a != loop})
-    least = _extreme(others, fixed, greatest=False)
-    if (
-        not isinstance(step, int)
-        or loop in others.axes
-        or least is None
-        or not least.axes <= fixed
-        or others.intricacy > len(others.terms)
-    ):
+    is_linear = isinstance(step, int) and not any(isinstance(atom, Div | Mod) for atom in others.terms)
+    if not is_linear or (least := _extreme(others, fixed, greatest=False)) is None:
         return None
     room = least * -1 + bound  # step * loop < room
     return Bound(room, step, False) if step > 0 else Bound(room * -1 + 1, -step, True)

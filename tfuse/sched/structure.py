@@ -149,11 +149,13 @@ class Structure:
         """The leaf to unswitch: the one just outside the innermost lanes."""
         if not self.free or self.free[-1] != len(self.axes) - 1:
             return None
-        return f"{self.axes[-1].name}.outer" + (".outer" if self.modes[-1] == "shared" else "")
+        return self._loop(len(self.axes) - 1)
+
+    def _loop(self, n: int) -> str:
+        return f"{self.axes[n].name}.outer" + (".outer" if self.modes[n] == "shared" else "")
 
     def _pipelined(self, extents: dict[str, int]) -> str | None:
-        loops = (f"{self.axes[n].name}.outer" + (".outer" if self.modes[n] == "shared" else "") for n in self.looped)
-        return next((loop for loop in reversed(list(loops)) if extents[loop] > 1), None)
+        return next((loop for loop in map(self._loop, reversed(self.looped)) if extents[loop] > 1), None)
 
     def extents(self, tiling: Tiling) -> dict[str, int]:
         extents: dict[str, int] = {}

@@ -89,21 +89,26 @@ def _product_of(term: _Term, dtype: torch.dtype, other: Value) -> Value:
 
 def _in_terms_of_exponentials(weights: Value, over: frozenset[Axis]) -> Value:
     """Without its roundings, and with that monoid in the place of a maximum and a sum that are written out."""
-    late, new = _late(weights, over), dict[Value, Value]()
-    for value in values.in_order([weights]):
-        new[value] = made = values.rebuild(value, new.__getitem__, {}) if value in late else value
-        fold = made.sources[-1].sources[0] if made.arg == "sub" and made.sources[-1].op == "part" else None
-        if value not in late:
-            continue
+    late = _late(weights, over)
+    new = {value: value for value in values.in_order([weights])}
+    for value in [value for value in new if value in late]:
+        made = values.rebuild(value, new.__getitem__, {})
         if made.op == "round" and made.arg_as(torch.dtype).itemsize == 2 and made.axes & over:
-            new[value] = made.sources[0]
-        elif fold and (fold.arg, fold.over, fold.sources) == ("maximum", over, made.sources[:1]):
+            made = made.sources[0]
+        elif made.arg == "sub" and _term_of(made.sources[1], "maximum", over) is made.sources[0]:
             x, highest = made.sources
             shift = values.part(Value("fold", x.dtype, "exponentials", MONOIDS["exponentials"].lift(x), over=over), 0)
-            new[value] = apply("add", apply("sub", x, shift), apply("sub", shift, highest))
-        elif made.op == "part" and (made.sources[0].arg, made.sources[0].over) == ("add", over):
-            new[value] = _softmax_weighted_sum(made.sources[0].sources[0], over) or made
+            made = apply("add", apply("sub", x, shift), apply("sub", shift, highest))
+        elif term := _term_of(made, "add", over):
+            made = _softmax_weighted_sum(term, over) or made
+        new[value] = made
     return new[weights]
+
+
+def _term_of(value: Value, monoid: str, over: frozenset[Axis]) -> Value | None:
+    """If it is the result of such a fold."""
+    fold = value.sources[0] if value.op == "part" else value
+    return fold.sources[0] if (fold.op, fold.arg, fold.over) == ("fold", monoid, over) else None
 
 
 def _plus(a: Value, b: Value) -> Value:

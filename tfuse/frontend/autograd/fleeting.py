@@ -21,7 +21,9 @@ from tfuse.sched.tma import LONGEST_SIDE
 aten = torch.ops.aten
 FLEETING = "tfuse_fleeting"  # in the `meta` of such a tensor's node
 _PRODUCTS = aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default
-LEAST_GROWTH = 2  # of its result over its operands
+_NORMALIZING = torch.ops.tfuse.exponentials.default, aten._softmax.default, aten._safe_softmax.default
+# Of its result over its operands. Stored, the weights of a softmax between two products cross memory several times.
+LEAST_GROWTH, LEAST_GROWTH_OF_WEIGHTS = 2, 0.7
 # Where only folds read it, a deeper one is predicted to take longer twice over than to store.
 DEEPEST_ALONE = 128
 
@@ -38,7 +40,9 @@ def mark_fleeting(graph: fx.Graph, options: Options) -> None:
         else:
             is_fleeting = all(_may_go(node, large, backward) for node in large if node not in backward)
             is_chained = any(own.target in _PRODUCTS and own not in backward for node in large for own in node.users)
+            is_normalized = any(own.target in _NORMALIZING for node in large for own in node.users)
             is_fleeting &= is_chained or likely(_fake(product.args[-1]).size(-2)) <= DEEPEST_ALONE
+            is_fleeting &= (is_chained and is_normalized) or _growth(product) >= LEAST_GROWTH
         for node in large if is_fleeting else ():
             node.meta[FLEETING] = True
             reached.add(node)
@@ -57,9 +61,12 @@ def _count(node: fx.Node) -> int:
 def _is_shallow(node: fx.Node) -> bool:
     if node.target not in _PRODUCTS or _fake(node).dtype not in (torch.bfloat16, torch.float16):
         return False
-    a, b = node.args[-2:]
-    is_large = _count(node) >= LEAST_GROWTH * (_count(a) + _count(b))  # type: ignore[arg-type]
-    return is_large and 0 < likely(_fake(a).size(-1)) <= LONGEST_SIDE and torch_cuda.describe(_fake(a).device).has_dots
+    is_large, depth = _growth(node) >= LEAST_GROWTH_OF_WEIGHTS, likely(_fake(node.args[-1]).size(-2))
+    return is_large and 0 < depth <= LONGEST_SIDE and torch_cuda.describe(_fake(node).device).has_dots
+
+
+def _growth(product: Any) -> float:
+    return _count(product) / max(sum(map(_count, product.args[-2:])), 1)
 
 
 def _made_of(product: fx.Node) -> set[fx.Node]:
