@@ -22,7 +22,7 @@ from triton.runtime.cache import triton_key
 from tfuse.errors import OptionError
 from tfuse.runtime import listing
 from tfuse.runtime.triton_target import OPTIONS
-from tfuse.sched.device import WARP
+from tfuse.sched.device import VECTOR_BYTES, WARP
 
 log = logging.getLogger(__name__)
 _hashing = threading.Lock()
@@ -197,5 +197,9 @@ def report(compiled: Assembled) -> KernelReport:
         return {int(count or 1) * int(bits) // 8 for count, bits in found}
 
     copies = {int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared\.global[^,]*,[^,]*, (\w+)", ptx)}
-    loads, stores = tuple(sorted(widths("ld") | copies)), tuple(sorted(widths("st")))
+    # The copy engine moves whole boxes, which count as the widest access.
+    fetched, stored = (
+        {VECTOR_BYTES} if f"cp.async.bulk.tensor.2d.{to}" in ptx else set() for to in ("shared", "global")
+    )
+    loads, stores = tuple(sorted(widths("ld") | copies | fetched)), tuple(sorted(widths("st") | stored))
     return KernelReport(compiled.metadata["name"], registers, stack, loads, stores, compiled.metadata["shared"])

@@ -243,8 +243,8 @@ def _bound(condition: Guard, loop: Axis, fixed: frozenset[Axis]) -> Bound | None
         (condition.index, condition.bound) if condition.relation == "<" else (condition.index * -1, 1 - condition.bound)
     )
     step, others = index.terms.get(loop), Index({a: c for a, c in index.terms.items() if a != loop})
-    is_linear = isinstance(step, int) and not any(isinstance(atom, Div | Mod) for atom in others.terms)
-    if not is_linear or (least := _extreme(others, fixed, greatest=False)) is None:
+    is_linear = not any(isinstance(atom, Div | Mod) for atom in others.terms)
+    if not isinstance(step, int) or not is_linear or (least := _extreme(others, fixed, greatest=False)) is None:
         return None
     room = least * -1 + bound  # step * loop < room
     return Bound(room, step, False) if step > 0 else Bound(room * -1 + 1, -step, True)
