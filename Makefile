@@ -7,7 +7,7 @@ TORCH ?= torch==2.11.*
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-long fuzz fuzz-large fuzz-products fuzz-state sanitize ops-table lint gate dashboard
+.PHONY: demo test test-long fuzz fuzz-large fuzz-products fuzz-attention fuzz-state sanitize ops-table lint gate dashboard
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -44,6 +44,10 @@ fuzz-products: PROGRAMS = 5000
 fuzz-products: $(READY)
 	PYTHONPATH=tests $(BIN)/python tests/fuzz/fuzz_run.py build/fuzz-products$(if $(LARGE),-large)/$(COMMIT) --products \
 		$(if $(LARGE),--large) --compile 10 --programs $(PROGRAMS) --shard $(SHARD)
+
+fuzz-attention: PROGRAMS = 1000
+fuzz-attention: $(READY)
+	PYTHONPATH=tests $(BIN)/python tests/fuzz/fuzz_attention_run.py build/fuzz-attention/$(COMMIT) --programs $(PROGRAMS) --shard $(SHARD)
 
 fuzz-state: PROGRAMS = 5000
 fuzz-state: $(READY)
