@@ -34,6 +34,11 @@ def written_out(q, k, v):
     return (weights / weights.sum(-1, keepdim=True)).to(v.dtype) @ v
 
 
+def by_its_log_sum_exp(q, k, v):
+    s = scores(q, k).float().masked_fill(behind(q, k) < 0, -INF)
+    return (s - s.logsumexp(-1, keepdim=True)).exp().to(v.dtype) @ v
+
+
 def capped_window(q, k, v):
     is_near = (behind(q, k) >= 0) & (behind(q, k) < k.shape[-2] // 4)
     return attend(torch.where(is_near, 5 * torch.tanh(scores(q, k) / 5), -INF), v)
@@ -55,7 +60,7 @@ def grouped(q, k, v):
     return causal(q, *(x[:, :1].repeat_interleave(q.shape[1], 1) for x in (k, v)))
 
 
-SKIPPING = causal, written_out, capped_window, ones_as_a_mask, no_normalizer, grouped
+SKIPPING = causal, written_out, capped_window, ones_as_a_mask, no_normalizer, grouped, by_its_log_sum_exp
 
 
 def small_tiles(segment):
@@ -136,6 +141,14 @@ def test_backward_computes_the_scores_again():
     plans = tfuse.explain(causal, *(meta(2, 8, 4096, 64, grad=True) for _ in "qkv"), products="auto").plans
     assert not [plan for plan in plans if "4096, 4096)" in "".join(re.findall(r"empty\(.*", plan.source))]
     assert sum(plan.source.count("tl.dot(") for plan in plans) == 2 + 7
+
+
+def test_scores_whose_maximum_has_a_gradient_are_saved():
+    def fn(q, k):
+        return (q @ k.mT).amax(-1)
+
+    forward, _ = tfuse.explain(fn, meta(4, 2048, 32, grad=True), meta(4, 2048, 32), products="auto").plans
+    assert (4, 2048, 2048) in forward.output_shapes
 
 
 @pytest.mark.sampled(14)

@@ -95,20 +95,20 @@ def _in_terms_of_exponentials(weights: Value, over: frozenset[Axis]) -> Value:
         made = values.rebuild(value, new.__getitem__, {})
         if made.op == "round" and made.arg_as(torch.dtype).itemsize == 2 and made.axes & over:
             made = made.sources[0]
-        elif made.arg == "sub" and _term_of(made.sources[1], "maximum", over) is made.sources[0]:
+        elif made.arg == "sub" and _is_shifted(made.sources[0], made.sources[1], over):
             x, highest = made.sources
             shift = values.part(Value("fold", x.dtype, "exponentials", MONOIDS["exponentials"].lift(x), over=over), 0)
-            made = apply("add", apply("sub", x, shift), apply("sub", shift, highest))
-        elif term := _term_of(made, "add", over):
-            made = _softmax_weighted_sum(term, over) or made
+            made = made if highest is shift else apply("add", apply("sub", x, shift), apply("sub", shift, highest))
+        elif made.op == "part" and (made.sources[0].arg, made.sources[0].over) == ("add", over):
+            made = _softmax_weighted_sum(made.sources[0].sources[0], over) or made
         new[value] = made
     return new[weights]
 
 
-def _term_of(value: Value, monoid: str, over: frozenset[Axis]) -> Value | None:
-    """If it is the result of such a fold."""
-    fold = value.sources[0] if value.op == "part" else value
-    return fold.sources[0] if (fold.op, fold.arg, fold.over) == ("fold", monoid, over) else None
+def _is_shifted(x: Value, by: Value, over: frozenset[Axis]) -> bool:
+    """By something made of its own maximum, as a log-sum-exp is."""
+    folds = (own for own in values.in_order([by]) if own.op == "fold" and own.over == over and own.sources[0] is x)
+    return by.axes.isdisjoint(over) and any(fold.arg in ("maximum", "exponentials") for fold in folds)
 
 
 def _plus(a: Value, b: Value) -> Value:
@@ -130,7 +130,8 @@ def _weighted_terms(summand: Value, over: frozenset[Axis]) -> list[_Term] | None
     for value in values.in_order([summand]) if late else ():
         is_statistic = value.op == "fold" and value.over == over
         is_number = value.op == "const" and value.arg not in (math.inf, -math.inf)
-        if is_statistic or is_number or (value.op in _DERIVED and scales.issuperset(value.needs)):
+        needs = [own for own in value.needs if own.op != "const" or value.arg != "eq"]
+        if is_statistic or is_number or (value.op in _DERIVED and scales.issuperset(needs)):
             scales.add(value)
     terms = _multiplied_out(summand, late, scales, MAX_DEPTH) if summand in late else None
     return terms if terms and all(term.weight for term in terms) else None

@@ -39,6 +39,7 @@ def mark_fleeting(graph: fx.Graph, options: Options) -> None:
             is_fleeting = not reached.isdisjoint(large)
         else:
             is_fleeting = all(_may_go(node, large, backward) for node in large if node not in backward)
+            is_fleeting &= not any(_looks_for_its_bits(node) for node in large if node in backward)
             is_chained = any(own.target in _PRODUCTS and own not in backward for node in large for own in node.users)
             is_normalized = any(own.target in _NORMALIZING for node in large for own in node.users)
             is_fleeting &= is_chained or likely(_fake(product.args[-1]).size(-2)) <= DEEPEST_ALONE
@@ -83,6 +84,12 @@ def _may_go(node: fx.Node, large: set[fx.Node], backward: dict[fx.Node, None]) -
     readers = (own for own in node.users if own not in large and (own not in backward or own.op == "output"))
     is_cheap = node.target in _PRODUCTS or ops.is_view(node.target) or _is_a_map(node) or node.target in norms.TABLE
     return is_cheap and all(own.target in _PRODUCTS or ops.is_fusible(own.target) for own in readers)
+
+
+def _looks_for_its_bits(node: fx.Node) -> bool:
+    """As the backward of a maximum does. Other tiles may give a product another last bit."""
+    operands = [_fake(own) for own in node.all_input_nodes]
+    return node.target in (aten.eq.Tensor, aten.ne.Tensor) and operands[0].is_floating_point()
 
 
 def _is_a_map(node: fx.Node) -> bool:
