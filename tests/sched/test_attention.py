@@ -143,6 +143,14 @@ def test_backward_computes_the_scores_again():
     assert sum(plan.source.count("tl.dot(") for plan in plans) == 2 + 7
 
 
+@pytest.mark.long
+def test_a_learned_shift_of_whole_rows_has_no_gradient():
+    def fn(q, k, v, shift):
+        return attend((q @ k.mT).float() + shift, v)
+
+    check(fn, *heads((70, 8), (80, 8), (80, 8), grad=True), rand(70, 1, grad=True), products="generated")
+
+
 def test_scores_whose_maximum_has_a_gradient_are_saved():
     def fn(q, k):
         return (q @ k.mT).amax(-1)

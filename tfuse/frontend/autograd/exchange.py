@@ -7,13 +7,15 @@ the same tensors, as by a dropout's mask.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
+from tfuse.frontend import ops
 from tfuse.frontend.autograd.fleeting import FLEETING
+from tfuse.graph.order import post_order
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _FLOATS = torch.float32, torch.bfloat16, torch.float16
@@ -46,6 +48,8 @@ def exchange_sums(node: Any, call: Callable[..., fx.Node]) -> fx.Node | None:
     back, own = _chain(gradient, shape), _chain(weights, None)
     if not node.meta.get(FLEETING) or dim not in (-1, len(shape) - 1) or back.source.target not in _PRODUCTS:
         return None
+    if _is_summed_along_rows(node):
+        return None
     outer, transposed = back.source.args
     values = _transposed(transposed)
     for product in (user for user in (values.users if values else ()) if user.target in _PRODUCTS and user < node):
@@ -62,6 +66,24 @@ def exchange_sums(node: Any, call: Callable[..., fx.Node]) -> fx.Node | None:
                 total = call(aten.view.default, total, [*view.args[1][:-1], 1])
             return call(_CONVERT, call(aten.mul.Tensor, weights, call(aten.sub.Tensor, gradient, total)), dtype)
     return None
+
+
+def _is_summed_along_rows(gradient: fx.Node) -> bool:
+    """As for a learned slope. A row of it must then still add up to 0, which the rounding of `O` would spoil."""
+
+    def readers(node: fx.Node) -> Iterable[fx.Node]:
+        return () if node.target in _PRODUCTS else node.users
+
+    for node in post_order([gradient], readers):
+        keeps_rows = node.target is aten.sum.dim_IntList and _leaves_the_last_two(*node.args[:2])
+        is_plain = node is gradient or ops.is_view(node.target) or ops.is_elementwise(node.target)
+        if not (keeps_rows or is_plain or node.target in _PRODUCTS or node.op == "output"):
+            return True
+    return False
+
+
+def _leaves_the_last_two(x: Any, dims: Any) -> bool:
+    return bool(dims) and all(dim % len(_shape(x)) < len(_shape(x)) - 2 for dim in dims)
 
 
 def _shape(node: Any) -> list[str]:
