@@ -62,7 +62,7 @@ def test_the_picture_has_a_box_of_its_own_colour_for_each_segment(explanation, t
     fills = [g.find(".//{*}path").get("fill") for g in groups[2:] if g.get("class") == "cluster"]
     assert len(set(fills)) == len(fills) == 5
     assert "tfuse.cut forces it" in " ".join(" ".join(texts("node")).split())
-    assert {"cut_0", "mm", "median", "mul_0"} <= set(texts("node"))
+    assert {"cut_0", "mm.product_0", "median", "mul_0"} <= set(texts("node"))
     assert [text.strip() for text in texts("edge")].count("bfloat16[16384, 4096]") == 2
     explanation.save(tmp_path / "plan.png")
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")

@@ -164,7 +164,7 @@ def _reference(name, x, u):
         "weighted": [shift, weights.sum(), (weights * u).sum()],
         "centred": [shift, weights.sum(), (weights * (x - shift)).sum()],
         "crossed": [shift, weights.sum(), (weights * (u - u.max())).sum(), u.max()],
-    }[name.removeprefix("pairwise_")]
+    }[name.removeprefix("pairwise_").removesuffix("_in_order")]
 
 
 @for_all(st.sampled_from(list(MONOIDS)), st.integers(1, 5), st.data(), quick=120, long=5000)
