@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Literal
 
-from perf import noise
-from perf.errors import UsageError
-from perf.history import Run
-from perf.records import COPY, Header, Result
+from . import noise
+from .errors import UsageError
+from .history import Run
+from .records import COPY, Header, Result
 
 Verdict = Literal["broke", "slower", "faster", "fixed", "still broken", "same", "new", "not measured"]
 REGRESSIONS = ("broke", "slower")

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from rich.console import Console
 
-from perf.errors import UsageError
-from perf.history import Run
-from perf.records import FORMS, Result
-from perf.report import print_table
+from .errors import UsageError
+from .history import Run
+from .records import FORMS, Result
+from .report import print_table
 
 CLOSE = 0.05
 

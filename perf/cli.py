@@ -12,11 +12,11 @@ from pathlib import Path
 
 from rich.console import Console
 
-from perf import analysis, choice, history, noise, report, suites
-from perf.errors import UsageError
-from perf.gate import baseline
-from perf.gate import command as gate
-from perf.records import BACKENDS, COPY, FORMS
+from . import COMMAND, analysis, choice, history, noise, report, suites
+from .errors import UsageError, needing_extra
+from .gate import baseline
+from .gate import command as gate
+from .records import BACKENDS, COPY, FORMS
 
 Command = Callable[[argparse.Namespace, Console], bool]
 RUN_HELP = "COMMIT, COMMIT+LABEL, latest, previous, or a file or folder that holds one run"
@@ -37,14 +37,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace, console: Console) -> bool:
-    from perf.measure import command, gpu
+    from .measure import command, gpu
 
     request = command.Request(*(getattr(options, field.name) for field in dataclasses.fields(command.Request)))
     return command.run(request, gpu.Cuda(), console)
 
 
 def _planning(options: argparse.Namespace, console: Console) -> bool:
-    from perf.measure import command, planning
+    from .measure import command, planning
 
     header = command.header_for(options.commit, options.label, "CPU")
     writer, measured = history.Writer(options.out, header), []
@@ -64,7 +64,7 @@ def _list(options: argparse.Namespace, console: Console) -> bool:
 
 def _load(options: argparse.Namespace, *names: str) -> tuple[history.History, list[history.Run]]:
     """The history and the named runs. Warnings go to stderr, so that Markdown can be piped."""
-    if options.history != history.DEFAULT and not options.history.exists():
+    if options.history != history.default_folder() and not options.history.exists():
         raise UsageError(f"{options.history} does not exist")
     found = history.load([options.history] if options.history.exists() else [], options.environment)
     try:
@@ -115,12 +115,14 @@ def _gate(options: argparse.Namespace, console: Console) -> bool:
 
 
 def _dashboard(options: argparse.Namespace, console: Console) -> bool:
-    from perf.dashboard import page
+    with needing_extra():
+        from .dashboard import page
 
     page.write(_load(options)[0], options.out)
     console.print(f"Wrote {options.out.resolve().as_uri()}")
     if options.screenshot:
-        from perf.dashboard import browser
+        with needing_extra():
+            from .dashboard import browser
 
         browser.screenshot(options.out, options.screenshot)
         console.print(f"Wrote {options.screenshot}")
@@ -171,13 +173,14 @@ def _choosing(default: list[str]) -> argparse.ArgumentParser:
 
 
 def parser() -> argparse.ArgumentParser:
+    folder = history.default_folder()
     choosing, gated = _choosing(["workloads"]), _choosing(baseline.SUITES)
     reading, writing, printing, working = (argparse.ArgumentParser(add_help=False) for _ in range(4))
-    reading.add_argument("--history", type=Path, default=history.DEFAULT, metavar="DIR", help="default: perf/history")
+    reading.add_argument("--history", type=Path, default=folder, metavar="DIR", help="default: perf/history")
     about = "only runs whose device, torch or Triton version contains this"
     reading.add_argument("--environment", default="", metavar="TEXT", help=about)
     about = "where the file goes (default: perf/history)"
-    writing.add_argument("--out", type=Path, default=history.DEFAULT, metavar="DIR", help=about)
+    writing.add_argument("--out", type=Path, default=folder, metavar="DIR", help=about)
     writing.add_argument("--commit", type=_word, help="the commit to file the run under (default: HEAD)")
     writing.add_argument("--label", type=_word, help="keep this run apart from others of the same commit")
     printing.add_argument("--markdown", action="store_true", help="print Markdown")
@@ -186,7 +189,7 @@ def parser() -> argparse.ArgumentParser:
         "--jobs", type=_at_least(1), default=cores, help="processes that compile (default: %(default)s)"
     )
 
-    root = argparse.ArgumentParser(prog="python -m perf", description="tfuse's benchmarks. The manual is docs/perf.md.")
+    root = argparse.ArgumentParser(prog=COMMAND, description="tfuse's benchmarks. The manual is docs/perf.md.")
     commands = root.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, action: Command, about: str, *shared: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -223,7 +226,7 @@ def parser() -> argparse.ArgumentParser:
     command("history", _history, "list the runs and their change points", reading, printing)
     add = command("add", _add, "copy files measured on another machine into the history").add_argument
     add("paths", type=Path, nargs="+", help="files or folders")
-    add("--history", type=Path, default=history.DEFAULT, metavar="DIR", help="default: perf/history")
+    add("--history", type=Path, default=folder, metavar="DIR", help="default: perf/history")
 
     gating = command("gate", _gate, "check the plans against the baseline, with no GPU", gated, working, reading)
     gating.add_argument("--baseline", type=Path, default=baseline.DEFAULT, metavar="FILE")

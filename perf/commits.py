@@ -1,12 +1,10 @@
-"""Asks git about the commit that is measured."""
+"""Asks git about the project in the working directory: its root, and the commit that is measured."""
 
 from __future__ import annotations
 
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
-
-ROOT = Path(__file__).parents[1]
 
 
 @dataclass(frozen=True)
@@ -19,9 +17,19 @@ class Commit:
 def _git(*args: str) -> str:
     """Empty where there is no git, no repository or no such commit: GPU machines often get a bare copy."""
     try:
-        return subprocess.run(["git", *args], cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip()
+        return subprocess.run(["git", *args], capture_output=True, text=True, check=True).stdout.strip()
     except (FileNotFoundError, subprocess.CalledProcessError):
         return ""
+
+
+def root() -> Path:
+    """Of the repository, or outside one the working directory."""
+    return Path(_git("rev-parse", "--show-toplevel")).resolve()
+
+
+def is_own_checkout() -> bool:
+    """Whether the project is the very tfuse that this package belongs to."""
+    return root() == Path(__file__).resolve().parents[1]
 
 
 def look_up(revision: str) -> Commit | None:
@@ -29,5 +37,7 @@ def look_up(revision: str) -> Commit | None:
     return Commit(*text.split("\n", 2)) if text else None
 
 
-def compiler_is_edited() -> bool:
-    return bool(_git("status", "--porcelain", "--", "tfuse"))
+def is_edited() -> bool:
+    """Whether what is measured differs from HEAD: tfuse's compiler, or in another project any tracked Python file."""
+    scope = ["--", ":/tfuse"] if is_own_checkout() else ["--untracked-files=no", "--", ":/*.py"]
+    return bool(_git("status", "--porcelain", *scope))

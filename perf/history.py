@@ -10,11 +10,13 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 
-from perf import commits
-from perf.errors import UsageError
-from perf.records import FORMAT, Header, Planning, Result, decode, encode
+from . import COMMAND, commits
+from .errors import UsageError
+from .records import FORMAT, Header, Planning, Result, decode, encode
 
-DEFAULT = Path(__file__).parent / "history"
+
+def default_folder() -> Path:
+    return commits.root() / "perf" / "history"
 
 
 @dataclass
@@ -43,7 +45,7 @@ class History:
     def find(self, name: str) -> Run:
         """The run called `latest`, `previous`, `COMMIT` or `COMMIT+LABEL`. A commit may be cut short."""
         if not self.runs:
-            raise UsageError(f"there is no run {name!r}: the history is empty, and `python -m perf run` records one")
+            raise UsageError(f"there is no run {name!r}: the history is empty, and `{COMMAND} run` records one")
         if name == "latest":
             return self.runs[-1]
         commit, _, label = name.partition("+")

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -38,9 +38,8 @@ def band(samples: Sequence[float], tolerance: float = TOLERANCE) -> Band:
 @cache
 def _rank(count: int) -> int:
     """Which order statistic, from either end, bounds the median. With few samples it is the extreme one."""
-    from scipy.stats import binom  # it takes a second to import
-
-    return max(int(binom.ppf((1 - CONFIDENCE) / 2, count, 0.5)) - 1, 0)
+    tails = accumulate(math.comb(count, below) / 2**count for below in range(count))
+    return max(sum(tail < (1 - CONFIDENCE) / 2 for tail in tails) - 1, 0)
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from perf import analysis
-from perf.analysis import REGRESSIONS, Difference
-from perf.history import History, Run
-from perf.records import BACKENDS, COPY, Planning, Result
+from . import analysis
+from .analysis import REGRESSIONS, Difference
+from .history import History, Run
+from .records import BACKENDS, COPY, Planning, Result
 
 _STYLES = {"broke": "red", "slower": "red", "worse": "red", "differs": "red", "faster": "green", "better": "green"}
 

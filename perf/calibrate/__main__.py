@@ -4,14 +4,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from perf import suites
-from perf.calibrate import fitting, timings
-from perf.errors import UsageError
-from perf.measure.gpu import Cuda
+from .. import suites
+from ..errors import UsageError
+from ..measure.gpu import Cuda
+from . import fitting, timings
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m perf.calibrate")
+    parser = argparse.ArgumentParser(prog=f"python -m {__package__}")
     commands = parser.add_subparsers(dest="command", required=True)
     measure = commands.add_parser("measure", help="time candidate schedules of each workload's kernels, on a GPU")
     measure.add_argument("file", type=Path)

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
-from perf.calibrate.timings import Timing
 from tfuse import Segment
 from tfuse.sched import dot_cost
 from tfuse.sched.cost import CONSTANTS, Constants, Cost, Geometry, geometry_of, price
@@ -20,6 +19,8 @@ from tfuse.sched.device import H100
 from tfuse.sched.dot_cost import DOT_CONSTANTS, DotConstants, dot_price
 from tfuse.sched.nest import lower
 from tfuse.sched.profile import Profile, profile
+
+from .timings import Timing
 
 __all__ = ["CONSTANTS", "DOT_CONSTANTS", "fit", "fit_library", "judge", "judge_library", "priceable"]
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 import tfuse
-from perf.measure.gpu import Instruments
 from tfuse.graph.extents import hint
 from tfuse.graph.node import Call, Node, Operand
+
+from ..measure.gpu import Instruments
 
 SAMPLES = 9
 

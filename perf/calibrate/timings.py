@@ -17,11 +17,6 @@ from typing import NamedTuple
 
 import torch
 
-from perf.calibrate import library
-from perf.errors import summary
-from perf.measure.gpu import Instruments
-from perf.suites import Entry
-from perf.workload import Workload
 from tfuse import Plan, Schedule, ScheduleError, explain
 from tfuse.graph.index import Index
 from tfuse.planning import tuning
@@ -32,6 +27,12 @@ from tfuse.sched.device import H100
 from tfuse.sched.nest import lower
 from tfuse.sched.values import Value
 from tfuse.triton_gen.kernel import Kernel, kernel
+
+from ..errors import summary
+from ..measure.gpu import Instruments
+from ..suites import Entry
+from ..workload import Workload
+from . import library
 
 # A schedule that the model already puts this far behind the best teaches it little.
 WIDEST_GAP = 2.2

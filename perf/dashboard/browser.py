@@ -8,7 +8,7 @@ from pathlib import Path
 
 from selenium.webdriver import Chrome, ChromeOptions, ChromeService
 
-from perf.errors import UsageError
+from ..errors import UsageError
 
 WIDTH, HEIGHT = 1360, 900
 

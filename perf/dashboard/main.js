@@ -38,7 +38,7 @@ function render() {
     problems.length > 0 && h("section", { class: "warning" }, h("h2", {}, "Left out of this page"), problems),
     ...(run
       ? VIEWS.get(view).build(run)
-      : [panel("No runs yet", "Record one on a GPU:", h("pre", {}, "python -m perf run"))]),
+      : [panel("No runs yet", "Record one on a GPU:", h("pre", {}, `${DATA.command} run`))]),
   ];
   const main = document.querySelector("main");
   const stale = [...main.querySelectorAll(".chart")];

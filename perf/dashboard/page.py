@@ -11,9 +11,9 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
-from perf import analysis, noise
-from perf.history import History, Run
-from perf.records import Result
+from .. import COMMAND, analysis, noise
+from ..history import History, Run
+from ..records import Result
 
 HERE = Path(__file__).parent
 SCRIPTS = (
@@ -56,6 +56,7 @@ def data(history: History) -> dict[str, Any]:
     ]
     planning = [{"name": run.header.name, "rows": list(map(asdict, run.plannings))} for run in history.planned[-1:]]
     return {
+        "command": COMMAND,
         "runs": runs,
         "shifts": shifts,
         "planning": planning,
@@ -95,6 +96,4 @@ def _result(result: Result, sources: dict[str, int]) -> dict[str, Any]:
 
 def reproduction(result: Result) -> str:
     suite = [] if result.suite == "workloads" else ["--suite", result.suite]
-    return shlex.join(
-        ["python", "-m", "perf", "run", f"^{re.escape(result.workload)}$", *suite, "--out", "build/results"]
-    )
+    return shlex.join([*COMMAND.split(), "run", f"^{re.escape(result.workload)}$", *suite, "--out", "build/results"])

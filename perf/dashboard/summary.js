@@ -200,7 +200,7 @@ function sweepChart(run, points, varied) {
 
 function sweepsView(chosen) {
   const [run, all] = latestWith(chosen, (each) => each.sweep);
-  if (!run) return [panel("No sweep yet", null, h("pre", {}, "python -m perf run --suite sweep"))];
+  if (!run) return [panel("No sweep yet", null, h("pre", {}, `${DATA.command} run --suite sweep`))];
   const curves = new Map();
   for (const point of all.sort((a, b) => a.sweep[2] - b.sweep[2])) {
     const title = `${point.sweep[0]} by ${point.sweep[1]}`;

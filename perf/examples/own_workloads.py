@@ -1,9 +1,9 @@
-"""A workload file of your own: `python -m perf run --suite perf/examples/own_workloads.py --out results`."""
+"""A workload file of your own: `tfuse-perf run --suite perf/examples/own_workloads.py --out results`."""
 
 import torch
 import torch.nn.functional as F
 
-from perf.workload import Workload
+from tfuse_perf.workload import Workload
 
 
 def geglu(x: torch.Tensor) -> torch.Tensor:

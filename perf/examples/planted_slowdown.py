@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from perf.suites import load
-from perf.suites.inputs import arguments, data
+from tfuse_perf.suites import load
+from tfuse_perf.suites.inputs import arguments, data
 
 WORKLOADS = [replace(load("workloads")["softmax_4096"], inputs=arguments(data(round(16384 * 1.1), 4096)))]

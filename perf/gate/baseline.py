@@ -6,8 +6,9 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from perf.errors import UsageError
-from perf.records import decode
+from .. import COMMAND
+from ..errors import UsageError
+from ..records import decode
 
 DEFAULT = Path(__file__).parent / "baseline.json"
 SUITES = ["workloads", "products"]  # that it holds
@@ -59,7 +60,7 @@ def read(path: Path) -> Baseline:
             raise ValueError(f"it is in format {fields.get('format')}, and this version of perf reads {FORMAT}")
         return decode(Baseline, fields)
     except (OSError, ValueError) as error:
-        raise UsageError(f"{path} cannot be read ({error}); `python -m perf gate --update` writes it anew") from None
+        raise UsageError(f"{path} cannot be read ({error}); `{COMMAND} gate --update` writes it anew") from None
 
 
 def write(path: Path, baseline: Baseline) -> None:

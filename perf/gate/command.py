@@ -13,18 +13,18 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import track
 
-from perf import suites
-from perf.errors import UsageError
-from perf.gate import baseline
-from perf.gate.baseline import Baseline, Figures
-from perf.history import Run
-from perf.report import print_table
+from .. import commits, suites
+from ..errors import UsageError
+from ..history import Run
+from ..report import print_table
+from . import baseline
+from .baseline import Baseline, Figures
 
 
 def _plan(entries: Sequence[suites.Entry], jobs: int, console: Console) -> dict[str, Figures | str]:
     # tfuse plans for the GPU that it finds, and for an H100 if it finds none.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    from perf.gate.planning import figures
+    from .planning import figures
 
     with ExitStack() as stack:
         if min(jobs, len(entries)) > 1:
@@ -70,6 +70,8 @@ def update(sources: list[str], pattern: str, path: Path, jobs: int, console: Con
     kept = baseline.read(path).workloads if pattern and path.exists() else {}
     if path == baseline.DEFAULT and sources != baseline.SUITES:
         raise UsageError(f"the default baseline is for {','.join(baseline.SUITES)}; give others their own --baseline")
+    if path == baseline.DEFAULT and not commits.is_own_checkout():
+        raise UsageError("the default baseline is part of tfuse; outside its checkout, name your own with --baseline")
     found = _plan(suites.select(sources, pattern), jobs, console)
     planned = {name: figures for name, figures in found.items() if isinstance(figures, Figures)}
     for name in found.keys() - planned.keys():

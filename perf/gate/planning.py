@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import tfuse
-from perf.errors import summary
-from perf.gate.baseline import Figures
-from perf.gate.cards import CARDS, planning_for
-from perf.suites import Entry
-from perf.workload import Workload
 from tfuse.planning.segment import Compiled
 from tfuse.sched.device import H100, Device
+
+from ..errors import summary
+from ..suites import Entry
+from ..workload import Workload
+from .baseline import Figures
+from .cards import CARDS, planning_for
 
 # A segment that moves less than this share of a workload's bytes may load as narrowly as it likes.
 HEAVY_SHARE = 0.1

@@ -1,1 +1,1 @@
-"""`python -m perf run`: compiles workloads in parallel processes, which then take turns on the GPU."""
+"""`tfuse-perf run`: compiles workloads in parallel processes, which then take turns on the GPU."""

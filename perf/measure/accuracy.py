@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from perf.workload import Function, Step, Workload, tensors
+from ..workload import Function, Step, Workload, tensors
 
 # What a result may err by besides, in units in the last place. A long float32 sum depends on its order.
 NARROW_ULPS, WIDE_ULPS = 0.5, 64

@@ -14,8 +14,9 @@ import torch._inductor.config
 from torch._inductor.utils import clear_caches
 
 import tfuse
-from perf.records import FORMS
-from perf.workload import Function, Workload
+
+from ..records import FORMS
+from ..workload import Function, Workload
 
 COMPILERS: dict[str, dict[str, Any]] = {
     "tfuse": {"backend": "tfuse"},

@@ -18,12 +18,13 @@ from typing import Any
 import torch
 
 import tfuse
-from perf.measure import backends, new_process
-from perf.measure.accuracy import Reference, Verdict, observe
-from perf.measure.gpu import Instruments
-from perf.records import COPY, Result, Segment
-from perf.suites import Entry
-from perf.workload import Function, Step, Workload, least_bytes, tensors
+
+from ..records import COPY, Result, Segment
+from ..suites import Entry
+from ..workload import Function, Step, Workload, least_bytes, tensors
+from . import backends, new_process
+from .accuracy import Reference, Verdict, observe
+from .gpu import Instruments
 
 # A model's step takes a thousand times a workload's, and varies less.
 MODEL_SAMPLES = 10

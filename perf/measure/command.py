@@ -15,18 +15,18 @@ import triton
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from perf import commits, history, suites
-from perf.errors import UsageError
-from perf.measure.bench import Job
-from perf.measure.gpu import Instruments
-from perf.measure.runner import Runner, compiles_ahead
-from perf.records import COPY, Header, Result
-from perf.report import print_problems, print_standing
+from .. import commits, history, suites
+from ..errors import UsageError
+from ..records import COPY, Header, Result
+from ..report import print_problems, print_standing
+from .bench import Job
+from .gpu import Instruments
+from .runner import Runner, compiles_ahead
 
 
 @dataclass(frozen=True)
 class Request:
-    """The options of `python -m perf run`."""
+    """The options of `run`."""
 
     pattern: str
     suite: list[str]
@@ -82,7 +82,7 @@ def header_for(revision: str | None, label: str | None, device: str) -> Header:
         raise UsageError("git cannot tell which commit this is; name it with --commit")
     commit = commit or commits.Commit(str(revision))
     if label is None:
-        label = "edited" if revision is None and commits.compiler_is_edited() else ""
+        label = "edited" if revision is None and commits.is_edited() else ""
     now = datetime.now(UTC).isoformat(timespec="milliseconds")
     return Header(
         commit.sha, label, device, str(torch.__version__), triton.__version__, now, commit.date, commit.subject

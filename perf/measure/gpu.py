@@ -10,8 +10,9 @@ from typing import Protocol
 
 import torch
 
-from perf.errors import UsageError
-from perf.records import Kernel
+from .. import COMMAND
+from ..errors import UsageError
+from ..records import Kernel
 
 Call = Callable[[], object]
 
@@ -54,7 +55,7 @@ class Cuda:
 
     def name(self) -> str:
         if not torch.cuda.is_available():
-            raise UsageError("there is no CUDA GPU to time on; `python -m perf gate` needs none")
+            raise UsageError(f"there is no CUDA GPU to time on; `{COMMAND} gate` needs none")
         return torch.cuda.get_device_name()
 
     def synchronize(self) -> None:

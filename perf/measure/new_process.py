@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from perf.measure import backends
-from perf.suites import Entry
-from perf.workload import Step
+from ..suites import Entry
+from ..workload import Step
+from . import backends
 
 
 @contextmanager

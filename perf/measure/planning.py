@@ -11,8 +11,9 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 import tfuse
-from perf.records import Planning
-from perf.suites.planning import GRAPHS
+
+from ..records import Planning
+from ..suites.planning import GRAPHS
 
 
 def measurements(jobs: int) -> Iterator[Planning]:

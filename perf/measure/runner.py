@@ -17,11 +17,11 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from perf.measure.backends import COMPILERS, SELF_TUNING
-from perf.measure.bench import Compilation, Job
-from perf.measure.gpu import Instruments
-from perf.measure.worker import JobError, Settings, Worker
-from perf.records import Result
+from ..records import Result
+from .backends import COMPILERS, SELF_TUNING
+from .bench import Compilation, Job
+from .gpu import Instruments
+from .worker import JobError, Settings, Worker
 
 WORKLOADS_PER_WORKER = 4  # in one wave
 EXIT_SECONDS = 1.0  # enough to clean up; tearing torch down takes longer and gains nothing

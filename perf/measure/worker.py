@@ -19,11 +19,11 @@ from typing import Any
 
 import torch
 
-from perf.errors import summary
-from perf.measure import backends
-from perf.measure.bench import Bench, Compilation, Job
-from perf.measure.gpu import Instruments
-from perf.records import Result
+from ..errors import summary
+from ..records import Result
+from . import backends
+from .bench import Bench, Compilation, Job
+from .gpu import Instruments
 
 START_SECONDS = 300
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from perf.errors import UsageError, summary
+from .. import COMMAND
+from ..errors import UsageError, summary
 
 if TYPE_CHECKING:
-    from perf.workload import Workload
+    from ..workload import Workload
 
 SUITES = ("workloads", "models", "sweep", "controls", "products", "attention", "shapes", "decoder")
 
@@ -45,7 +46,7 @@ def load(source: str) -> dict[str, Workload]:
 
 def _listed(source: str) -> list[Workload]:
     if source.startswith("shapes:"):
-        from perf.suites import shapes
+        from . import shapes
 
         seed = source.removeprefix("shapes:")
         if seed not in map(str, range(shapes.SEEDS)):
@@ -55,10 +56,10 @@ def _listed(source: str) -> list[Workload]:
 
 
 def _read(path: str) -> list[Workload]:
-    from perf.workload import Workload
-
     if not Path(path).is_file():
         raise UsageError(f"{path} is neither a file nor one of the suites {', '.join(SUITES)}")
+    # The file may import the user's own modules, from beside it or from the working directory.
+    sys.path += [folder for folder in (str(Path(path).resolve().parent), str(Path.cwd())) if folder not in sys.path]
     # Dynamo finds a function's globals by importing its module, so the module must stay registered.
     module = ModuleType(f"perf_workload_file_{len(_loaded)}")
     module.__file__ = path
@@ -68,9 +69,14 @@ def _read(path: str) -> list[Workload]:
     except Exception as error:
         raise UsageError(f"{path} cannot be loaded: {summary(error)}") from error
     listed = getattr(module, "WORKLOADS", None)
-    if not isinstance(listed, list | tuple) or not all(isinstance(workload, Workload) for workload in listed):
-        raise UsageError(f"{path} must define WORKLOADS, a list of perf.workload.Workload")
+    if not isinstance(listed, list | tuple) or not all(map(_is_workload, listed)):
+        raise UsageError(f"{path} must define WORKLOADS, a list of tfuse_perf.workload.Workload")
     return list(listed)
+
+
+def _is_workload(value: object) -> bool:
+    """In a checkout this package can be imported under two names, each with a class of its own."""
+    return any(kind.__name__ == "Workload" for kind in type(value).__mro__)
 
 
 def select(sources: list[str], pattern: str = "") -> list[Entry]:
@@ -81,5 +87,5 @@ def select(sources: list[str], pattern: str = "") -> list[Entry]:
         raise UsageError(f"{pattern!r} is not a regular expression: {error}") from None
     entries = {name: Entry(source, name) for source in sources for name in load(source) if matches(name)}
     if not entries:
-        raise UsageError(f"no workload in {', '.join(sources)} matches {pattern!r}; `python -m perf list` names them")
+        raise UsageError(f"no workload in {', '.join(sources)} matches {pattern!r}; `{COMMAND} list` names them")
     return list(entries.values())

@@ -7,8 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from perf.suites.inputs import Maker, arguments, data, leaf
-from perf.workload import Function, Workload
+from ..workload import Function, Workload
+from .inputs import Maker, arguments, data, leaf
 
 WINDOW, CAP = 1024, 50
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from perf.suites import functions as f
-from perf.suites import workloads
-from perf.suites.inputs import arguments, data
-from perf.workload import Workload
+from ..workload import Workload
+from . import functions as f
+from . import workloads
+from .inputs import arguments, data
 
 _TINY = Workload("tiny_softmax", f.softmax, arguments(data(8, 64)), family="host")
 

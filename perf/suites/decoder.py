@@ -13,11 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from perf.suites.functions import rms_norm, rope
-from perf.suites.inputs import Maker, data, weight
-from perf.suites.product_functions import INT4_GROUP, cached_attention, int4_linear, int8_linear
-from perf.suites.products import int4_weight, int8_weight
-from perf.workload import Function, Workload
+from ..workload import Function, Workload
+from .functions import rms_norm, rope
+from .inputs import Maker, data, weight
+from .product_functions import INT4_GROUP, cached_attention, int4_linear, int8_linear
+from .products import int4_weight, int8_weight
 
 
 @dataclass(frozen=True)

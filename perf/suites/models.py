@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from perf.workload import Workload
+from ..workload import Workload
 
 
 def language_loss(model: Module, tokens: Tensor) -> Any:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from perf.suites.functions import layer_norm, rms_norm, rope
+from .functions import layer_norm, rms_norm, rope
 
 INT4_GROUP = 128  # weights that share a scale
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from perf.suites import product_functions as f
-from perf.suites.inputs import Maker, arguments, data, integers, leaf, weight
-from perf.workload import Function, Workload
+from ..workload import Function, Workload
+from . import product_functions as f
+from .inputs import Maker, arguments, data, integers, leaf, weight
 
 trained = partial(weight, requires_grad=True)
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from perf.suites.functions import bias_gelu
-from perf.suites.inputs import Maker, arguments, data
-from perf.workload import Function, Workload
+from ..workload import Function, Workload
+from .functions import bias_gelu
+from .inputs import Maker, arguments, data
 
 COUNT, SEEDS = 200, 16
 # An H100 takes under half a millisecond for the largest product, and for the largest copy.

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from perf.suites import functions as f
-from perf.suites.inputs import arguments, data, leaf
-from perf.workload import Function, Workload
+from ..workload import Function, Workload
+from . import functions as f
+from .inputs import arguments, data, leaf
 
 WIDTHS = (64, 127, 256, 768, 2049, 4096, 8191, 16384, 32768, 50257, 131072, 262144)
 ROWS = (1, 8, 64, 512, 4096, 32768)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, float32
 
-from perf.suites import functions as f
-from perf.suites.inputs import Maker, arguments, channels_last_leaf, data, integers, leaf
-from perf.workload import Function, Workload
+from ..workload import Function, Workload
+from . import functions as f
+from .inputs import Maker, arguments, channels_last_leaf, data, integers, leaf
 
 # The parameters of a GPT-2 of four layers.
 _MATRICES = [(2304, 768), (2304,), (768, 768), (768,), (3072, 768), (3072,), (768, 3072)]

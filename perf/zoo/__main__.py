@@ -14,13 +14,13 @@ from pathlib import Path
 
 import torch
 
-from perf.suites.zoo import MODELS
+from ..suites.zoo import MODELS
 
 QUOTED_LINES = 25
 
 
 def run(name: str, size: str, lock: Path, timeout: float) -> bool:
-    command = [sys.executable, "-m", "perf.zoo.worker", name, size, str(lock)]
+    command = [sys.executable, "-m", f"{__package__}.worker", name, size, str(lock)]
     root, environment = Path(__file__).parents[2], {"OMP_NUM_THREADS": "1", **os.environ}
     try:
         done = subprocess.run(command, cwd=root, env=environment, timeout=timeout, stderr=subprocess.PIPE, text=True)
@@ -38,7 +38,7 @@ def run(name: str, size: str, lock: Path, timeout: float) -> bool:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        "python -m perf.zoo",
+        f"python -m {__package__}",
         description="Check whole models against eager, in training and inference, and report what is left to PyTorch. "
         "On a GPU they run at real size in bfloat16, and otherwise at tiny size in float32.",
     )

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from perf.measure.accuracy import NARROW_ULPS, WIDE_ULPS
-from perf.suites.zoo import Model
+from ..measure.accuracy import NARROW_ULPS, WIDE_ULPS
+from ..suites.zoo import Model
 
 Observed = dict[str, Tensor]
 

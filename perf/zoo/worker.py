@@ -15,9 +15,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import tfuse
-from perf.errors import summary
-from perf.suites.zoo import MODELS
-from perf.zoo.trial import Trial
+
+from ..errors import summary
+from ..suites.zoo import MODELS
+from .trial import Trial
 
 MOST_FALLBACK_SHARE = 0.02
 ON_GPU = torch.cuda.is_available()

@@ -11,7 +11,7 @@ import pytest
 import torch
 from perf_support import CountingInstruments, result
 
-from perf import commits, history, suites
+from perf import history, suites
 from perf.cli import main
 from perf.measure import gpu, runner
 from perf.measure.bench import Compilation, Job
@@ -173,7 +173,7 @@ def test_parts_join_and_resume_takes_only_the_rest(run, calls):
 
 def test_without_git_the_commit_must_be_given(file, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(gpu, "Cuda", CountingInstruments)
-    monkeypatch.setattr(commits, "ROOT", tmp_path)
+    monkeypatch.chdir(tmp_path)
     assert main(["run", "--suite", file, "--out", str(tmp_path / "out")]) == 2
     assert "--commit" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()

@@ -38,7 +38,9 @@ def test_every_workload_takes_its_inputs_and_the_copy_moves_the_least_bytes():
     assert found["adamw_50_tensors"] == 7 * 4 * 67_735_296
 
 
-def test_the_examples_load_and_the_planted_slowdown_is_a_tenth():
+def test_the_examples_load_and_the_planted_slowdown_is_a_tenth(tmp_path, monkeypatch):
+    (tmp_path / "tfuse_perf").symlink_to(EXAMPLES.parent)  # as an editable install names it
+    monkeypatch.syspath_prepend(tmp_path)
     (planted,) = suites.select(["workloads", str(EXAMPLES / "planted_slowdown.py")], "softmax_4096")
     assert moved(planted.load()) / moved(suites.load("workloads")["softmax_4096"]) == pytest.approx(1.1, abs=1e-3)
     assert moved(suites.load(str(EXAMPLES / "own_workloads.py"))["geglu_train"]) == 4 * 8192 * 8192 * 2

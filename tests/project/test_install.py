@@ -11,6 +11,8 @@ from harness import ROOT
 
 pytestmark = pytest.mark.long
 
+CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
 # The backend must be found through the installed copy's own entry point, and before anything imports tfuse.
 PROLOGUE = """
 import importlib.metadata, sys, torch
@@ -29,7 +31,12 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.fixture
+def commit_all(folder):
+    author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    for command in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "--message=All"]):
+        run("git", *command, cwd=folder)
+
+
 def repository(tmp_path):
     """A new one with the checkout's files as they are now, so that no build leaves anything among those."""
     copy = tmp_path / "repository"
@@ -37,26 +44,78 @@ def repository(tmp_path):
         if (ROOT / name).is_file():
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, copy / name)
-    author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
-    for command in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "--message=All"]):
-        run("git", *command, cwd=copy)
+    commit_all(copy)
     return copy
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_readmes_first_example_runs_from_an_installed_copy(source, repository, tmp_path):
-    pip, site = (sys.executable, "-m", "pip", "--quiet"), tmp_path / "site"
-    clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    wanted = f"git+{repository.as_uri()}"
-    if source == "wheel":
-        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository, env=clean)
-        (wanted,) = tmp_path.glob("tfuse-*.whl")
-    run(*pip, "install", "--no-deps", "--target", site, wanted, env=clean)
-    shutil.rmtree(repository)
-    assert {path.name.partition("-")[0] for path in site.iterdir()} - {"bin"} == {"tfuse"}
-    assert (site / "tfuse" / "py.typed").exists()
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def site(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    pip, source = (sys.executable, "-m", "pip", "--quiet"), repository(folder)
+    wanted = f"git+{source.as_uri()}"
+    if request.param == "wheel":
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", folder, source, env=CLEAN)
+        (wanted,) = folder.glob("tfuse-*.whl")
+    run(*pip, "install", "--no-deps", "--target", folder / "site", wanted, env=CLEAN)
+    shutil.rmtree(source)
+    return folder / "site"
 
+
+def test_it_takes_two_names_and_brings_no_history(site):
+    assert {path.name.partition("-")[0] for path in site.iterdir()} - {"bin"} == {"tfuse", "tfuse_perf"}
+    assert (site / "tfuse" / "py.typed").exists()
+    assert not list(site.rglob("*.jsonl"))
+
+
+def test_the_readmes_first_example_runs_from_an_installed_copy(site, tmp_path):
     example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
     (tmp_path / "example.py").write_text(PROLOGUE + example + EPILOGUE)
-    printed = run(sys.executable, "example.py", site, cwd=tmp_path, env=clean | {"PYTHONPATH": str(site)})
+    printed = run(sys.executable, "example.py", site, cwd=tmp_path, env=CLEAN | {"PYTHONPATH": str(site)})
     assert "normalization" in printed
+
+
+SUITE = """
+import torch
+from layers import scale
+from tfuse_perf.workload import Workload
+
+WORKLOADS = [Workload("scale", scale, lambda: (torch.randn(64, 64),))]
+"""
+# `run` as the command has it, but with instruments that need no GPU.
+INSTRUMENTS = """
+from tfuse_perf.measure import gpu
+
+class Untimed(gpu.Cuda):
+    device = "cpu"
+    def name(self): return "Test device"
+    def synchronize(self): pass
+    def gpu_us(self, call, samples): return [10.0] * samples
+    def peak_bytes(self, call): return 1000
+    def kernels(self, call): return []
+
+if __name__ == "__main__":
+    import sys
+    from tfuse_perf.cli import main
+    gpu.Cuda = Untimed
+    sys.exit(main())
+"""
+
+
+def test_the_command_judges_a_users_own_project(site, tmp_path):
+    (tmp_path / "layers.py").write_text("def scale(x): return x * 2 + 1")
+    (tmp_path / "mine.py").write_text(SUITE)
+    (tmp_path / "untimed.py").write_text(INSTRUMENTS)
+    commit_all(tmp_path)
+    options = {"cwd": tmp_path, "env": CLEAN | {"PYTHONPATH": str(site)}}
+    command, suite = site / "bin" / "tfuse-perf", ("--suite", "mine.py", "--jobs", "1")
+
+    run(sys.executable, "untimed.py", "run", *suite, "--backends", "tfuse", **options)
+    commit = run("git", "rev-parse", "--short=7", "HEAD", cwd=tmp_path).strip()
+    assert [path.name.split("_")[1] for path in (tmp_path / "perf" / "history").iterdir()] == [commit]
+    assert "No regression: 1 same" in run(command, "compare", commit, "latest", **options)
+
+    run(command, "gate", *suite, "--baseline", "mine.json", "--update", **options)
+    assert "Gate passed" in run(command, "gate", *suite, "--baseline", "mine.json", **options)
+
+    run(command, "dashboard", **options)
+    assert "tfuse-perf run" in (tmp_path / "build" / "dashboard.html").read_text()
