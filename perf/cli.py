@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from . import COMMAND, analysis, choice, history, noise, report, suites
+from . import COMMAND, analysis, choice, figures, history, noise, report, suites
 from .errors import UsageError, needing_extra
 from .gate import baseline
 from .gate import command as gate
@@ -75,7 +75,8 @@ def _load(options: argparse.Namespace, *names: str) -> tuple[history.History, li
 
 def _compare(options: argparse.Namespace, console: Console) -> bool:
     before, after = _load(options, options.before, options.after)[1]
-    differences = analysis.compare(before, after, options.backend, options.tolerance / 100)
+    judged = [figures.gpu_time(options.tolerance / 100) if each is figures.GPU else each for each in options.figures]
+    differences = analysis.compare(before, after, options.backend, judged)
     report.print_comparison(before, after, differences, console, options.markdown, options.all)
     return not any(difference.verdict in analysis.REGRESSIONS for difference in differences)
 
@@ -164,6 +165,13 @@ def _backends(text: str) -> list[str]:
     return list(dict.fromkeys([*names, COPY]))
 
 
+def _figures(text: str) -> list[figures.Figure]:
+    names, known = text.split(","), [figure.name for figure in figures.FIGURES]
+    if unknown := [name for name in names if name not in known]:
+        raise argparse.ArgumentTypeError(f"unknown figure {unknown[0]!r}; choose from {', '.join(known)}")
+    return [figure for figure in figures.FIGURES if figure.name in names]
+
+
 def _choosing(default: list[str]) -> argparse.ArgumentParser:
     choosing = argparse.ArgumentParser(add_help=False)
     choosing.add_argument("pattern", nargs="?", default="", help="only workloads whose name this regex is found in")
@@ -219,7 +227,9 @@ def parser() -> argparse.ArgumentParser:
     add("before", help=RUN_HELP)
     add("after", help="likewise")
     add("--backend", choices=BACKENDS, default="tfuse")
-    about = "how far runs may differ beyond their samples' spread (default: %(default)s)"
+    every = ",".join(figure.name for figure in figures.FIGURES)
+    add("--figures", type=_figures, default=every, metavar="A,B", help="those to judge (default: %(default)s)")
+    about = "how far GPU times may differ beyond their samples' spread (default: %(default)s)"
     add("--tolerance", type=_positive, default=noise.TOLERANCE * 100, metavar="PERCENT", help=about)
     add("--all", action="store_true", help="also list the workloads that did not change")
 

@@ -1,4 +1,4 @@
-"""Tells a change from noise: between two runs by their noise bands, and along a series by change points."""
+"""Noise bands, which tell a change between two runs from chance."""
 
 from __future__ import annotations
 
@@ -7,9 +7,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate, pairwise
-
-import numpy as np
+from itertools import accumulate
 
 CONFIDENCE = 0.99
 # Samples of one run share their buffers' addresses and the GPU's temperature, so they understate how runs differ.
@@ -25,6 +23,9 @@ class Band:
     low: float
     median: float
     high: float
+
+    def overlaps(self, other: Band) -> bool:
+        return self.low <= other.high and other.low <= self.high
 
 
 def band(samples: Sequence[float], tolerance: float = TOLERANCE) -> Band:
@@ -42,32 +43,7 @@ def _rank(count: int) -> int:
     return max(sum(tail < (1 - CONFIDENCE) / 2 for tail in tails) - 1, 0)
 
 
-@dataclass(frozen=True)
-class ChangePoint:
-    index: int  # of the first value at the new level
-    before: float
-    after: float
-
-
-def change_points(values: Sequence[float], tolerance: float = TOLERANCE) -> list[ChangePoint]:
-    """Where a series moves to a new level and stays there for two runs or more, by PELT on its logarithm."""
-    # A machine that only measures need not have it.
-    import ruptures  # type: ignore[import-untyped]
-
-    if len(values) < 4:
-        return []
-    signal = np.log(values)
-    # Most neighbours share a level, so their differences give the noise: the median of |N(0, 2 s^2)| is 0.954 s.
-    deviation = max(float(np.median(np.abs(np.diff(signal)))) / 0.954, tolerance / 5)
-    penalty = 4 * deviation**2 * math.log(len(values))
-    ends = ruptures.KernelCPD(kernel="linear", min_size=2).fit(signal).predict(pen=penalty)
-    spans = list(pairwise([0, *map(int, ends)]))
-    levels = [statistics.median(values[start:end]) for start, end in spans]
-    points = []
-    for (start, _), (before, after) in zip(spans[1:], pairwise(levels), strict=True):
-        # A lone outlier gets a span of two with a neighbour, which is still at the old level.
-        lasts = all(abs(math.log(value / before)) > tolerance / 2 for value in values[start : start + 2])
-        held = all(abs(math.log(value / after)) > tolerance / 2 for value in values[start - 2 : start])
-        if lasts and held and abs(after - before) > max(tolerance * min(before, after), TOLERANCE_US):
-            points.append(ChangePoint(start, before, after))
-    return points
+def around(value: float, factor: float, least: float) -> Band:
+    """For a figure with no samples. Two such bands part where their values are `factor` times and `least` apart."""
+    half = math.sqrt(factor)
+    return Band(max(min(value / half, value - least / 2), 0), value, max(value * half, value + least / 2))

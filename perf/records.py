@@ -121,6 +121,10 @@ class Result:
         return sum(kernel.launches for kernel in self.kernels if kernel.name.startswith("tfuse_"))
 
     @property
+    def sources(self) -> list[str]:
+        return [segment.source for segment in self.segments]
+
+    @property
     def predicted_us(self) -> float:
         return sum(segment.count * segment.predicted_us for segment in self.segments)
 

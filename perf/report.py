@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean
 from typing import get_args
@@ -10,12 +11,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from . import analysis
+from . import analysis, changes
 from .analysis import REGRESSIONS, Difference
+from .figures import GPU, Figure
 from .history import History, Run
 from .records import BACKENDS, COPY, Planning, Result
 
-_STYLES = {"broke": "red", "slower": "red", "worse": "red", "differs": "red", "faster": "green", "better": "green"}
+_STYLES = dict.fromkeys([*REGRESSIONS, "worse", "differs"], "red")
+_STYLES |= dict.fromkeys(["faster", "smaller", "better"], "green")
 
 ASIDE = {"sweep", "control", "host"}  # families that count towards no mean
 
@@ -133,23 +136,42 @@ def print_comparison(
     rows = [
         [
             each.workload,
-            _time(each.before),
-            _time(each.after),
-            "" if each.ratio is None else f"{each.ratio - 1:+.1%}",
+            each.figure.title,
+            _value(each.figure, each.before),
+            _value(each.figure, each.after),
+            _change(each.ratio),
             each.verdict,
             "; ".join(_clues(each, before, after)),
         ]
         for each in shown
     ]
     if rows:
-        print_table(["Workload", ">Before us", ">After us", ">Change", "Verdict", "Clues"], rows, console, markdown)
-    verdicts = [each.verdict for each in differences]
-    counts = ", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in order if verdict in verdicts)
-    regressed = any(verdict in REGRESSIONS for verdict in verdicts)
-    console.print(f"{'Regression' if regressed else 'No regression'}: {counts}.")
-    if ratios := [each.ratio for each in differences if each.ratio]:
-        extremes = f"from {min(ratios) - 1:+.1%} to {max(ratios) - 1:+.1%}"
-        console.print(f"Times changed by {geometric_mean(ratios) - 1:+.1%} in the geometric mean, {extremes}.")
+        print_table(["Workload", "Figure", ">Before", ">After", ">Change", "Verdict", "Clues"], rows, console, markdown)
+    for figure in dict.fromkeys(each.figure for each in differences):
+        tally = _tally([each for each in differences if each.figure is figure])
+        console.print("- " * markdown + f"{figure.title}: {tally}.")
+    regressed = len({each.workload for each in differences if each.verdict in REGRESSIONS})
+    outcome = f"Regression in {regressed} workload{'s' * (regressed > 1)}." if regressed else "No regression."
+    console.print("\n" * markdown + outcome)
+
+
+def _value(figure: Figure, result: Result | None) -> str:
+    if band := figure.of(result):
+        return figure.text(band.median)
+    return result.status if result and result.status != "ok" else ""
+
+
+def _change(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio - 1:+.1%}"
+
+
+def _tally(differences: Sequence[Difference]) -> str:
+    verdicts = Counter(each.verdict for each in differences)
+    counts = ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in get_args(analysis.Verdict) if verdicts[verdict])
+    if not (ratios := [each.ratio for each in differences if each.ratio]):
+        return counts
+    extremes = f"from {_change(min(ratios))} to {_change(max(ratios))}"
+    return f"{counts}; {_change(geometric_mean(ratios))} in the geometric mean, {extremes}"
 
 
 def _clues(difference: Difference, before: Run, after: Run) -> Iterable[str]:
@@ -164,14 +186,14 @@ def _clues(difference: Difference, before: Run, after: Run) -> Iterable[str]:
     if old.launches != new.launches:
         yield f"launches {old.launches} -> {new.launches}"
     if old.segments and new.segments:
-        changed = [segment.source for segment in old.segments] != [segment.source for segment in new.segments]
         yield (
             f"kernels changed, predicted {old.predicted_us:.0f} -> {new.predicted_us:.0f} us"
-            if changed
+            if old.sources != new.sources
             else "same kernels"
         )
     copies = [run.results.get((difference.workload, COPY)) for run in (before, after)]
-    if (drift := analysis.verdict(copies[0], copies[1])) in ("slower", "faster"):
+    drift = analysis.verdict(copies[0], copies[1])
+    if difference.figure.name == GPU.name and drift in ("slower", "faster"):
         yield f"the copy is {drift} too" if drift == difference.verdict else f"the copy is {drift}"
 
 
@@ -185,10 +207,17 @@ def print_history(history: History, console: Console, markdown: bool = False) ->
             rows.append([run.header.name, date, str(len(run.results)), str(bad), run.header.subject])
         print_table(["Run", "Date", ">Results", ">Wrong or failed", "Subject"], rows, console, markdown)
         rows = [
-            [s.workload, s.commits, f"{s.before_us:.1f}", f"{s.after_us:.1f}", f"{s.after_us / s.before_us - 1:+.1%}"]
-            for s in analysis.shifts(series)
+            [
+                shift.workload,
+                shift.figure.title,
+                shift.commits,
+                shift.figure.text(shift.before),
+                shift.figure.text(shift.after),
+                _change(shift.after / shift.before if shift.before else None),
+            ]
+            for shift in changes.shifts(series)
         ]
         if rows:
-            print_table(["Change point", "Commits", ">Before us", ">After us", ">Change"], rows, console, markdown)
+            print_table(["Change point", "Figure", "Commits", ">Before", ">After", ">Change"], rows, console, markdown)
         else:
             console.print("No change points.\n")

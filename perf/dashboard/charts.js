@@ -2,6 +2,11 @@
 "use strict";
 
 const pendingCharts = [];
+const isNarrow = () => matchMedia("(max-width: 700px)").matches;
+// In a narrow window, slanted labels run into each other and off the edge.
+const upright = () => (isNarrow() ? { tickangle: -90 } : {});
+// There the legend's entries also stand one above another.
+const LEGEND_LINE_PX = 19;
 
 /** Plotly reads tags in its labels. */
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
@@ -15,6 +20,7 @@ const axis = (title, more = {}) => ({
 });
 
 const RATIO_TICKS = [0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 10, 20, 50, 100];
+const SPARSE_TICKS = [0.5, 1, 3, 10, 30, 100];
 const ratioAxis = (ticks = RATIO_TICKS) =>
   axis("", { type: "log", tickvals: ticks, ticktext: ticks.map((tick) => `${tick}×`) });
 
@@ -47,12 +53,15 @@ function backendTrace(backend, more) {
 
 /** `drawCharts` draws it once it is on the page. A click opens the workload in `customdata`, in `run` if given. */
 function chart(traces, layout, height = 340, run = null) {
-  const element = h("div", { class: "chart", style: `height: ${height}px` });
+  const legend = isNarrow() && layout.showlegend ? LEGEND_LINE_PX * traces.length : 0;
+  const element = h("div", { class: "chart", style: `height: ${height + legend}px` });
   const common = {
     margin: { l: 10, r: 14, t: 30, b: 10 },
     font: { family: "system-ui, sans-serif", size: 12, color: "#1b2330" },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
     hovermode: "closest",
+    // Under a finger, a drag must scroll the page.
+    dragmode: isNarrow() || matchMedia("(any-pointer: coarse)").matches ? false : "zoom",
   };
   pendingCharts.push(async () => {
     await Plotly.newPlot(element, traces, { ...common, ...layout }, { responsive: true, displayModeBar: false });

@@ -15,7 +15,21 @@ const BACKENDS = {
   copy: { title: "Copy", color: "#1b2330", symbol: "x" },
 };
 const PEERS = ["inductor", "inductor-tuned", "eager"];
-const VERDICTS = ["broke", "slower", "faster", "fixed", "still broken", "same", "new", "not measured"];
+const VERDICTS = [
+  "broke",
+  "slower",
+  "larger",
+  "faster",
+  "smaller",
+  "fixed",
+  "still broken",
+  "same",
+  "new",
+  "not measured",
+];
+const FIGURES = DATA.figures.map((figure) => ({ ...figure, unit: figure.unit.replace("us", "µs") }));
+const figureByName = (name) => FIGURES.find((figure) => figure.name === name);
+const GPU = figureByName("gpu");
 
 for (const run of DATA.runs) {
   // A name alone can repeat on another device or torch.
@@ -67,28 +81,40 @@ function latestWith(run, wanted) {
   return [found, found ? among(found) : []];
 }
 
-/** NaN unless both have a time. */
-const ratio = (over, under) => over?.median / under?.median;
+const bandOf = (result, figure) => result?.bands[figure.name];
+const valueOf = (result, figure) => bandOf(result, figure)?.median;
+
+/** NaN unless both have the figure. */
+const ratio = (over, under, figure = GPU) => valueOf(over, figure) / valueOf(under, figure);
+const overFloor = (run, name, backend) => lookUp(run, name, backend)?.median / lookUp(run, name, "copy")?.floor;
 
 function geometricMean(ratios) {
-  const known = ratios.filter(Number.isFinite);
+  const known = ratios.filter((value) => value > 0 && value < Infinity);
   return Math.exp(known.reduce((sum, value) => sum + Math.log(value), 0) / known.length);
 }
 
 /** The rule of `perf.analysis.verdict`, on the bands that came with the data. */
-function verdict(before, after) {
+function verdict(before, after, figure = GPU) {
   if (!after) return "not measured";
   if (after.status !== "ok") return before && before.status !== "ok" ? "still broken" : "broke";
-  if (!before) return "new";
-  if (before.status !== "ok") return "fixed";
-  return after.low > before.high ? "slower" : after.high < before.low ? "faster" : "same";
+  if (before && before.status !== "ok") return "fixed";
+  const [old, now] = [bandOf(before, figure), bandOf(after, figure)];
+  if (!old || !now) return now ? "new" : "not measured";
+  return now.low > old.high ? figure.rise : now.high < old.low ? figure.fall : "same";
 }
 
-function difference(name, before, after) {
-  return { name, before, after, verdict: verdict(before, after), ratio: ratio(after, before) };
+function difference(name, before, after, figure = GPU) {
+  return { name, figure, before, after, verdict: verdict(before, after, figure), ratio: ratio(after, before, figure) };
 }
 
-const isRegression = (each) => each.verdict === "broke" || each.verdict === "slower";
+/** In GPU time, and in each other figure that both have. */
+const differences = (name, before, after) =>
+  FIGURES.filter((figure) => figure === GPU || (bandOf(before, figure) && bandOf(after, figure))).map((figure) =>
+    difference(name, before, after, figure),
+  );
+
+const isRegression = (each) => ["broke", "slower", "larger"].includes(each.verdict);
+const workloadsAmong = (changes) => new Set(changes.map((each) => each.name)).size;
 const worstFirst = (a, b) => VERDICTS.indexOf(a.verdict) - VERDICTS.indexOf(b.verdict) || b.ratio - a.ratio || 0;
 
 function fastestPeer(run, name) {

@@ -11,82 +11,46 @@ function h(tag, attributes, ...children) {
   return element;
 }
 
-const note = (...text) => h("p", { class: "note" }, ...text);
+const note = (...text) => h("div", { class: "note" }, ...text);
 const panel = (title, about, ...content) => h("section", {}, h("h2", {}, title), about && note(about), ...content);
 const columns = (...panels) => h("div", { class: "columns" }, ...panels);
 const controls = (...inputs) => h("div", { class: "controls" }, ...inputs);
 const tinted = (tone, text) => h("span", { class: tone }, text);
+const warning = (title, ...content) =>
+  h("section", { class: "warning", role: "alert" }, h("h2", {}, title), ...content);
 
-// All state is in the address after "#", so every view can be linked to.
-const state = () => new URLSearchParams(location.hash.slice(1));
-
-function address(changes) {
-  const next = state();
-  for (const [name, value] of Object.entries(changes)) {
-    if (value == null) next.delete(name);
-    else next.set(name, value);
+/** A command with a button that copies it. Where the browser forbids that, the button selects it. */
+function commandBlock(text) {
+  const block = h("pre", { id: "command" }, text);
+  async function click() {
+    try {
+      await navigator.clipboard.writeText(text);
+      button.textContent = "Copied";
+    } catch {
+      getSelection().selectAllChildren(block);
+      button.textContent = "Selected: copy it now";
+    }
   }
-  return `#${next}`;
+  const button = h("button", { id: "copy", "aria-live": "polite", click }, "Copy");
+  return h("div", {}, block, button);
 }
 
-const link = (text, changes) => h("a", { href: address(changes) }, text);
-const workloadLink = (name, changes = {}) => link(name, { view: "workload", workload: name, ...changes });
-
-/** `options` are [value, text] pairs. Choosing one sets `key` in the address and drops the keys in `resets`. */
-function picker(label, key, options, chosen, resets = []) {
-  const dropped = Object.fromEntries(resets.map((name) => [name, null]));
-  const change = (event) => (location.hash = address({ ...dropped, [key]: event.target.value }));
-  const items = options.map(([value, text]) => h("option", { value, selected: value === chosen }, text));
-  return h("label", {}, `${label} `, h("select", { name: key, change }, items));
-}
-
-/** A cell that sorts by `value` and shows `content`. Any other cell sorts by its text. */
-const cell = (value, content) => ({ sortsBy: value, content });
-
-/** A title that starts with ">" marks a column of numbers. A click on a title sorts by it. */
-function table(titles, rows) {
-  const classOf = (column) => (titles[column].startsWith(">") ? "number" : null);
-  const lines = rows.map((row) => {
-    const cells = row.map((item, column) => h("td", { class: classOf(column) }, item?.content ?? item));
-    const keys = row.map((item, column) => (classOf(column) ? item?.sortsBy : cells[column].textContent));
-    return { element: h("tr", {}, cells), keys };
+/** Replaces the children. A picker that is in use stays where it is, or it would forget the letters typed so far. */
+function refill(parent, children) {
+  const [focused, fresh] = [document.activeElement, h("div", {}, ...children)];
+  const twin = focused.matches("select") && [...fresh.querySelectorAll("select")].find(({ id }) => id === focused.id);
+  const lineage = (node, root) => (node === root ? [] : [node, ...lineage(node.parentNode, root)]);
+  const [olds, news] = twin && parent.contains(focused) ? [lineage(focused, parent), lineage(twin, fresh)] : [[], []];
+  if (!olds.length || olds.length !== news.length) return parent.replaceChildren(...children);
+  const { value } = twin;
+  const values = (select) => String([...select.options].map((option) => option.value));
+  if (values(focused) !== values(twin)) focused.replaceChildren(...twin.options);
+  focused.value = value;
+  olds.forEach((old, level) => {
+    const siblings = [...news[level].parentNode.childNodes];
+    const place = siblings.indexOf(news[level]);
+    [...old.parentNode.childNodes].filter((node) => node !== old).forEach((node) => node.remove());
+    old.before(...siblings.slice(0, place));
+    old.after(...siblings.slice(place + 1));
   });
-  const body = h(
-    "tbody",
-    {},
-    lines.map((line) => line.element),
-  );
-  const heads = titles.map((title, column) =>
-    h("th", { class: classOf(column) }, h("button", { click: () => sort(column) }, title.replace(/^>/, ""))),
-  );
-  function sort(column) {
-    const sign = heads[column].getAttribute("aria-sort") === "ascending" ? -1 : 1;
-    heads.forEach((head) => head.removeAttribute("aria-sort"));
-    heads[column].setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
-    const order = (a, b) => (a == null) - (b == null) || sign * (a < b ? -1 : a > b ? 1 : 0);
-    lines.sort((a, b) => order(a.keys[column], b.keys[column]));
-    body.append(...lines.map((line) => line.element));
-  }
-  return h("div", { class: "scroll" }, h("table", {}, h("thead", {}, h("tr", {}, heads)), body));
 }
-
-const fixed = (value, digits) =>
-  value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
-const micro = (us) => fixed(us, us < 1000 ? 1 : 0);
-const times = (ratio) => `${fixed(ratio, 2)}×`;
-const percent = (ratio) => `${ratio < 1 ? "−" : "+"}${fixed(Math.abs(ratio - 1) * 100, 1)}%`;
-const count = (n, noun) => `${n} ${noun}${n === 1 ? "" : "s"}`;
-const number = (value, format = String) => (Number.isFinite(value) ? cell(value, format(value)) : null);
-const megabytes = (bytes) => number(bytes, (value) => fixed(value / 1e6, 1));
-
-/** A result's time, or why it has none. One taken from another run is in italics. */
-function timeCell(result, run) {
-  if (!result) return null;
-  if (result.status !== "ok") return cell(null, h("span", { class: "bad", title: result.message }, result.status));
-  const borrowed = run && result.run !== run ? { class: "borrowed", title: `from ${result.run.name}` } : {};
-  return cell(result.median, h("span", borrowed, micro(result.median)));
-}
-
-const TONES = { broke: "bad", slower: "bad", "still broken": "bad", faster: "good", fixed: "good" };
-const verdictCell = (verdict) => tinted(TONES[verdict], verdict);
-const ratioCell = (ratio, verdict, format) => number(ratio, (value) => tinted(TONES[verdict], format(value)));

@@ -20,36 +20,76 @@ function pickers(run) {
   ].filter(Boolean);
 }
 
-let shown = { hash: null, view: null, drawn: Promise.resolve() };
-
-/** Resolves once the charts are drawn. */
-function render() {
-  if (shown.hash === location.hash) return shown.drawn;
-  const view = VIEWS.has(state().get("view")) ? state().get("view") : "overview";
-  const run = runById(state().get("run")) ?? DATA.runs.at(-1);
-  const tabs = [...VIEWS]
+const tabs = (view) =>
+  [...VIEWS]
     .filter(([, { title }]) => title)
     .map(([name, { title }]) => {
       const current = name === (view === "workload" ? "workloads" : view);
-      return h("a", { href: address({ view: name }), "aria-current": current && "page" }, title);
+      return link(title, { view: name }, { id: `tab-${name}`, "aria-current": current && "page" });
     });
+
+/** What the address asks for and the page does not have. Other figures must not stand in for it. */
+function lacking(run) {
+  const asked = Object.fromEntries(state());
+  const base = runById(asked.base);
+  const faults = [
+    asked.view && !VIEWS.has(asked.view) && ["view", `There is no view called ${asked.view}.`],
+    asked.figure && !figureByName(asked.figure) && ["figure", `There is no figure called ${asked.figure}.`],
+    ...["run", "base"].map((key) => asked[key] && !runById(asked[key]) && [key, `It has no run ${asked[key]}.`]),
+    base && base.device !== run.device && ["base", `${base.id} is from another device than ${run.name}.`],
+  ].filter(Boolean);
+  const without = Object.fromEntries(faults.map(([key]) => [key, null]));
+  const reasons = faults.map(([, reason]) => h("div", {}, reason));
+  return faults.length > 0 && warning("This page cannot show that link", reasons, link("Show what it has", without));
+}
+
+function olderRunNotice(run) {
+  const later = seriesOf(run).slice(seriesOf(run).indexOf(run) + 1);
+  if (!later.length) return null;
+  const onward = link(`Go to the latest, ${later.at(-1).name}`, { run: null, base: null, ...machineOf(later.at(-1)) });
+  const text = `This is an older run: ${run.name}, ${count(later.length, "run")} before the latest. `;
+  return h("section", { class: "warning", id: "older" }, text, onward);
+}
+
+/** With no run in the address, the page shows its very latest. */
+const machineOf = (run) => (run === DATA.runs.at(-1) ? {} : { run: run.id });
+
+function content(view, run) {
+  if (!run) return [panel("No runs yet", "Record one on a GPU:", commandBlock(`${DATA.command} run`))];
+  const fault = lacking(run);
+  return fault ? [fault] : [view !== "history" && olderRunNotice(run), ...VIEWS.get(view).build(run)];
+}
+
+/** Gives the focus back to the control that had it before the page was drawn again, or else to the new view. */
+function refocus(old) {
+  if (!old.isConnected)
+    (document.getElementById(old.id) ?? document.querySelector("main")).focus({ preventScroll: true });
+}
+
+let shown = { view: null, drawn: Promise.resolve() };
+
+/** Resolves once the charts are drawn. */
+function render() {
+  if (shownHash === location.hash) return shown.drawn;
+  shownHash = location.hash;
+  const view = VIEWS.has(state().get("view")) ? state().get("view") : "overview";
+  const run = runById(state().get("run")) ?? DATA.runs.at(-1);
   const problems = DATA.problems.map((problem) => h("div", {}, problem));
-  const content = [
-    problems.length > 0 && h("section", { class: "warning" }, h("h2", {}, "Left out of this page"), problems),
-    ...(run
-      ? VIEWS.get(view).build(run)
-      : [panel("No runs yet", "Record one on a GPU:", h("pre", {}, `${DATA.command} run`))]),
-  ];
-  const main = document.querySelector("main");
+  const parts = [problems.length > 0 && warning("Left out of this page", problems), ...content(view, run)];
+  const [main, focused] = [document.querySelector("main"), document.activeElement];
   const stale = [...main.querySelectorAll(".chart")];
   shown.drawn.then(() => stale.forEach((element) => Plotly.purge(element)));
-  document.querySelector("nav").replaceChildren(...tabs);
-  document.getElementById("pickers").replaceChildren(...(run ? pickers(run) : []));
-  main.replaceChildren(...content.filter(Boolean));
+  document.querySelector("nav").replaceChildren(...tabs(view));
+  refill(document.getElementById("pickers"), run ? pickers(run) : []);
+  refill(main, parts.filter(Boolean));
+  fitTables();
+  refocus(focused);
   if (view !== shown.view) scrollTo(0, 0);
-  shown = { hash: location.hash, view, drawn: drawCharts() };
+  shown = { view, drawn: drawCharts() };
   return shown.drawn;
 }
 
 addEventListener("hashchange", render);
+addEventListener("resize", fitTables);
+addEventListener("toggle", fitTables, { capture: true });
 render();

@@ -3,8 +3,13 @@
 
 /** tfuse's figure, and in brackets its ratio to Inductor's. */
 function besideInductor(run, name, field, format) {
-  const [ours, theirs] = [own(run, name)?.[field], lookUp(run, name, "inductor")?.[field]];
-  return number(ours, (value) => format(value) + (theirs ? ` (${times(value / theirs)})` : ""));
+  const [ours, inductor] = [own(run, name)?.[field], lookUp(run, name, "inductor")];
+  const beside = restingOn(
+    run,
+    [inductor],
+    number(ours / inductor?.[field], (over) => ` (${times(over)})`),
+  );
+  return number(ours, (value) => [format(value), beside?.content]);
 }
 
 function modelsPanel(chosen) {
@@ -12,21 +17,31 @@ function modelsPanel(chosen) {
   if (!run) return null;
   const backends = ["tfuse", ...PEERS].filter((backend) => models.some(({ name }) => lookUp(run, name, backend)));
   const rows = models.map(({ name }) => {
-    const [ours, peer] = [own(run, name), fastestPeer(run, name)];
     const steps = backends.map((backend) => lookUp(run, name, backend));
     return [
       workloadLink(name, { run: run.id }),
-      ...steps.map((result) => number(result?.median / 1e3, (ms) => fixed(ms, 2)) ?? timeCell(result)),
-      ratioCell(ratio(ours, peer), verdict(peer, ours), times),
+      ...steps.map((result) =>
+        restingOn(
+          run,
+          [result],
+          figureCell(result, GPU, (us) => fixed(us / 1e3, 2)),
+        ),
+      ),
+      overPeerCell(run, name),
       besideInductor(run, name, "peak_bytes", (bytes) => fixed(bytes / 1e9, 2)),
       ...["cold_compile_s", "warm_compile_s"].map((field) => besideInductor(run, name, field, (s) => fixed(s, 1))),
     ];
   });
   const titles = backends.map((backend) => `>${BACKENDS[backend].title} ms`);
-  const more = [">Over fastest peer", ">Peak GB", ">First step s, cold", ">Warm"];
+  const more = [">Over fastest peer", ">Peak GB", ">Cold first step s", ">Warm first step s"];
   const source = run === chosen ? "" : ` From ${run.name}.`;
   const about = `The last four columns are tfuse's, with the ratio to Inductor's in brackets.${source}`;
-  return panel("Whole models", about, table(["Model", ...titles, ...more], rows));
+  const borrowed = borrowedNote(
+    run,
+    models.map((each) => each.name),
+    PEERS,
+  );
+  return panel("Whole models", about, table("models", ["Model", ...titles, ...more], rows), borrowed);
 }
 
 function hostPanel(chosen) {
@@ -35,10 +50,22 @@ function hostPanel(chosen) {
   const backends = ["tfuse", "inductor", "eager"];
   const rows = calls.map(({ name }) => [
     workloadLink(name, { run: run.id }),
-    ...backends.map((backend) => number(lookUp(run, name, backend)?.host_us, micro)),
+    ...backends
+      .map((backend) => lookUp(run, name, backend))
+      .map((result) => restingOn(run, [result], number(result?.host_us, micro))),
   ]);
   const titles = backends.map((backend) => `>${BACKENDS[backend].title} µs`);
-  return panel("Host time for one tiny kernel", `From ${run.name}.`, table(["Call", ...titles], rows));
+  const borrowed = borrowedNote(
+    run,
+    calls.map((each) => each.name),
+    backends,
+  );
+  return panel(
+    "Host time for one tiny kernel",
+    `From ${run.name}.`,
+    table("host", ["Call", ...titles], rows),
+    borrowed,
+  );
 }
 
 function planningPanel() {
@@ -56,5 +83,5 @@ function planningPanel() {
     ];
   });
   const titles = ["Graph", ">Size", ">CPU s", ">Memory MB"];
-  return panel("Planning a graph ten times larger", `From ${latest.name}.`, table(titles, rows));
+  return panel("Planning a graph ten times larger", `From ${latest.name}.`, table("planning", titles, rows));
 }

@@ -11,19 +11,26 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
-from .. import COMMAND, analysis, noise
+from .. import COMMAND, changes
+from ..figures import FIGURES
 from ..history import History, Run
 from ..records import Result
 
 HERE = Path(__file__).parent
 SCRIPTS = (
     "dom.js",
+    "address.js",
+    "table.js",
     "data.js",
+    "cells.js",
     "charts.js",
     "models.js",
     "products.js",
     "summary.js",
-    "trends.js",
+    "sweeps.js",
+    "cost.js",
+    "compare.js",
+    "history.js",
     "workload.js",
     "main.js",
 )
@@ -45,18 +52,20 @@ def data(history: History) -> dict[str, Any]:
     shifts = [
         {
             "workload": shift.workload,
+            "figure": shift.figure.name,
             "last": numbers[id(shift.last)],
             "first": numbers[id(shift.first)],
-            "before": shift.before_us,
-            "after": shift.after_us,
+            "before": shift.before,
+            "after": shift.after,
             "commits": shift.commits,
         }
         for series in history.series().values()
-        for shift in analysis.shifts(series)
+        for shift in changes.shifts(series)
     ]
     planning = [{"name": run.header.name, "rows": list(map(asdict, run.plannings))} for run in history.planned[-1:]]
     return {
         "command": COMMAND,
+        "figures": [{name: value for name, value in vars(each).items() if name != "band"} for each in FIGURES],
         "runs": runs,
         "shifts": shifts,
         "planning": planning,
@@ -83,8 +92,9 @@ def _result(result: Result, sources: dict[str, int]) -> dict[str, Any]:
     del fields["gpu_us"]
     for segment in fields["segments"]:
         segment["source"] = sources.setdefault(segment["source"], len(sources))
+    fields["bands"] = {figure.name: asdict(band) for figure in FIGURES if (band := figure.of(result))}
     if result.gpu_us:
-        fields |= {name: round(value, 3) for name, value in asdict(noise.band(result.gpu_us)).items()}
+        fields["median"] = result.median_us
         fields["floor"] = round(result.floor_us, 3)
         fields["launches"] = result.launches if result.kernels else None
     if result.segments:

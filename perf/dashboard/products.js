@@ -12,10 +12,22 @@ function meansTable(run, title, groups, format) {
     label,
     ...backends.map((backend) => {
       const some = timed(names, backend) < names.length ? ` (${timed(names, backend)} of ${names.length})` : "";
-      return number(mean(names, backend), (value) => format(value) + some);
+      const results = names.flatMap((name) => [lookUp(run, name, backend), lookUp(run, name, "copy")]);
+      return restingOn(
+        run,
+        results,
+        number(mean(names, backend), (value) => format(value) + some),
+      );
     }),
   ]);
-  return table([title, ...backends.map((backend) => `>${BACKENDS[backend].title}`)], rows);
+  const titles = [title, ...backends.map((backend) => `>${BACKENDS[backend].title}`)];
+  return [
+    table(title.toLowerCase(), titles, rows),
+    borrowedNote(
+      run,
+      groups.flatMap(([, names]) => names),
+    ),
+  ];
 }
 
 function productsPanel(chosen) {

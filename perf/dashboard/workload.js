@@ -46,33 +46,44 @@ function figuresTable(run, name) {
     .map((backend) => lookUp(run, name, backend))
     .filter(Boolean);
   const seconds = (value) => number(value, (each) => fixed(each, 1));
-  const rows = results.map((result) => [
-    BACKENDS[result.backend].title,
-    timeCell(result, run),
-    result.median && cell(result.high - result.low, `${micro(result.low)} – ${micro(result.high)}`),
-    number(overFloor(run, name, result.backend), times),
-    number(result.launches),
-    number(result.host_us, micro),
-    seconds(result.cold_compile_s),
-    seconds(result.warm_compile_s),
-    megabytes(result.peak_bytes),
-    number(result.error, (error) => error.toExponential(1)),
-  ]);
+  const rows = results.map((result) => {
+    const { low, high } = bandOf(result, GPU) ?? {};
+    const measured = [
+      number(result.launches),
+      number(result.host_us, micro),
+      seconds(result.cold_compile_s),
+      seconds(result.warm_compile_s),
+      megabytes(result.peak_bytes),
+      number(result.error, (error) => error.toExponential(1)),
+    ];
+    return [
+      BACKENDS[result.backend].title,
+      timeCell(result, run),
+      restingOn(
+        run,
+        [result],
+        number(high - low, () => `${micro(low)} – ${micro(high)}`),
+      ),
+      floorCell(run, name, result.backend),
+      ...measured.map((item) => restingOn(run, [result], item)),
+    ];
+  });
   const titles = [
     "GPU µs",
-    "Noise band",
+    "Noise band µs",
     "Over floor",
     "Launches",
     "Host µs",
     "Cold compile s",
     "Warm compile s",
     "Peak MB",
-    "Error",
+    "Relative error",
   ];
   const complaints = results
     .filter((result) => result.message)
     .map((result) => h("pre", { class: "bad" }, `${BACKENDS[result.backend].title}: ${result.message}`));
-  return [table(["Backend", ...titles.map((title) => `>${title}`)], rows), ...complaints];
+  const figures = table("figures", ["Backend", ...titles.map((title) => `>${title}`)], rows);
+  return [figures, borrowedNote(run, [name]), ...complaints];
 }
 
 function planPanel(result, title = "Plan and kernels") {
@@ -105,12 +116,13 @@ function profilePanel(run, name) {
       number(kernel.launches),
       number(kernel.us, micro),
     ]);
-    const title = h("summary", {}, BACKENDS[result.backend].title);
+    const from = result.run !== run && tinted("borrowed", `, from ${result.run.name}`);
+    const title = h("summary", {}, BACKENDS[result.backend].title, from);
     return h(
       "details",
       { open: result.backend === "tfuse" && rows.length < 20 },
       title,
-      table(["Kernel", ">Launches", ">µs"], rows),
+      table(`kernels.${result.backend}`, ["Kernel", ">Launches", ">GPU µs"], rows),
     );
   });
   return (
@@ -120,13 +132,15 @@ function profilePanel(run, name) {
 }
 
 function changesPanel(run, name) {
-  const base = baseOf(run, previous(run, name)?.run ?? comparableTo(run).find((other) => other !== run));
+  const base = baseOf(previous(run, name)?.run ?? comparableTo(run).find((other) => other !== run));
   if (!base) return null;
   const [before, after] = [own(base, name), own(run, name)];
-  const change = difference(name, before, after);
-  const about =
-    Number.isFinite(change.ratio) &&
-    `${micro(before.median)} → ${micro(after.median)} µs (${percent(change.ratio)}): ${change.verdict}.`;
+  const about = differences(name, before, after)
+    .filter((each) => Number.isFinite(each.ratio) && (each.figure === GPU || each.verdict !== "same"))
+    .map(({ figure, ratio, verdict }) => {
+      const [old, now] = [before, after].map((result) => withUnit(figure)(valueOf(result, figure)));
+      return h("div", {}, `${figure.title}: ${old} → ${now} (${percent(ratio)}), `, verdictCell(verdict));
+    });
   const body = before?.segments.length
     ? diffBlock(planLines(before), planLines(after))
     : note(`${base.name} has no plan for it.`);
@@ -140,18 +154,25 @@ function workloadView(run) {
     return [panel(`${run.name} did not measure ${name}`, null, link("All workloads", { view: "workloads" }))];
   const ours = own(run, name);
   const { bytes: moved, flops_us: multiplying } = lookUp(run, name, "copy") ?? {};
-  const least = [moved && `${fixed(moved / 1e6, 1)} MB at the least`, multiplying && `${micro(multiplying)} µs of flops`];
-  const about = [workload.family, ...least, run.id]
-    .filter(Boolean)
-    .join(" · ");
+  const least = [
+    moved && `${fixed(moved / 1e6, 1)} MB at the least`,
+    multiplying && `${micro(multiplying)} µs of flops`,
+  ];
+  const about = [workload.family, ...least, run.id].filter(Boolean).join(" · ");
   const shifts = shiftsOf(run).filter((shift) => shift.workload === name);
   const quoted = /^\w+$/.test(run.commit) ? run.commit : `'${run.commit.replaceAll("'", "'\\''")}'`;
   return [
     h("div", {}, h("h1", {}, name), note(about)),
     panel("Side by side", null, figuresTable(run, name)),
-    ours && panel("Reproduce", null, h("pre", { id: "command" }, `git checkout ${quoted}\n${ours.command}`)),
+    ours && panel("Reproduce", null, commandBlock(`git checkout ${quoted}\n${ours.command}`)),
     seriesOf(run).length > 1 &&
-      panel("History", null, historyChart(run, name), shifts.length > 0 && shiftTable(shifts)),
+      panel(
+        "History",
+        null,
+        controls(historyControls()),
+        historyChart(run, name),
+        shifts.length > 0 && shiftTable(shifts),
+      ),
     ours?.segments.length > 0 && changesPanel(run, name),
     ours?.segments.length > 0 && planPanel(ours),
     ...[...workload.results.values()]

@@ -70,7 +70,7 @@ def test_compare_exits_with_1_on_a_regression_and_says_why(perf):
 
 def test_markdown_is_a_table(perf):
     rows = [line for line in perf("compare", "previous", "latest", "--markdown")[1].splitlines() if line[:1] == "|"]
-    assert [row.replace(r"\|", "").count("|") for row in rows] == [7, 7, 7]
+    assert [row.replace(r"\|", "").count("|") for row in rows] == [8, 8, 8]
 
 
 def test_show_gives_the_time_over_a_copys(perf):
@@ -93,33 +93,36 @@ def test_runs_that_cannot_be_compared_are_refused(perf, tmp_path_factory):
         assert complaint in text
 
 
-def series(*levels, seed=0):
-    rng = random.Random(seed)
-    return [us * (1 + rng.gauss(0, 0.007)) for us, length in levels for _ in range(length)]
+USUAL = {"host_us": 50.0, "cold_compile_s": 0.5, "warm_compile_s": 4.0, "peak_bytes": 10**8}
 
 
 @pytest.mark.parametrize(
-    ("levels", "indices"),
+    ("moved", "row"),
     [
-        ([(100, 40)], []),
-        ([(100, 3)], []),
-        ([(100, 2), (110, 2)], [2]),
-        ([(100, 12), (110, 9)], [12]),
-        ([(100, 8), (130, 5), (90, 8)], [8, 13]),
-        ([(100, 10), (150, 1), (100, 10)], []),
-        ([(100, 10), (102, 10)], []),
+        ({"cold_compile_s": 2.5}, "Cold compile time 0.50 s 2.50 s +400.0% slower"),
+        ({"warm_compile_s": 20.0}, "Warm compile time 4.00 s 20.00 s +400.0% slower"),
+        ({"host_us": 110.0}, "Host time 50.0 us 110.0 us +120.0% slower"),
+        ({"peak_bytes": 2 * 10**8}, "Peak memory 100.0 MB 200.0 MB +100.0% larger"),
+        ({"host_us": 85.0, "cold_compile_s": 1.2, "warm_compile_s": 8.0, "peak_bytes": 102 * 10**6}, None),
+        ({"host_us": None, "peak_bytes": 0}, None),
     ],
 )
-def test_change_points(levels, indices):
-    for seed in range(10):
-        assert [point.index for point in noise.change_points(series(*levels, seed=seed))] == indices
+def test_compare_judges_the_other_figures(tmp_path, capsys, moved, row):
+    write(tmp_path, header(0), [result("a", **USUAL)])
+    write(tmp_path, header(1), [result("a", **USUAL | moved)])
+    command = ["compare", "previous", "latest", "--history", str(tmp_path)]
+    assert main(command) == bool(row)
+    assert (row or "No regression") in " ".join(capsys.readouterr().out.split())
+    assert main([*command, "--figures", "gpu"]) == 0
 
 
-def test_a_change_point_names_its_commits_across_runs_without_a_time(tmp_path, capsys):
-    for number, us in enumerate([100.0, 100.0, 100.0, "failed", 120.0, 120.0]):
-        write(tmp_path, header(number), [result("a", us)])
-        write(tmp_path, header(number, device="NVIDIA H200"), [result("a", 70.0)])
-    assert main(["history", "--history", str(tmp_path)]) == 0
-    text = capsys.readouterr().out
-    assert f"{header(2).name}..{header(4).name}" in text
-    assert text.count("No change points") == 1
+def test_a_workload_that_broke_is_a_regression_whichever_figures_are_judged(tmp_path):
+    write(tmp_path, header(0), [result("a", **USUAL)])
+    write(tmp_path, header(1), [result("a", "wrong")])
+    assert main(["compare", "previous", "latest", "--figures", "memory", "--history", str(tmp_path)]) == 1
+
+
+def test_an_unknown_figure_is_named(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["compare", "previous", "latest", "--figures", "gpu,speed"])
+    assert "unknown figure 'speed'" in capsys.readouterr().err

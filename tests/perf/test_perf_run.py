@@ -87,7 +87,7 @@ from perf_support import CountingInstruments
 from perf.cli import main
 from perf.measure import gpu
 gpu.Cuda = CountingInstruments
-sys.modules.update(dict.fromkeys(["ruptures", "plotly", "selenium"]))  # measuring must need none of them
+sys.modules.update(dict.fromkeys(["scipy", "plotly", "selenium"]))  # measuring must need none of them
 sys.exit(main(sys.argv[1:]))
 """
 

@@ -112,7 +112,7 @@ def test_the_command_judges_a_users_own_project(site, tmp_path):
     run(sys.executable, "untimed.py", "run", *suite, "--backends", "tfuse", **options)
     commit = run("git", "rev-parse", "--short=7", "HEAD", cwd=tmp_path).strip()
     assert [path.name.split("_")[1] for path in (tmp_path / "perf" / "history").iterdir()] == [commit]
-    assert "No regression: 1 same" in run(command, "compare", commit, "latest", **options)
+    assert "No regression" in run(command, "compare", commit, "latest", **options)
 
     run(command, "gate", *suite, "--baseline", "mine.json", "--update", **options)
     assert "Gate passed" in run(command, "gate", *suite, "--baseline", "mine.json", **options)
