@@ -79,7 +79,7 @@ def _audit(ledger: Ledger, names: Sequence[str], scope: Any, arguments: Sequence
     def in_matrix(descriptor: Any, offsets: Any) -> Any:
         pointers, mask = materialize(descriptor, offsets)
         pointers.attr["owner"] = descriptor.base.attr["owner"]
-        return pointers, _Handle(mask, tl.int1)
+        return pointers, mask if isinstance(mask, _Handle) else _Handle(mask, tl.int1)  # Triton 3.6 gives an array.
 
     materialize = interpreter.TensorDescHandle.materialize_pointers
     scope.set_attr(interpreter.TensorDescHandle, "materialize_pointers", in_matrix)
