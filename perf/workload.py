@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ class Workload:
     linear: bool = False  # backward reads none of the inputs, so the copy leaves them out
     dynamic: bool = False  # compiled for symbolic shapes
     standalone: bool = False  # tfuse compiles it with `tfuse.fuse`
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)  # for that call of `tfuse.fuse`
+    breaks: bool = False  # its graph may break
     cudagraphs: bool = False  # compiled in the mode that replays CUDA graphs
     bytes: int | None = None  # the least traffic, where it is not every input and output once
     flops: int = 0  # of the matrix products that cannot be skipped, backward's too

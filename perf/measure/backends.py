@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,7 @@ COMPILERS: dict[str, dict[str, Any]] = {
 }
 # These choose among kernels by timing them, which goes wrong while other processes use the GPU.
 SELF_TUNING = ("tfuse-tuned", "inductor", "inductor-tuned")
+CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TFUSE_CACHE_DIR")
 
 _serial = itertools.count()
 
@@ -34,9 +37,22 @@ _serial = itertools.count()
 def use_caches(binaries: Path, graphs: Path) -> None:
     """Point the compilers at folders: one for Triton's binaries, and one for graphs and tuning results."""
     graphs.mkdir(parents=True, exist_ok=True)
-    os.environ["TRITON_CACHE_DIR"] = str(binaries)
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TFUSE_CACHE_DIR"] = str(graphs)
+    os.environ.update(zip(CACHE_VARIABLES, map(str, (binaries, graphs, graphs)), strict=True))
     clear_caches()
+
+
+@contextmanager
+def keeping_caches() -> Iterator[None]:
+    """Afterwards the compilers use the folders that they used before, and hold nothing from any others."""
+    before = {name: os.environ.get(name) for name in CACHE_VARIABLES}
+    try:
+        yield
+    finally:
+        for name in CACHE_VARIABLES:
+            os.environ.pop(name, None)
+        os.environ.update({name: folder for name, folder in before.items() if folder is not None})
+        forget_compiled_functions()
+        clear_caches()
 
 
 def copy_kernels(source: Path, target: Path) -> None:
@@ -60,7 +76,9 @@ def compiled(workload: Workload, backend: str) -> Function:
         return fn
     settings = COMPILERS[backend]
     if workload.standalone and settings.get("backend") == "tfuse":
-        return tfuse.fuse(fn, autotune="mode" in settings, **settings.get("options", {}))
+        tuning = {"autotune": True} if "mode" in settings else {}
+        fused: Function = tfuse.fuse(fn, **{**workload.options, **tuning, **settings.get("options", {})})
+        return fused
     if workload.cudagraphs and "options" in settings:  # `torch.compile` takes a mode or options, but not both.
         settings = settings | {"options": settings["options"] | {"cudagraphs": True}}
     elif workload.cudagraphs:
@@ -71,5 +89,6 @@ def compiled(workload: Workload, backend: str) -> Function:
 
     # Dynamo caches by code object. A new one starts afresh and leaves other compiled functions alive.
     call.__code__ = call.__code__.replace(co_name=f"call_{next(_serial)}")
-    result: Function = torch.compile(call, fullgraph=not workload.model, dynamic=workload.dynamic, **settings)
+    is_whole = not (workload.model or workload.breaks)
+    result: Function = torch.compile(call, fullgraph=is_whole, dynamic=workload.dynamic, **settings)
     return result

@@ -45,7 +45,7 @@ class Job:
 @dataclass(frozen=True)
 class Compilation:
     cold_s: float
-    warm_s: float
+    warm_s: float | None
     binaries: Path
     segments: list[Segment] = field(default_factory=list)
 
@@ -61,25 +61,26 @@ class Bench:
         # The profiler takes seconds to start, which here are spent beside the other workers.
         instruments.kernels(lambda: torch.ones(1, device=self._device))
 
-    def compile(self, job: Job, alone: bool = False) -> Compilation:
-        """Compile with empty caches and again with full ones, and keep the function if it can be trusted."""
+    def compile(self, job: Job, alone: bool = False, again: bool = True) -> Compilation:
+        """Compile with empty caches and `again` with full ones, and keep the function if it can be trusted."""
         workload = job.entry.load()
         self._start(job.backend)
         args = workload.arguments(self._device)
         binaries, graphs = self._folder(), self._folder()
         command = [job.entry.source, job.entry.name, job.backend, self._device, str(binaries), str(graphs)]
-        with new_process.started(command) if workload.model else nullcontext() as warm_start:
+        warm = None
+        with new_process.started(command) if again and workload.model else nullcontext() as warm_start:
             with tfuse.record() as plans:
                 fn, cold = self._first_call(workload, job.backend, args, binaries, graphs)
             if warm_start:
                 self.release(collect=True)
                 warm = warm_start()
-            else:
+            elif again:
                 fn, warm = self._first_call(workload, job.backend, args, binaries, graphs)
         if alone or job.backend not in backends.SELF_TUNING:
             self._kept[job] = fn, args if workload.model or workload.cudagraphs else None
         backends.copy_kernels(graphs, binaries)
-        return Compilation(round(cold, 2), round(warm, 2), binaries, describe(plans))
+        return Compilation(round(cold, 2), warm and round(warm, 2), binaries, describe(plans))
 
     def measure(self, job: Job, compilation: Compilation | None) -> Result:
         """Nothing else may use the GPU meanwhile."""
@@ -130,15 +131,18 @@ class Bench:
             gc.collect()
         self._instruments.release()
 
+    def reference(self, entry: Entry) -> Reference:
+        if entry not in self._references:
+            self._references[entry] = Reference(entry.load(), self._device, entry.load().fn)
+        return self._references[entry]
+
     def _check(self, entry: Entry, step: Step) -> Verdict:
         workload = entry.load()
         outputs, gradients = step()
         observed = observe(workload, step.args, outputs, gradients)
         if workload.replay:
             return Reference(workload, self._device, workload.replay(outputs, gradients)).judge(observed)
-        if entry not in self._references:
-            self._references[entry] = Reference(workload, self._device, workload.fn)
-        return self._references[entry].judge(observed)
+        return self.reference(entry).judge(observed)
 
     def _copy(self, job: Job, workload: Workload) -> Result:
         """Read half of the workload's bytes and write the other half, by the faster of a memcpy and a kernel."""

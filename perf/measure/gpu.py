@@ -55,7 +55,8 @@ class Cuda:
 
     def name(self) -> str:
         if not torch.cuda.is_available():
-            raise UsageError(f"there is no CUDA GPU to time on; `{COMMAND} gate` needs none")
+            others = f"`tfuse.explain` predicts times, `tfuse.check` checks values and `{COMMAND} gate` checks plans"
+            raise UsageError(f"there is no CUDA GPU to time on; without one, {others}")
         return torch.cuda.get_device_name()
 
     def synchronize(self) -> None:

@@ -89,6 +89,7 @@ class Untimed(gpu.Cuda):
     device = "cpu"
     def name(self): return "Test device"
     def synchronize(self): pass
+    def release(self): pass
     def gpu_us(self, call, samples): return [10.0] * samples
     def peak_bytes(self, call): return 1000
     def kernels(self, call): return []
@@ -98,6 +99,13 @@ if __name__ == "__main__":
     from tfuse_perf.cli import main
     gpu.Cuda = Untimed
     sys.exit(main())
+"""
+ONE_CALL = """
+import layers, tfuse_perf, torch, untimed
+untimed.gpu.Cuda = untimed.Untimed
+comparison = tfuse_perf.compare(layers.scale, torch.randn(64, 64), backends=["eager", "tfuse"])
+assert [result.status for result in comparison.results.values()] == ["ok", "ok"]
+print(comparison)
 """
 
 
@@ -116,6 +124,8 @@ def test_the_command_judges_a_users_own_project(site, tmp_path):
 
     run(command, "gate", *suite, "--baseline", "mine.json", "--update", **options)
     assert "Gate passed" in run(command, "gate", *suite, "--baseline", "mine.json", **options)
+
+    assert "tfuse " in run(sys.executable, "-c", ONE_CALL, **options)
 
     run(command, "dashboard", **options)
     assert "tfuse-perf run" in (tmp_path / "build" / "dashboard.html").read_text()
