@@ -212,6 +212,7 @@ def test_a_link_to_what_the_page_lacks_says_so_and_shows_no_other_figures(visit,
     assert settle(chromium).find_elements(By.TAG_NAME, "table")
 
 
+@pytest.mark.long
 def test_the_overview_of_an_older_run_says_so_and_leads_to_the_latest(visit, chromium):
     visit(view="history").find_element(By.CSS_SELECTOR, "td code").click()
     settle(chromium)
@@ -257,6 +258,7 @@ def test_a_picker_finds_a_name_by_several_letters(visit, chromium):
     assert "workload=slipped" in chromium.current_url
 
 
+@pytest.mark.long
 def test_the_keyboard_reaches_a_sweeps_point(visit, chromium):
     visit(view="compare")
     chromium.execute_script("document.getElementById('tab-compare').focus()")
