@@ -252,8 +252,8 @@ def test_a_picker_keeps_the_focus_from_key_to_key(visit, chromium):
 def test_a_picker_finds_a_name_by_several_letters(visit, chromium):
     visit(view="history", workload="broken")
     chromium.execute_script("document.getElementById('pick-Workload').focus()")
-    for letter in "sl":  # stamped as if typed at once, however long the page takes to draw
-        chromium.execute_cdp_cmd("Input.dispatchKeyEvent", {"type": "char", "text": letter, "timestamp": 2e9})
+    for letter, moment in (("s", 2e9), ("l", 2e9 + 0.3)):  # typed quickly, however long the page takes to draw
+        chromium.execute_cdp_cmd("Input.dispatchKeyEvent", {"type": "char", "text": letter, "timestamp": moment})
         settle(chromium)
     assert "workload=slipped" in chromium.current_url
 
