@@ -49,12 +49,12 @@ def norm_runs(exported):
     close(exported(x, weight=weight, scale=1.0), norm(x, weight, 1.0))
     refusals = [
         ((x.double(), weight, 1.0), TypeError, "x must be a dense torch.float32 tensor, not torch.float64"),
-        ((x, 3, 1.0), TypeError, "weight must be a dense torch.float32 tensor, not int"),
+        ((x, 3, 1.0), TypeError, "weight must be a dense tensor, not int"),
         ((x.to("meta"), weight, 1.0), TypeError, "x is on meta, but must be on the"),
         ((x[0], weight, 1.0), ValueError, r"x must have 2 dimensions, but has shape \(24,\)"),
         ((x[:1], weight, 1.0), ValueError, r"exported for calls with x.size\(0\) >= 2"),
         ((x, weight[:20], 1.0), ValueError, r"x.size\(1\) == weight.size\(0\)|weight.size\(0\) == x.size\(1\)"),
-        ((x.t().contiguous().t(), weight, 1.0), ValueError, r"x must have strides \(24, 1\), but has \(1, 5\)"),
+        ((x.t().contiguous().t(), weight, 1.0), ValueError, r"x of shape .* and strides \(x.size\(1\), 1\)"),
         ((x, weight, -1.0), ValueError, "exported for calls with scale > 0"),
         ((x, weight, 1), ValueError, r"type\(scale\) is float"),
     ]
@@ -108,7 +108,7 @@ def layers_runs(exported):
     with pytest.raises(ValueError, match=r"module that has tensors: 0\.weight, 0\.bias"):
         exported(layers().append(torch.nn.PReLU()), x)
     module[0].bias = torch.nn.Parameter(rand(3))
-    with pytest.raises(ValueError, match=r"0.bias must have shape \(8,\), but has \(3,\)"):
+    with pytest.raises(ValueError, match=r"0.bias of shape \(8,\)"):
         exported(module.train(), x)
 
 
@@ -193,7 +193,7 @@ def instructions(ptx):
 
 def load(path):
     specification = importlib.util.spec_from_file_location(f"exported_{path.stem}", path)
-    module = importlib.util.module_from_spec(specification)
+    module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
     specification.loader.exec_module(module)
     return module
 

@@ -67,7 +67,6 @@ def test_the_files_run_without_tfuse(folder, failures):
     imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
     roots = {(getattr(node, "module", None) or node.names[0].name).split(".")[0] for node in imports}
     assert roots - sys.stdlib_module_names == {"torch", "triton", "numpy"}  # The last is the interpreter's.
-    assert "= unless_retained(" in (folder / "logits.py").read_text()
     # Each size that was planned has kernels of its own.
     assert re.search(r"17 <= size_\w+ <= 32.*\n.*_v0.*\n.*size_\w+ == 16", (folder / "norm.py").read_text())
 
@@ -106,7 +105,7 @@ def test_an_export_holds_a_product_that_is_computed_in_pieces(tmp_path, monkeypa
         exported.DEVICE = DEVICE
         assert_matches(exported.fused(layer, x), layer(x), layer.double()(x.double()))
     assert "= peeled_product(" in text or "(peeled_product(" in text
-    assert "ops.tfuse" not in text
+    assert "ops.tfuse." not in text
 
 
 @torch.library.custom_op("tfuse_tests::doubled", mutates_args=())

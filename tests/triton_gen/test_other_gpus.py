@@ -119,7 +119,7 @@ def test_an_exported_file_has_kernels_for_less_shared_memory(tmp_path):
     for name in [name for name in vars(exported) if name.startswith("tfuse_")]:
         kernel = getattr(exported, name).__self__
         setattr(exported, name, lambda *args, kernel=kernel: launched.append(kernel))
-    exported._forward([x])
+    exported._forward_0_program([x])
     target = GPUTarget("cuda", 75, 32)
     assert launched
     assert all(own.compile([True] * own.pointers, target).metadata.shared <= T4.shared_bytes for own in launched)

@@ -75,6 +75,27 @@ class Invocation:
         return [*map(self.label, places), *itertools.chain(*self.state)]
 
 
+class Sketch:
+    """A call without the memory of its arguments."""
+
+    def __init__(self, call: Invocation) -> None:
+        self._kinds = [(x.device, x.requires_grad, isinstance(x, nn.Parameter)) for x in call.arguments]
+        self._call = call.on(_laid_out_like(x, torch.device("meta")) for x in call.arguments)
+
+    def blank(self) -> Invocation:
+        """The call again, with any values."""
+        tensors = []
+        for like, (device, learns, is_parameter) in zip(self._call.arguments, self._kinds, strict=True):
+            tensor = _laid_out_like(like, device)
+            tensors.append(nn.Parameter(tensor, learns) if is_parameter else tensor.requires_grad_(learns))
+        return self._call.on(tensors)
+
+
+def _laid_out_like(like: Tensor, device: torch.device) -> Tensor:
+    memory = torch.empty(0, dtype=like.dtype, device=device)
+    return memory.set_(memory.untyped_storage(), like.storage_offset(), like.shape, like.stride())
+
+
 def _blank(like: Tensor) -> Tensor:
     blank = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
     return blank.requires_grad_(like.requires_grad)

@@ -1,4 +1,4 @@
-"""`plan.export`: the function that an exported file offers, with the checks of its arguments and its backward."""
+"""`plan.export`: the function that an exported file offers, and the custom op that it calls."""
 
 from __future__ import annotations
 
@@ -6,54 +6,38 @@ import builtins
 import keyword
 import math
 import os
+import re
 import symtable
 import tempfile
-from collections.abc import Hashable, Iterator
+import warnings
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import sympy
 import torch
 from torch import nn
 
-from tfuse.api.arguments import Invocation, is_number, positional_names
+from tfuse.api.arguments import Invocation, Sketch, is_number, positional_names
+from tfuse.api.exported_trace import ExportedTrace, function
 from tfuse.api.interface import Code
 from tfuse.api.tracer import Trace
 from tfuse.errors import ExportError
 from tfuse.frontend.capture.torch_capture import Opaque
 from tfuse.frontend.torch_private import pytree
-from tfuse.graph.extents import symbols_in
-from tfuse.graph.node import Node
 from tfuse.graph.variants import inner_class
-from tfuse.planning.export import HEADER, Programs
+from tfuse.planning.export import Programs, draws
 from tfuse.runtime.expecting import outline
 from tfuse.triton_gen.launcher import as_tuple
-from tfuse.triton_gen.torch_sympy import python
 
 _DOCSTRING = '''\
-"""`{signature}`, as Triton kernels that tfuse generated. This file needs only torch and Triton.
+"""`{signature}`, as a custom op that tfuse generated. This file needs only torch and Triton.
 
-Where sizes may vary, each step picks the first variant that fits: those for the sizes that were planned, then for
-any number of rows, and last a slower one for any sizes. With no GPU, set TRITON_INTERPRET=1 to check it on the CPU.
+A call takes the first plan that serves it. Each step then picks the first variant that fits: those for the sizes that
+were planned, then for any number of rows, and last a slower one for any sizes. With no GPU, set TRITON_INTERPRET=1.
 """
 '''
-_FUNCTION = """\
-class _Differentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(context, *inputs):
-        outputs = _without_autocast(_forward, list(inputs))
-        context.save_for_backward(*[outputs[n].detach() for n in {tensors}])
-        context.numbers = [outputs[n] for n in {numbers}]
-        context.mark_non_differentiable(*[outputs[n] for n in {fixed}])
-        return tuple(outputs[:{count}])
-
-    @staticmethod
-    def backward(context, *gradients):
-        if torch.is_grad_enabled():
-            raise RuntimeError("this file has no second derivative, so it refuses create_graph=True")
-        inputs = [*context.numbers, *context.saved_tensors, *[gradients[n] for n in {learning}]]
-        return tuple(_without_autocast(_backward, inputs))
-"""
+MAX_PARAMETERS = 64  # of an op, in PyTorch's dispatcher. Lists of tensors cost autograd about 70 us of host time.
+_NAME = "function_that_is_exported"  # stands in until the file's own names are known
 
 
 class Exporter:
@@ -65,13 +49,28 @@ class Exporter:
         self._state = {
             module: (outline(module), list(own)) for module, own in zip(call.modules, call.state, strict=True)
         }
-        self._numbers = [(call.label(place), type(value)) for place, value in call.numbers.items()]
-        self._labels, self._learns = call.labels, torch.is_grad_enabled()
+        self._numbers = {call.label(place): type(value) for place, value in call.numbers.items()}
+        self._labels = call.labels
+        self._learns = [tensor.requires_grad and torch.is_grad_enabled() for tensor in call.tensors]
+        kinds = [(tensor.dtype, tensor.dim()) for tensor in call.tensors]
+        self._form = self._fn, self._labels, kinds, self._learns, self._numbers, call.modules
         self._calls: dict[Hashable, dict[str, int]] = {}
+        self._sketch: Sketch | None = None  # of the latest call that was planned
+        self._family: Sequence[Exporter] = ()  # the traces that share its file
 
-    def include(self, sizes: dict[str, int]) -> None:
-        """Have the kernels for these sizes in the file."""
-        self._calls[tuple(map(inner_class, sizes.values()))] = sizes
+    def include(self, call: Invocation, others: Sequence[Exporter]) -> None:
+        """Have the kernels for this call in the file, and in that of each other plan for calls of its form.
+
+        A file cannot check the Python values that a trace read. So two traces share one only if both hold right now.
+        """
+        sizes = self._found.interface.sizes(call)
+        self._calls[tuple(map(inner_class, sizes.values()))], self._sketch = sizes, Sketch(call)
+        family = [own for own in others if own is self or (own._form == self._form and own._holds())]
+        for own in family:
+            own._family = family
+
+    def _holds(self) -> bool:
+        return self._sketch is not None and self._found.captured.accepts(self._sketch.blank().scope)
 
     def __call__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike) or Path(path).is_dir() or not Path(path).parent.is_dir():
@@ -82,37 +81,101 @@ class Exporter:
             (Path(scratch) / "whole").replace(path)
 
     def _text(self) -> str:
-        found = self._found
-        about, plans = found.interface, found.compiled.plans
-        readable = {symbol.name for symbol in about.reads(self._labels)}
-        readable |= {f"number_{n}" for n in range(len(self._numbers))}
-        if None in about.inputs:
-            what = about.labels[about.inputs.index(None)]
-            raise ExportError(f"the function captures {what}; pass it, or its module, as an argument")
-        if any(symbol.name not in readable for symbol in symbols_in(about.guards, plans[0]._program.graph.inputs)):
-            raise ExportError("the function captures a number that has changed; pass it as an argument")
-        if found.has_effects:
-            raise ExportError("the function changes a Python object, which a file would not do; return the value")
-        if found.compiled.written is None:
-            raise ExportError("the function updates a tensor that shares memory with another; clone that one")
-        if not found.compiled.wiring.is_direct:
-            raise ExportError(
-                "autograd would have to follow a result that is a view, an update of an argument or a side effect; "
-                "return a clone and leave the argument as it is, or plan under torch.no_grad()"
-            )
-        if len({layout.device for layout in about.layouts.values() if layout.device.type != "cpu"}) > 1:
-            raise ExportError("the function's tensors are on several GPUs, but an exported file runs on one")
-        programs = Programs(list(self._calls.values()))
-        for name, plan in zip(("_forward", "_backward"), plans, strict=False):
-            programs.add(name, plan._program)
-        parts = ["\n    ".join(self._checked()) + "\n", *[self._function()] * (len(plans) > 1)]
-        rest = "\n\n".join([*parts, *programs.parts()])
-        name = getattr(self._fn, "__name__", "")
-        taken = {*dir(builtins), *symtable.symtable(HEADER + rest, "<exported>", "exec").get_identifiers()}
-        name = "fused" if not name.isidentifier() else f"fused_{name}" if name in taken else name
-        signature, body = self._entry(name)
-        entry = "\n    ".join([f"def {signature}:", *body]) + "\n"
-        return "\n\n".join([_DOCSTRING.format(signature=signature) + "\n" + HEADER, entry, rest])
+        traces, programs = self._traces(), Programs()
+        own = getattr(self._fn, "__name__", "")
+        own = own if own.isidentifier() else "fused"
+        functions, definitions = self._op(
+            re.sub(r"\W", "_", own, flags=re.ASCII).lstrip("_") or "fused", traces, programs
+        )
+        signature, body = self._entry(_NAME)
+        rest = programs.file("\n\n".join([function(signature, *body), *functions]), definitions)
+        taken = {*dir(builtins), *symtable.symtable(rest, "<exported>", "exec").get_identifiers()}
+        text = _DOCSTRING.format(signature=signature) + "\n" + rest
+        return text.replace(_NAME, f"fused_{own}" if own in taken else own, 2)
+
+    def _traces(self) -> list[ExportedTrace]:
+        """Its own comes first. Of those that assume the same, as for meta and for real tensors, one serves."""
+        first = self._exported()
+        traces = {tuple(first.checks()): first}
+        for other in (other for other in self._family if other is not self):
+            try:
+                if other._entry(_NAME) == self._entry(_NAME):
+                    trace = other._exported()
+                    if (trace.has_backward, trace.program.planner.device) != (
+                        first.has_backward,
+                        first.program.planner.device,
+                    ):
+                        raise ExportError("its plan has another device, or differs in having a backward")
+                    _printed(trace.result()[1], "a result")
+                    kept = traces.setdefault(tuple(trace.checks()), trace)
+                    kept.calls = [*kept.calls, *trace.calls]
+            except ExportError as error:
+                warnings.warn(f"the file leaves out a call that was planned, since {error}", stacklevel=5)
+        return list(traces.values())
+
+    def _exported(self) -> ExportedTrace:
+        return ExportedTrace(self._found, self._labels, list(self._numbers), list(self._calls.values()))
+
+    def _op(self, name: str, traces: Sequence[ExportedTrace], programs: Programs) -> tuple[list[str], str]:
+        """Its functions, and the lines that define it."""
+        written = sorted({n for trace in traces for n in trace.written})
+        # Autograd takes no op that updates a tensor. Such an op updates a copy, which its caller writes back.
+        updated, copied = ([], written) if traces[0].has_backward else (written, [])
+        for trace in traces:
+            trace.copied = copied
+        count = max(2, *(trace.outputs for trace in traces))  # So that the op always gives a tuple.
+        is_random = any(draws(trace.program) for trace in traces)
+        forwards = [trace.forward(n, count, programs) for n, trace in enumerate(traces)]
+        backwards = [trace.backward(n, programs) for n, trace in enumerate(traces) if trace.has_backward]
+        parameters, positions = self._signature(updated)
+        lines = [
+            _table("_PLANS", [plan for _, plan in forwards]),
+            f"_SIGNATURE = _Signature({parameters}, {positions})",
+            f"_op = _forward_op({name!r}, _SIGNATURE, {count}, _PLANS, draws={is_random})",
+        ]
+        if backwards:
+            fixed = {n: label for n, label in enumerate(self._labels) if not self._learns[n]}
+            lines += [
+                _table("_GRADIENTS", [gradients for _, gradients in backwards]),
+                f"_add_backward(_op, {name!r}, _SIGNATURE, _PLANS, _GRADIENTS, fixed={fixed})",
+            ]
+        run = function("_run(tensors, numbers)", *self._calling(traces, positions, is_random))
+        return [run, *(text for texts, _ in (*forwards, *backwards) for text in texts)], "\n".join(lines) + "\n"
+
+    def _signature(self, updated: Sequence[int]) -> tuple[list[str], list[Any]]:
+        """The op's parameters, and the positions of the tensors that each of the first ones takes."""
+        rest = ["Tensor? ticket", "int? plan", *(f"Scalar number_{n}" for n in range(len(self._numbers)))]
+        every = list(range(len(self._labels)))
+        if len(rest) + 2 > MAX_PARAMETERS:
+            raise ExportError(f"the function takes over {MAX_PARAMETERS - 4} numbers; pass them in a tensor")
+        if len(every) + len(rest) <= MAX_PARAMETERS:
+            return [*(f"Tensor{f'(a{n}!)' * (n in updated)} tensor_{n}" for n in every), *rest], every
+        lists = {"Tensor[] tensors": [n for n in every if n not in updated], "Tensor(a!)[] updated": list(updated)}
+        return [*(name for name, own in lists.items() if own), *rest], [own for own in lists.values() if own]
+
+    def _calling(self, traces: Sequence[ExportedTrace], positions: Sequence[Any], is_random: bool) -> Iterator[str]:
+        """The caller's side of the op, which Dynamo traces."""
+        for n, label in enumerate(self._labels):
+            yield f"_expect_tensor(tensors[{n}], {label!r}, may_learn={self._learns[n]})"
+        for n, (label, kind) in enumerate(self._numbers.items()):
+            yield f"_expect_number(numbers[{n}], {label!r}, {kind.__name__})"
+        endings = [
+            (*lines, f"return {_printed(result, 'a result')}") for lines, result in map(ExportedTrace.result, traces)
+        ]
+        picks = len(set(endings)) > 1 or any("= sizes[" in line for line in endings[0])
+        if picks:
+            yield "plan, sizes = _plan_for(_PLANS, tensors, numbers)"
+        given = [
+            f"tensors[{n}]" + ".detach()" * (own and not traces[0].has_backward) for n, own in enumerate(self._learns)
+        ]
+        groups = [f"[{', '.join(given[n] for n in own)}]" if isinstance(own, list) else given[own] for own in positions]
+        ticket = "torch.rand(0, device=DEVICE)" if is_random else "None"
+        yield f"outputs = _op({', '.join([*groups, ticket, 'plan' if picks else 'None'])}, *numbers)"
+        for position, n in enumerate(traces[0].copied):
+            yield f"tensors[{n}].detach().copy_(outputs[{position}])"
+        for number, ending in enumerate(endings[:-1] if len(set(endings)) > 1 else ()):
+            yield from (f"if plan == {number}:", *(f"    {line}" for line in ending))
+        yield from endings[-1]
 
     def _entry(self, name: str) -> tuple[str, list[str]]:
         """The signature and the body of the function that users call. It takes the arguments apart."""
@@ -150,63 +213,9 @@ class Exporter:
         body.append(f"return _run([{', '.join(tensors)}], [{', '.join(numbers)}])")
         return f"{name}({', '.join(parameters)})", body
 
-    def _checked(self) -> Iterator[str]:
-        """The function that holds a call to what the trace assumed, and then runs it."""
-        about, compiled, labels = self._found.interface, self._found.compiled, self._labels
-        names = [f"tensors[{n}]" for n in range(len(labels))]
-        numbers = [label for label, _ in self._numbers]
-        places = {symbol.name: text for symbol, text in about.reads(labels).items()}
-        places |= {f"number_{n}": label for n, label in enumerate(numbers)}
 
-        def requiring(condition: str, worded: str) -> str:
-            return f"if not ({condition}):\n        raise _unserved({worded!r})"
-
-        yield "def _run(tensors, numbers):"
-        for n, layout in about.layouts.items():
-            device = "DEVICE" if layout.device == compiled.plans[0].device else repr(layout.device.type)
-            learns = layout.requires_grad and self._learns
-            wanted = f"{layout.dtype}, {len(layout.shape)}, {device}, may_learn={learns}"
-            yield f"_expect({names[n]}, {labels[n]!r}, {wanted})"
-        layouts = about.layouts.values()
-        offsets = {own.offset for own in layouts} - {n for own in layouts for n in (*own.shape, *own.strides)}
-        for symbol, text in about.reads(names).items():
-            yield f"{symbol.name} = {text}"
-            if symbol not in offsets:
-                yield requiring(f"{symbol.name} >= 2", f"{places[symbol.name]} >= 2")
-        for n, layout in about.layouts.items():
-            shape, strides = (as_tuple(map(python, extents)) for extents in (layout.shape, layout.strides))
-            yield f"_expect_layout({names[n]}, {labels[n]!r}, {shape}, {strides})"
-        for n, (label, kind) in enumerate(self._numbers):
-            yield f"number_{n} = numbers[{n}]"
-            yield requiring(*(f"type({own}) is {kind.__name__}" for own in (f"number_{n}", label)))
-        for n, value in about.constants.items():  # A repr tells 0.0 from -0.0, and matches NaN.
-            yield requiring(*(f"repr({own}) == {repr(value)!r}" for own in (f"number_{n}", numbers[n])))
-        for guard in about.guards:
-            worded = {s: sympy.Symbol(places[s.name], **s.assumptions0) for s in symbols_in(guard)}
-            yield requiring(python(guard), python(guard.xreplace(worded)))
-        if written := [names.index(str(about.inputs[n])) for n in compiled.written or ()]:
-            yield f"if pair := overlapping(tensors, {written}):"
-            yield f"    a, b = ({labels}[n] for n in pair)"
-            yield '    raise ValueError(f"{a} and {b} overlap in memory, and one is updated in place")'
-            yield f"torch.autograd.graph.increment_version([tensors[n] for n in {written}])"
-        inputs = ", ".join(map(str, about.inputs))
-        if len(compiled.plans) > 1:
-            yield f"outputs = _Differentiable.apply({inputs})"
-        else:
-            yield "with torch.no_grad():"
-            yield f"    outputs = _without_autocast(_forward, [{inputs}])"
-        yield f"return {_printed(about.result, 'a result')}"
-
-    def _function(self) -> str:
-        wiring, outputs = self._found.compiled.wiring, self._found.compiled.plans[0]._program.graph.outputs
-        tensors = [n for n, output in enumerate(outputs) if isinstance(output, Node)]
-        return _FUNCTION.format(
-            tensors=[n for n in tensors if n >= wiring.saved],
-            numbers=[n for n in range(wiring.saved, len(outputs)) if n not in tensors],
-            fixed=[n for n in tensors if n < wiring.saved and n not in wiring.differentiated],
-            count=wiring.saved,
-            learning=wiring.differentiated,
-        )
+def _table(name: str, rows: Sequence[str]) -> str:
+    return "\n".join([f"{name} = [", *(f"    {row}," for row in rows), "]"])
 
 
 def _is_nested(value: Any) -> bool:

@@ -45,6 +45,7 @@ class Interface:
     inputs: list[Code | None]  # of the graph; None for one that the function captures
     labels: list[str]  # of those, for the user
     result: Any  # with `Code` for what is computed
+    names: Names
 
     def reads(self, tensors: Sequence[str]) -> dict[sympy.Symbol, str]:
         """Python that reads each symbol off the tensors, given their names."""
@@ -99,6 +100,7 @@ class Reading:
             list(map(self._input, nodes)),
             list(map(self._label, nodes)),
             pytree.tree_map(code, self._scene.result),
+            self.names,
         )
 
     def _layout(self, fake: Tensor) -> Layout:

@@ -21,7 +21,7 @@ from tfuse.frontend.capture.torch_capture import Captured, Opaque, Scene, captur
 from tfuse.frontend.capture.torch_failures import NotWhole, worded
 from tfuse.frontend.lines import line_of
 from tfuse.frontend.options import Options
-from tfuse.frontend.torch_private import forward_of, pytree
+from tfuse.frontend.torch_private import forward_of, nodes_in, pytree
 from tfuse.frontend.torch_shapes import SYMBOLIC, as_traced, hint_of, symbols_of, to_extent
 from tfuse.graph.extents import Extent, Shape, bounds, maximum, substitute
 from tfuse.runtime import progress
@@ -38,6 +38,7 @@ class Around:
     """What a trace's plans tell of the function. It is known only once the capture has ended."""
 
     result_shapes: list[Shape] | None = None
+    has_hooks = False  # on gradients
     export: Any  # an `Exporter`
 
 
@@ -104,6 +105,7 @@ class Tracer:
             self._pin_or_free(module, scene)
             reading, eager = Reading(call, scene, declared), forward_of(module)
             has_data = not any(isinstance(x, Tensor) and x.is_meta for x in examples)
+            around.has_hooks = any(str(node.target) == "register_hook" for node in nodes_in(module))
             compiled = compile_graph(module, examples, self._options, reading.names, will_run=False, function=around)
             made[:] = reading, module, compiled, eager, has_data
             return compiled.run

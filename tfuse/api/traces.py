@@ -112,11 +112,12 @@ class Traces:
         """For arguments like these, or with none for the declared inputs. Its export will have their sizes."""
         if self._declared is not None and not args and not kwargs:
             call = self._declared.example(fn)
-            return self.trace_for(call), call
-        call = Invocation(fn, args, kwargs)
-        call.validate()
-        found = self.trace_for(call := call.apart())
-        found.around.export.include(found.interface.sizes(call))
+            found = self.trace_for(call)
+        else:
+            call = Invocation(fn, args, kwargs)
+            call.validate()
+            found = self.trace_for(call := call.apart())
+        found.around.export.include(call, [trace.around.export for trace in reversed(self.kept)])
         return found, call
 
     def _check(self, call: Invocation) -> None:

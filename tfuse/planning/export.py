@@ -2,37 +2,45 @@
 
 from __future__ import annotations
 
-import ast
-import inspect
+import copy
 import math
 import textwrap
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from types import ModuleType
 from typing import Any
+
+import sympy
+import torch
 
 from tfuse.errors import ExportError
 from tfuse.graph.extents import symbols_in
-from tfuse.graph.node import Call
+from tfuse.graph.node import Call, Graph
+from tfuse.planning.excerpt import Excerpt
 from tfuse.planning.planner import Planner, VariantKey
 from tfuse.planning.program import Program
 from tfuse.planning.steering import Sizes
-from tfuse.runtime import expecting, overlap, support, triton_corrections, triton_standalone, triton_target
+from tfuse.runtime import (
+    expecting,
+    overlap,
+    standalone_op,
+    support,
+    triton_corrections,
+    triton_standalone,
+    triton_target,
+)
 from tfuse.segment.steps import Step
 from tfuse.triton_gen import launcher
 from tfuse.triton_gen.host import Host, in_torch, source_lines
+from tfuse.triton_gen.kernel import Kernel
 from tfuse.triton_gen.launcher import Launcher
 
-HEADER = """\
-from __future__ import annotations
+Calls = Sequence[Mapping[str, int]]  # the value of each symbol, in the calls that were planned
 
+_IMPORTS = """\
 import math
 import operator
-
-import torch
-import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 """
@@ -50,32 +58,37 @@ LARGEST_SIZE = 2**31 - 1
 MAX_CONSTANT_ELEMENTS = 4096
 LEAST_SHARED_BYTES = 64 << 10  # sm_75's
 _PEELED_PRODUCT = "tfuse.peeled_product.default"
-_HELPERS: Any = support.strided, support.conform, support.peeled_product, support.unless_retained
+_SUPPORT = triton_target, triton_standalone, expecting, standalone_op, overlap, support
 
 
 class Programs:
-    """Host programs that have a kernel for each of `calls`, and a general one for any other size."""
+    """Host programs, with their launchers and kernels."""
 
-    def __init__(self, calls: Sequence[Mapping[str, int]]) -> None:
-        self._calls = calls
+    def __init__(self) -> None:
         self._texts: list[str] = []
         self._launchers: list[Launcher] = []
         self._names: dict[Hashable, str] = {}
+        self._of_data: set[sympy.Symbol] = set()  # A backward is given these by its forward.
 
-    def add(self, name: str, program: Program) -> None:
-        """`name(args)` will run the program."""
+    def add(self, name: str, program: Program, outputs: Sequence[Any], calls: Calls) -> None:
+        """`name(args)` will run the program and return these values.
+
+        It has kernels for each of the calls, and general ones for any other size.
+        """
         planner = program.planner
+        self._of_data.update(planner.graph.defined)
         for step in program.steps:
             if step.call and not _can_be_written(step.call.attr_as(Call).target):
                 where = "".join(f"\n  {line}" for line in source_lines(step)[:1])
                 raise ExportError(
                     f"{step.call.origin.op} is not an op of PyTorch itself, so a file cannot hold it{where}"
                 )
-        position = len(self._texts)
-        host = Host(planner.graph, program.steps, partial(self._function, planner), name, partial(_spelled, planner))
+        position, graph = len(self._texts), copy.copy(planner.graph)
+        graph.outputs = tuple(outputs)
+        host = Host(graph, program.steps, partial(self._function, planner, calls), name, partial(_spelled, planner))
         self._texts.insert(position, host.source)
 
-    def _function(self, planner: Planner, step: Step) -> str:
+    def _function(self, planner: Planner, calls: Calls, step: Step) -> str:
         key = planner, launcher.structure(step)
         if key in self._names:
             return self._names[key]
@@ -83,7 +96,7 @@ class Programs:
         symbols = launcher.key_symbols(step)
         traced = planner.traced_launcher(f"{name}_v0" if symbols else name, step)
         made = {planner.traced_key(step): traced}
-        for classes, sizes in self._variants(planner, step) if symbols else ():
+        for classes, sizes in self._variants(planner, calls, step) if symbols else ():
             if classes not in made:
                 with warnings.catch_warnings():
                     if not sizes:  # A schedule of the user's need not suit sizes that were never asked for.
@@ -102,16 +115,16 @@ class Programs:
         self._texts.append(Launcher(name, traced.parameters, tuple(lines), ()).source)
         return name
 
-    def _variants(self, planner: Planner, step: Step) -> Iterator[tuple[VariantKey, Sizes]]:
+    def _variants(self, planner: Planner, calls: Calls, step: Step) -> Iterator[tuple[VariantKey, Sizes]]:
         """From the most special: each call's classes, those with any number of rows, and any sizes at all."""
         symbols = launcher.key_symbols(step)
         keys = [planner.traced_key(step)]
-        for call in self._calls:
+        for call in calls:
             if all(s.name in call for s in symbols):
                 keys.append(tuple(planner.classify[s](call[s.name]) for s in symbols))
                 yield keys[-1], {s: call[s.name] for s in symbols}
         # A size that a trace takes from its arguments is at least 2, unlike one that data gives.
-        widest = tuple((0 if s in planner.graph.defined else 2, LARGEST_SIZE, 1) for s in symbols)
+        widest = tuple((0 if s in self._of_data else 2, LARGEST_SIZE, 1) for s in symbols)
         # Rows are what only the outermost dimension of a tensor counts.
         buffers = [node for one in step.scheduled for node in one.fragment.buffers]
         within = symbols_in([node.layout for node in buffers])
@@ -121,17 +134,43 @@ class Programs:
             yield tuple(wide if rows else own for rows, wide, own in zip(counts_rows, widest, key, strict=True)), {}
         yield widest, {}
 
-    def parts(self) -> list[str]:
-        """What a file holds after its own function. Kernels are decorated as it is read, so launching comes first."""
-        return [
-            *self._texts,
-            *(own.source for own in self._launchers),
-            *map(_after_imports, (triton_target, triton_standalone)),
-            *launcher.kernel_definitions(kernel for own in self._launchers for kernel in own.kernels),
-            *map(inspect.getsource, _HELPERS),
-            *map(_after_imports, (expecting, overlap)),
-            _INTERPRETER.format(textwrap.indent(inspect.getsource(triton_corrections), "    ")),
-        ]
+    def file(self, first: str, last: str) -> str:
+        """All but a docstring. `first` only defines functions, and `last` may call the support code as it is read."""
+        kernels = [_decorated(kernel) for own in self._launchers for kernel in own.kernels]
+        definitions = "\n\n".join(launcher.kernel_definitions(kernels))
+        hosts = [first, *self._texts, *(own.source for own in self._launchers)]
+        corrections = Excerpt([triton_corrections], "run_corrected", definitions)
+        inside = textwrap.indent(f"{corrections.imports}\n{corrections.source}", "    ")
+        rest = [definitions, last, _INTERPRETER.format(inside)] if kernels else [last]
+        used = Excerpt([_IMPORTS, *_SUPPORT], "\n".join([*hosts, *rest, "DEVICE"]), definitions)
+        # Kernels are decorated as the file is read, so the support code comes before them.
+        return "\n\n".join([f"from __future__ import annotations\n\n{used.imports}", *hosts, used.source, *rest])
+
+
+def calls_pytorch(graph: Graph) -> bool:
+    return any(node.op == "call" and node.attr_as(Call).kind != "no_op" for node in graph.nodes)
+
+
+def draws(program: Program) -> bool:
+    """Whether it takes numbers from PyTorch's generator. Attention only does with dropout."""
+    calls = (step.call.attr_as(Call) for step in program.cut if step.call)
+    seeded = (call for call in calls if torch.Tag.nondeterministic_seeded in getattr(call.target, "tags", ()))
+    return any("attention" not in str(call.target) or _has_a_probability(call) for call in seeded)
+
+
+def _has_a_probability(call: Call) -> bool:
+    return any(isinstance(value, float) and value > 0 for value in (*call.args, dict(call.kwargs).get("dropout_p")))
+
+
+def _is_demanding(kernel: Kernel) -> bool:
+    """The estimate is for aligned pointers, and others can take more shared memory."""
+    return triton_standalone.needs_alignment(kernel.source) or kernel.shared > LEAST_SHARED_BYTES / 4
+
+
+def _decorated(kernel: Kernel) -> Kernel:
+    return (
+        kernel._replace(source=kernel.source.replace("@launchable", "@demanding")) if _is_demanding(kernel) else kernel
+    )
 
 
 def _for_every_gpu(own: Launcher, planner: Planner, step: Step, classes: VariantKey) -> list[Launcher]:
@@ -142,7 +181,7 @@ def _for_every_gpu(own: Launcher, planner: Planner, step: Step, classes: Variant
         warnings.simplefilter("ignore")
         least = replace(planner.price.device, shared_bytes=LEAST_SHARED_BYTES)
         small = planner.launcher(f"{own.name}_small", step, classes, {}, least)
-    kernels = ", ".join(kernel.name for kernel in own.kernels)
+    kernels = ", ".join(kernel.name for kernel in own.kernels if _is_demanding(kernel))
     return [own._replace(lines=(f"if not _fits({kernels}):", f"    return {small.call}", *own.lines)), small]
 
 
@@ -180,9 +219,3 @@ def _spelled(planner: Planner, value: Any) -> str:
     raise ExportError(
         f"the function uses {what}, which a file cannot hold; compute without it, or pass a tensor instead"
     )
-
-
-def _after_imports(module: ModuleType) -> str:
-    source = inspect.getsource(module)
-    end = max(node.end_lineno or 0 for node in ast.parse(source).body if isinstance(node, ast.Import | ast.ImportFrom))
-    return "".join(source.splitlines(keepends=True)[end:]).lstrip()

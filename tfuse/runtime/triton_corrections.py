@@ -1,6 +1,6 @@
 """Corrects Triton's private interpreter: narrow floats round as the hardware does, and libdevice works.
 
-Exported files get a copy, so this imports nothing of tfuse.
+Exported files get a copy, so this imports nothing of tfuse. A table's entry is copied only if a kernel has its key.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,28 +16,10 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
-_BUILDER, _Handle = interpreter.interpreter_builder, interpreter.TensorHandle
+_BUILDER = interpreter.interpreter_builder
+_Handle = interpreter.TensorHandle
 _NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
-_ASSEMBLY = {
-    "cvt.rn.bf16x2.f32": lambda x: x.to(tl.bfloat16).to(tl.float32),
-    "cvt.rna.tf32.f32": lambda x: tl.where(
-        x != x, x, ((x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13).to(tl.float32, bitcast=True)
-    ),
-    "rcp.approx.ftz.f32": lambda x: 1.0 / x,
-    "ex2.approx.ftz.f32": lambda x: tl.exp2(x),
-}
-# The libdevice functions that torch has under another name.
-_RENAMED: dict[str, Callable[..., torch.Tensor]] = {
-    "nearbyint": torch.round,
-    "div_rn": torch.div,
-    "fmod": lambda a, b: torch.from_numpy(np.fmod(a.numpy(), b.numpy())),  # Torch's gives NaN where a / b overflows.
-    "logb": lambda x: torch.where(x.isfinite() & (x != 0), x.frexp().exponent - 1, x.abs().log2()),
-    "cyl_bessel_i0": torch.special.i0,
-    "cyl_bessel_i1": torch.special.i1,
-    "erfcx": torch.special.erfcx,
-    "normcdfinv": torch.special.ndtri,
-    **{name: getattr(torch.special, f"bessel_{name}") for name in ("j0", "j1", "y0", "y1")},
-}
+_FIXES: dict[str, list[tuple[Any, str, Any]]] = {}  # each an owner, the name of its attribute, and a new value
 
 
 def run_corrected(function: Any, types: Sequence[str], programs: int, args: Sequence[Any], watch: Any = None) -> None:
@@ -72,23 +54,17 @@ def _changes() -> list[tuple[Any, str, Any]]:
     finally:
         scope.restore()
     jitted = triton.JITFunction, interpreter.InterpretedFunction
-    in_torch = {name: _RENAMED.get(name) or vars(torch).get(name) for name in vars(libdevice) if name[0] != "_"}
     return [
         *own,
         *((kind, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs)) for kind in jitted),
-        *((libdevice, name, _elementwise(function)) for name, function in in_torch.items() if callable(function)),
         (tl.tensor, "__index__", lambda self: int(self.handle.data.item())),
-        (tl, "range", _range),
-        (tl, "inline_asm_elementwise", lambda text, _, args, *__: _ASSEMBLY[text.split()[0]](*args)),
         (_BUILDER, "options", replace(_BUILDER.options, debug=True, sanitize_overflow=False)),
         (_BUILDER, "binary_op", _binary),
         (_BUILDER, "get_all_ones_value", lambda t: _Handle(~_BUILDER.get_null_value(t).data, t.scalar)),
         (_BUILDER, "cast_impl", _cast),
         (_BUILDER, "create_fp_to_fp", lambda source, dtype, rounding: _cast(source, dtype)),
-        (_BUILDER, "create_dot", _dot),
-        (interpreter.TensorDescHandle, "validate", lambda self: None),  # On a GPU, a misaligned tensor is copied.
         (interpreter.ReduceOps, "generic_reduce", _reduce),
-        (interpreter.ScanOps, "generic_scan", _scan),
+        *(fix for fixes in _FIXES.values() for fix in fixes),
     ]
 
 
@@ -158,3 +134,35 @@ def _scan(self: Any, inputs: Sequence[Any]) -> list[Any]:
         data = np.concatenate([data[:distance], joined[distance:]])
         distance *= 2
     return [self.to_tensor(np.moveaxis(data, 0, self.axis), dtype)]
+
+
+_ASSEMBLY: dict[str, Callable[..., Any]] = {}
+_ASSEMBLY["cvt.rn.bf16x2.f32"] = lambda x: x.to(tl.bfloat16).to(tl.float32)
+_ASSEMBLY["cvt.rna.tf32.f32"] = lambda x: tl.where(
+    x != x, x, ((x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13).to(tl.float32, bitcast=True)
+)
+_ASSEMBLY["rcp.approx.ftz.f32"] = lambda x: 1.0 / x
+_ASSEMBLY["ex2.approx.ftz.f32"] = lambda x: tl.exp2(x)
+
+_LIBDEVICE: dict[str, Any] = {name: vars(torch).get(name) for name in vars(libdevice) if name[0] != "_"}
+_LIBDEVICE["nearbyint"] = torch.round
+_LIBDEVICE["div_rn"] = torch.div
+# Torch's gives NaN where a / b overflows.
+_LIBDEVICE["fmod"] = lambda a, b: torch.from_numpy(np.fmod(a.numpy(), b.numpy()))
+_LIBDEVICE["logb"] = lambda x: torch.where(x.isfinite() & (x != 0), x.frexp().exponent - 1, x.abs().log2())
+_LIBDEVICE["cyl_bessel_i0"] = torch.special.i0
+_LIBDEVICE["cyl_bessel_i1"] = torch.special.i1
+_LIBDEVICE["erfcx"] = torch.special.erfcx
+_LIBDEVICE["normcdfinv"] = torch.special.ndtri
+_LIBDEVICE["j0"] = torch.special.bessel_j0
+_LIBDEVICE["j1"] = torch.special.bessel_j1
+_LIBDEVICE["y0"] = torch.special.bessel_y0
+_LIBDEVICE["y1"] = torch.special.bessel_y1
+
+_FIXES["libdevice."] = [(libdevice, name, _elementwise(own)) for name, own in _LIBDEVICE.items() if callable(own)]
+_FIXES["tl.inline_asm"] = [(tl, "inline_asm_elementwise", lambda text, _, args, *__: _ASSEMBLY[text.split()[0]](*args))]
+_FIXES["tl.range"] = [(tl, "range", _range)]
+_FIXES["tl.dot"] = [(_BUILDER, "create_dot", _dot)]
+_FIXES["tl.associative_scan"] = [(interpreter.ScanOps, "generic_scan", _scan)]
+# On a GPU, a misaligned tensor is copied.
+_FIXES["tl.make_tensor_descriptor"] = [(interpreter.TensorDescHandle, "validate", lambda self: None)]

@@ -1,4 +1,4 @@
-"""What an exported file has in the place of tfuse's runtime. It gets a copy of this and of what this imports.
+"""What an exported file has in the place of tfuse's runtime. It gets a copy of what it uses.
 
 Kernels go to Triton's compiler with tfuse's own types, alignment and options. `kernel[grid]` would instead make a
 constant of an int that is 1, and a float32 of a float.
@@ -26,7 +26,6 @@ class launchable:
         self.types, self.pointers = types.split(), types.count("*")
         self.options = OPTIONS | options
         self.binaries: dict[tuple[int, ...], Any] = {}
-        self.fitting: dict[int, bool] = {}
 
     def __call__(self, function: Any) -> Callable[..., None]:
         self.function = function
@@ -41,18 +40,38 @@ class launchable:
         key = args[0].get_device(), *[not address & 15 for address in addresses]
         if key not in self.binaries:
             self.binaries[key] = self.load(key[1:])
-        if self.binaries[key] is None:
-            return on_aligned_copies(self.launch, self.function.arg_names, programs, *args)
-        launch = self.binaries[key][programs, 1, 1]
-        if self.binaries[key].metadata.global_scratch_size:
-            return contextvars.copy_context().run(_with_scratch, launch, *addresses, *args[self.pointers :])
-        launch(*addresses, *args[self.pointers :])
+        self.start(self.binaries[key], programs, addresses, args)
+
+    def start(self, binary: Any, programs: int, addresses: Sequence[int], args: Sequence[Any]) -> None:
+        binary[programs, 1, 1](*addresses, *args[self.pointers :])
 
     def compile(self, aligned: Sequence[int], target: Any = None, **changes: Any) -> Any:
         signature = dict(zip(self.function.arg_names, self.types, strict=True))
         attributes = {(n,): [["tt.divisibility", 16]] for n, is_aligned in enumerate(aligned) if is_aligned}
         source = triton.compiler.ASTSource(self.function, signature, {}, attributes)
         return triton.compile(source, target=target, options=self.options | changes)
+
+    def load(self, aligned: Sequence[int]) -> Any:
+        binary = self.compile(aligned)
+        binary[1, 1, 1]  # Indexing loads it, and counts its spills in words.
+        # The allowance of registers comes from an estimate, and spilling costs more than occupancy gains.
+        return self.compile(aligned, maxnreg=None) if "maxnreg" in self.options and binary.n_spills > 4 else binary
+
+
+class demanding(launchable):
+    """For a kernel that uses the copy engine, or much shared memory."""
+
+    def __init__(self, types: str, **options: Any) -> None:
+        super().__init__(types, **options)
+        self.fitting: dict[int, bool] = {}
+
+    def start(self, binary: Any, programs: int, addresses: Sequence[int], args: Sequence[Any]) -> None:
+        if binary is None:
+            on_aligned_copies(self.launch, self.function.arg_names, programs, *args)
+        elif binary.metadata.global_scratch_size:
+            contextvars.copy_context().run(_with_scratch, super().start, binary, programs, addresses, args)
+        else:
+            super().start(binary, programs, addresses, args)
 
     def fits(self, gpu: int) -> bool:
         if gpu not in self.fitting:
@@ -61,14 +80,11 @@ class launchable:
 
     def load(self, aligned: Sequence[int]) -> Any:
         """None if it is the misaligned pointers that keep it from running."""
-        if not all(aligned) and needs_alignment(self.function.src):
+        if all(aligned):
+            return super().load(aligned)
+        if needs_alignment(self.function.src) or self.compile(aligned).metadata.shared > _shared_bytes():
             return None
-        binary = self.compile(aligned)
-        if not all(aligned) and binary.metadata.shared > _shared_bytes():
-            return None
-        binary[1, 1, 1]  # Indexing loads it, and counts its spills in words.
-        # The allowance of registers comes from an estimate, and spilling costs more than occupancy gains.
-        return self.compile(aligned, maxnreg=None) if "maxnreg" in self.options and binary.n_spills > 4 else binary
+        return super().load(aligned)
 
 
 def _with_scratch(launch: Callable[..., None], *args: Any) -> None:
