@@ -1,4 +1,4 @@
-"""Compile a transformer block, check forward and backward against eager, and print the plan."""
+"""Compile a transformer block, explain its plan, and check forward and backward against eager."""
 
 import copy
 import sys
@@ -13,6 +13,7 @@ from triton.testing import do_bench
 import tfuse
 
 Model = Callable[[Tensor], Tensor]
+FULL_SIZE = 16, 1024, 1024, 16  # batch, length, width and heads
 
 
 class Block(nn.Module):
@@ -54,17 +55,20 @@ def error(results: list[Tensor], exact: list[Tensor]) -> float:
 def main() -> int:
     on_gpu = torch.cuda.is_available()
     device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
-    batch, length, width, heads = (16, 1024, 1024, 16) if on_gpu else (2, 16, 64, 4)
+    batch, length, width, heads = FULL_SIZE
+    with torch.device("meta"):  # Such tensors need no memory and no GPU.
+        block = Block(width, heads, length).bfloat16()
+        x = torch.empty(batch, length, width, dtype=torch.bfloat16, requires_grad=True)
+    print(tfuse.explain(block, x), end="\n\n")
+
+    batch, length, width, heads = FULL_SIZE if on_gpu else (2, 16, 64, 4)
     torch.manual_seed(0)
     block = Block(width, heads, length).to(device, dtype)
     x = torch.randn(batch, length, width, device=device, dtype=dtype, requires_grad=True)
     gradient = torch.randn_like(x)
 
     compiled = torch.compile(block, backend="tfuse")
-    with tfuse.record() as plans:
-        results = step(compiled, block, x, gradient)
-    for role, plan in zip(("Forward", "Backward"), plans, strict=True):
-        print(f"{role} {plan}\n")
+    results = step(compiled, block, x, gradient)
 
     wide = copy.deepcopy(block).double()
     exact = step(wide, wide, x.double(), gradient.double())

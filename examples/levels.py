@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from tfuse.api.pieces import graphs_of
+from tfuse.api.pieces import pieces_of
 from tfuse.frontend.options import Options
 from tfuse.graph.index import Axis, Index
 from tfuse.graph.node import Graph
@@ -41,7 +41,7 @@ def value(own: Value, names: dict[Value, str]) -> str:
 
 
 def levels() -> dict[str, str]:
-    (compiled,) = graphs_of(scaled, (torch.empty(8192, 4000, device="meta"),), Options.parse({}))
+    ((compiled, _),) = pieces_of(scaled, (torch.empty(8192, 4000, device="meta"),), Options.parse({})).graphs
     program = compiled.plans[0]._program
     nest = program.steps[0].scheduled[0].domains[0][0].nest
     domain = nest.schedule.domain

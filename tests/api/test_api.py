@@ -280,7 +280,7 @@ def test_explain_shows_each_graph_and_changes_nothing():
     assert not ran
     assert counter == 0
     assert torch.equal(state, torch.get_rng_state())
-    assert "graph 1, backward" in str(explanation)
+    assert "graph 1, backward" in explanation.listing()
     assert "y = F.dropout(x.softmax(-1))" in str(explanation)
     assert "y.exp()" in str(explanation)
 

@@ -23,7 +23,7 @@ def test_measuring_times_each_kernel_and_disturbs_nothing():
     before, state = x.detach().clone(), torch.cuda.get_rng_state()
     for subject in (fn, tfuse.fuse(fn)):
         measured = tfuse.explain(subject, x, table, rows, 0.5).measured()
-        times = re.findall(r"measured ([\d.]+) us, \d+% of the roofline", str(measured))
+        times = re.findall(r"measured ([\d.]+) us, \d+% of the roofline", measured.listing())
         assert len(times) == sum(bool(segment.launches) for plan in measured.plans for segment in plan.segments) > 1
         assert all(float(time) > 0 for time in times)
     torch.cuda.synchronize()

@@ -21,8 +21,8 @@ def explanation():
     return tfuse.explain(tfuse.fuse(block), meta(16384, 4096), meta(4096, 64))
 
 
-def test_the_text_has_lines_schedules_figures_and_reasons(explanation):
-    text, segments = str(explanation), explanation.plans[0].segments
+def test_the_listing_has_lines_schedules_figures_and_reasons(explanation):
+    text, segments = explanation.listing(), explanation.plans[0].segments
     assert [segment.kind for segment in segments] == ["pointwise", "normalization", "library", "fallback", "pointwise"]
     assert all(segment.reason in text and repr(segment.schedule or "").strip("'") in text for segment in segments)
     assert "tfuse.cut forces it" in text

@@ -12,10 +12,12 @@ from typing import Any
 
 from tfuse.api import picture
 from tfuse.api.fuse import parts
-from tfuse.api.pieces import graphs_of
+from tfuse.api.pieces import pieces_of
+from tfuse.api.summary import Pass, Summary
 from tfuse.api.tracer import Trace
 from tfuse.api.traces import Traces
 from tfuse.errors import ArgumentError, ExportError
+from tfuse.frontend.capture.torch_breaks import Break
 from tfuse.frontend.capture.torch_failures import NotWhole
 from tfuse.frontend.options import Options
 from tfuse.planning.plan import Plan
@@ -31,6 +33,9 @@ class Explanation:
     """Print it, or let a notebook show it."""
 
     _graphs: tuple[tuple[Plan, ...], ...]
+    _runs: Sequence[int]  # of each graph, in one call
+    _options: Options
+    _breaks: Sequence[Break] = ()
     _inputs: Sequence[str] = ()  # what the user calls the inputs of a fused function
     _measured: Mapping[Segment, float | None] = field(default_factory=dict)
 
@@ -78,15 +83,27 @@ class Explanation:
         return {"text/plain": text} | ({"text/html": page, "image/svg+xml": svg} if svg else {})
 
     def __str__(self) -> str:
+        passes = [
+            Pass(role, plan, runs)
+            for graph, runs in zip(self._graphs, self._runs, strict=True)
+            for role, plan in zip(("forward", "backward"), graph, strict=False)
+            if plan.segments
+        ]
+        return str(Summary(passes, self._breaks, self._options, self._measured))
+
+    __repr__ = __str__
+
+    def listing(self) -> str:
+        """Every segment with its ops, bytes, time, share of the roofline, source lines, reason and schedules."""
+
         def described(title: str, plan: Plan) -> str:
             texts = (own._described(self._measured.get(own)).replace("\n", "\n  ") for own in plan.segments)
             heading = f"{title}, fallbacks: {', '.join(plan.fallbacks) or 'none'}"
             return "\n".join([heading, *(f"{n:>3} {text}" for n, text in enumerate(texts))])
 
-        plans = "\n\n".join(described(title, plan) for title, plan in self._titled())
-        return plans or "nothing was traced: the function does no work on tensors"
-
-    __repr__ = __str__
+        plans = [described(title, plan) for title, plan in self._titled()]
+        breaks = [f"graph break: {own.reason}\n    {own.line}" for own in dict.fromkeys(self._breaks)]
+        return "\n\n".join([*plans, *breaks]) or "nothing was traced: the function does no work on tensors"
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanation:
@@ -102,9 +119,12 @@ def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanatio
         traces = traces.having(options)
         with suppress(NotWhole):
             found = _trace_at_these_sizes(traces, fn, args)
-            return Explanation((tuple(found.compiled.plans),), found.interface.labels)
+            breaks = [Break(f"tfuse leaves the graph to PyTorch, because {found.compiled.refusal}", "")]
+            breaks *= bool(found.compiled.refusal)
+            return Explanation((tuple(found.compiled.plans),), [1], traces.options, breaks, found.interface.labels)
         parsed = replace(traces.options, eager_random=True)
-    return Explanation(tuple(tuple(compiled.plans) for compiled in graphs_of(fn, args, parsed)))
+    graphs, breaks = pieces_of(fn, args, parsed)
+    return Explanation(tuple(tuple(own.plans) for own, _ in graphs), [runs for _, runs in graphs], parsed, breaks)
 
 
 def _trace_at_these_sizes(traces: Traces, fn: Callable[..., Any], args: tuple[Any, ...]) -> Trace:

@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from tfuse.api.declared import Input
 from tfuse.api.traces import Traces
 from tfuse.errors import ArgumentError, TraceError
+from tfuse.frontend.capture.torch_regions import marked
 from tfuse.frontend.options import Options
 from tfuse.planning.plan import Plan
 
@@ -36,7 +37,7 @@ def _fuse(inputs: Sequence[Input] | None, options: Options, fn: Callable[..., An
     if inspect.isgeneratorfunction(fn) or inspect.iscoroutinefunction(fn):
         raise TraceError("a graph cannot pause, as a generator or a coroutine does; fuse the functions that it calls")
     fn = parts(fn)[0]
-    return _fused_module(fn, Traces(inputs, options)) if isinstance(fn, nn.Module) else Fused(fn, inputs, options)
+    return _fused_module(fn, inputs, options) if isinstance(fn, nn.Module) else Fused(fn, inputs, options)
 
 
 def parts(fn: Callable[..., Any]) -> tuple[Callable[..., Any], Traces | None]:
@@ -51,7 +52,7 @@ class Fused:
 
     def __init__(self, fn: Callable[..., Any], inputs: Sequence[Input] | None, options: Options) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._traces = fn, Traces(inputs, options)
+        self._fn, self._traces = fn, Traces(inputs, options, name=getattr(fn, "__name__", "a function"))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -64,7 +65,8 @@ class Fused:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return self._fn(*args, **kwargs)
+            region = self._traces.region
+            return marked(region, self._fn, *args, **kwargs) if region else self._fn(*args, **kwargs)
         return self._traces.run(self._fn, self._fn, args, kwargs)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
@@ -72,9 +74,10 @@ class Fused:
         return self._traces.planned(self._fn, args, kwargs)[0].compiled.plans[0]
 
 
-def _fused_module(module: nn.Module, traces: Traces) -> nn.Module:
+def _fused_module(module: nn.Module, inputs: Sequence[Input] | None, options: Options) -> nn.Module:
     """A twin, of a subclass that passes for the module's class. Libraries look models up by their class's name."""
     base = type(module)
+    traces = Traces(inputs, options, name=base.__name__)
 
     def traced(self: nn.Module) -> nn.Module:
         """The module itself, unless this is a replica of the twin, or a parametrization has changed its class."""
@@ -85,6 +88,8 @@ def _fused_module(module: nn.Module, traces: Traces) -> nn.Module:
 
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
+            if traces.region:
+                return marked(traces.region, base.__call__, self, *args, **kwargs)
             return base.__call__(self, *args, **kwargs)
         own = traced(self)
         return traces.run(own, own if own is module else types.MethodType(base.__call__, own), args, kwargs)

@@ -21,6 +21,7 @@ from tfuse.frontend.autograd import torch_cudagraphs
 from tfuse.frontend.backend import compile_graph
 from tfuse.frontend.capture.torch_capture import Captured
 from tfuse.frontend.capture.torch_failures import ForEager, NotWhole
+from tfuse.frontend.capture.torch_regions import key_for
 from tfuse.frontend.options import Options
 from tfuse.frontend.patches.torch_table import meta_as_planned
 from tfuse.frontend.torch_private import compile_lock, is_intercepted
@@ -31,8 +32,9 @@ MAX_TRACES_WITH_EFFECTS = 16  # A list that only grows would need one for every 
 
 
 class Traces:
-    def __init__(self, inputs: Sequence[Input] | None, options: Options, static: bool = False) -> None:
+    def __init__(self, inputs: Sequence[Input] | None, options: Options, static: bool = False, name: str = "") -> None:
         self.inputs, self.options, self._static = inputs, options, static
+        self.region = key_for(name, options)  # for where `torch.compile` traces the function
         self._declared = None if inputs is None else Declaration(inputs)
         # A CUDA graph holds its sizes and numbers, so each needs a trace of its own.
         self._tracer = Tracer(self._declared, options, static or options.cudagraphs)

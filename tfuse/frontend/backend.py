@@ -34,6 +34,7 @@ from tfuse.frontend.capture.torch_misread import (
     may_break_the_graph,
     watch_reads_of_backward,
 )
+from tfuse.frontend.capture.torch_parts import in_parts
 from tfuse.frontend.capture.torch_returned import Finish, drop_repeats, order_hooks, restore_grad_mode, take_out_hooks
 from tfuse.frontend.importing.importer import import_graph
 from tfuse.frontend.importing.rehearsal import RefusedUpdate
@@ -58,7 +59,7 @@ def backend(
     parsed = Options.parse(options or {}, mode)
     if has_an_eager_backward():  # It may restore the random state to draw the same numbers, as reversible layers do.
         parsed = replace(parsed, eager_random=True)
-    return compile_graph(module, example_inputs, parsed).run
+    return in_parts(module, example_inputs, parsed, lambda *part: compile_graph(*part).run)
 
 
 class Compiled(NamedTuple):
@@ -67,6 +68,7 @@ class Compiled(NamedTuple):
     wiring: Wiring
     written: Sequence[int] | None  # the inputs that it updates, unless tracing merged some that overlap
     atens: Sequence[torch.fx.GraphModule] = ()  # what each pass was imported from, unless it came from the cache
+    refusal: str = ""  # why it runs in eager, if it does
 
     @property
     def plans(self) -> list[Plan]:
@@ -147,7 +149,7 @@ def _compiled(module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: _Co
 
 
 def _left_to_eager(module: torch.fx.GraphModule, options: Options, reason: str = SHARED) -> Compiled:
-    return nothing_to_compile(options)._replace(run=in_eager(module, reason), written=None)
+    return nothing_to_compile(options)._replace(run=in_eager(module, reason), written=None, refusal=reason)
 
 
 def nothing_to_compile(options: Options, function: Function | None = None) -> Compiled:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 import sympy
+import torch
 
 from tfuse.graph.extents import hint, hinting, product
-from tfuse.graph.node import Call, Node
+from tfuse.graph.node import VIEWS, Call, Node
 from tfuse.graph.variants import Variant
 from tfuse.planning import tuning
 from tfuse.runtime.support import execute
@@ -37,7 +39,7 @@ from tfuse.triton_gen.host import source_lines
 from tfuse.triton_gen.kernel import Kernel, kernel
 
 Kind = Literal["pointwise", "reduction", "normalization", "scan", "product", "no_op", "library", "fallback"]
-_UNITS = (1e9, "GB"), (1e6, "MB"), (1e3, "kB")
+_UNITS = (1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")
 
 
 @dataclass(frozen=True)
@@ -171,17 +173,42 @@ class Segment:
     def _figures(self, measured: float | None) -> str:
         if self.kind == "no_op":
             return ""
-        size = next((f"{self.bytes / n:.3g} {unit}" for n, unit in _UNITS if self.bytes >= n), f"{self.bytes} B")
+        size = size_text(self.bytes)
         if self._step.call:
             how = "predicted" if self._step.call.product else "at least"
             return f"{size}, {how} {microseconds(self.predicted_seconds)}"
-        # Traffic beyond the operands' size is the schedule's own doing, and so does not count as work.
+        times = {"predicted": self.predicted_seconds, "measured": measured}
+        shares = (f"{how} {microseconds(t)}, {self._floor / t:.0%} of the roofline" for how, t in times.items() if t)
+        return "; ".join([size, *shares])
+
+    @property
+    def _floor(self) -> float:
+        """In seconds. Traffic beyond the operands' size is the schedule's own doing, and so does not count as work."""
         operands = self._size({node for one in self._step.scheduled for node in one.fragment.buffers}, self._step.roots)
         with hinting(self._hints):
-            floor = max(min(self.bytes, operands) / self._device.bandwidth, sum(map(self._multiplying, self._domains)))
-        times = {"predicted": self.predicted_seconds, "measured": measured}
-        shares = (f"{how} {microseconds(t)}, {floor / t:.0%} of the roofline" for how, t in times.items() if t)
-        return "; ".join([size, *shares])
+            return max(min(self.bytes, operands) / self._device.bandwidth, sum(map(self._multiplying, self._domains)))
+
+    @property
+    def _working_ops(self) -> tuple[str, ...]:
+        """Those that are no mere views or constants, unless it only moves data."""
+        working = {node.origin.op for node in self._step.nodes if node.op not in VIEWS and node.op != "constant"}
+        return tuple(op for op in self.ops if op in working) or self.ops
+
+    @property
+    def _shapes(self) -> str:
+        """Of the two largest kinds of tensor that it reads, and of those that it writes."""
+
+        def described(nodes: Iterable[Node]) -> str:
+            ranked = sorted(nodes, key=lambda node: -self._size([node]))
+            with hinting(self._hints):
+                kinds = Counter(
+                    f"{_short(node.buffer_dtype)}[{','.join(str(hint(self._variant(n))) for n in node.shape)}]"
+                    for node in ranked
+                )
+            texts = [f"{count}x " * (count > 1) + kind for kind, count in kinds.items()]
+            return ", ".join(texts[:2] + ["..."] * (len(texts) > 2))
+
+        return f"{described(dict.fromkeys(self._step.needs))} -> {described(self._step.roots)}".strip()
 
     def _multiplying(self, domain: Domain) -> float:
         """The least time of its products on tensor cores."""
@@ -222,6 +249,14 @@ class Segment:
 
             kernels.append(kernel([piece.stage for piece in launch], "measured", tensor, self._contract))
         return kernels
+
+
+def _short(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.").replace("float", "f").replace("int", "i")
+
+
+def size_text(size: int) -> str:
+    return next((f"{size / n:.3g} {unit}" for n, unit in _UNITS if size >= 0.9995 * n), f"{size} B")
 
 
 def _checks(domain: Domain) -> int:

@@ -44,7 +44,7 @@ def test_a_fused_function_is_planned_once_and_still_explains_checks_and_exports(
         assert plannings(norm, *args) == expected
         fused = tfuse.fuse(norm) if not expected else tfuse.fuse(norm, schedule=lambda _: None)
         fused.plan(*args).export(tmp_path / "norm.py")
-        seen.append((str(tfuse.explain(fused, *args)), (tmp_path / "norm.py").read_text()))
+        seen.append((tfuse.explain(fused, *args).listing(), (tmp_path / "norm.py").read_text()))
     assert seen[0] == seen[1]
     tfuse.check(fused, *args)
     compare(fused, norm, param(40, 33), param(40))

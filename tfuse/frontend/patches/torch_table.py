@@ -6,7 +6,7 @@ import inspect
 import pkgutil
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch._C import DispatchKey
 
-from tfuse.frontend.capture import torch_checkpoints
+from tfuse.frontend.capture import torch_breaks, torch_checkpoints
 from tfuse.frontend.custom_ops import MODES
 from tfuse.frontend.ops import composites, interpolation
 from tfuse.frontend.patches import torch_keys, torch_meta, torch_numbers, torch_reads, torch_results, torch_tangents
@@ -32,7 +32,8 @@ class When(Enum):
     FAKING = auto()  # in both, for `fuse` and `explain`
     CAPTURING = auto()  # in Dynamo, for `fuse`
     CHOOSING_SYMBOLS = auto()  # Dynamo's record of what has varied
-    ON_META = auto()  # the device that stands for meta
+    ON_META = auto()  # `StandIn`
+    EXPLAINING = auto()  # a list for the graph breaks
     DIFFERENTIATING = auto()  # in AOTAutograd, as are all below
     HOOKING = auto()  # `Hooks`
     UPDATING = auto()  # `Updates`
@@ -86,10 +87,14 @@ PATCHES: dict[When, list[Patch]] = {
               "what has varied is kept by code, and all fused functions are called from the same code"),
     ],
     When.ON_META: [
-        Patch(f"{_SUBCLASSES}.meta_utils:MetaTensorDescriber.describe_tensor", torch_meta.described,
+        Patch(f"{_SUBCLASSES}.meta_utils:MetaTensorDescriber.describe_tensor", torch_meta.StandIn.described,
               "a meta argument must be traced for a device that has kernels"),
-        Patch(f"{_SUBCLASSES}.fake_tensor:FakeTensor.__new__", torch_meta.made,
+        Patch(f"{_SUBCLASSES}.fake_tensor:FakeTensor.__new__", torch_meta.StandIn.made,
               "so must a meta tensor that the function makes"),
+    ],
+    When.EXPLAINING: [
+        Patch("torch._dynamo.symbolic_convert:InstructionTranslatorBase.log_graph_break", torch_breaks.noted,
+              "a backend hears only of the breaks that end a graph, and not of those that skip a frame"),
     ],
     When.DIFFERENTIATING: [
         Patch("torch:ops.aten.one_hot.default", composites.one_hot, "a class that is too large raises nothing"),
@@ -175,8 +180,8 @@ def patched(when: When, *state: Any) -> Iterator[None]:
 
 
 def meta_as_planned(tensors: list[torch.Tensor]) -> AbstractContextManager[None]:
-    """If one of these is a meta tensor, tracing takes that device for the GPU, or with none for the CPU."""
-    return patched(When.ON_META, torch_meta.planned_device()) if any(x.is_meta for x in tensors) else nullcontext()
+    """If a call is given or captures a meta tensor, tracing takes that device for the GPU, or with none for the CPU."""
+    return patched(When.ON_META, torch_meta.StandIn(any(x.is_meta for x in tensors)))
 
 
 def place_of(target: str) -> tuple[Any, str]:
