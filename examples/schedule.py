@@ -25,4 +25,5 @@ x = torch.randn(rows, width, device=device)
 for title, fused in (("Automatic", tfuse.fuse(softmax)), ("By hand", tfuse.fuse(softmax, schedule=walking))):
     tfuse.check(fused, x)
     explanation = tfuse.explain(fused, x)
-    print(f"{title}: {explanation.measured() if device == 'cuda' else explanation}\n")
+    explanation = explanation.measured() if device == "cuda" else explanation
+    print(f"{title}: {explanation.listing()}\n")

@@ -281,8 +281,8 @@ def test_explain_shows_each_graph_and_changes_nothing():
     assert counter == 0
     assert torch.equal(state, torch.get_rng_state())
     assert "graph 1, backward" in explanation.listing()
-    assert "y = F.dropout(x.softmax(-1))" in str(explanation)
-    assert "y.exp()" in str(explanation)
+    assert "y = F.dropout(x.softmax(-1))" in explanation.listing()
+    assert "y.exp()" in explanation.listing()
 
 
 def test_explain_takes_a_module_on_the_meta_device():

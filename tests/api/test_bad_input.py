@@ -158,8 +158,10 @@ def test_a_declared_name_is_refused_or_shadows_nothing():
         host = [node for node in tree.body if isinstance(node, ast.FunctionDef) and not node.decorator_list]
         return {node.id for function in host for node in ast.walk(function) if isinstance(node, ast.Name)}
 
-    for name in [*PAYLOADS, *keyword.kwlist, "__debug__", "\u2115", *(names_in("columns") - {"rows", "columns"})]:
+    used = names_in("columns") - {"rows", "columns"}
+    tensors = {name for name in used if name.startswith(("in_", "out_"))}  # These give way.
+    for name in [*PAYLOADS, *keyword.kwlist, "__debug__", "\u2115", *(used - tensors)]:
         with pytest.raises(tfuse.ArgumentError, match="is not an extent"):
             pytest.fail(f"{Input((name,))} is accepted")
-    for name in ("E", "libdevice"):
+    for name in ("E", "libdevice", min(tensors), max(tensors)):
         assert name in names_in(name)

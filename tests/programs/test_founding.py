@@ -158,7 +158,7 @@ def test_the_interior_runs_without_tail_masks_and_stops_short_of_the_run_ahead()
 @pytest.mark.skipif(DEVICE == "cuda", reason="only the interpreter checks addresses")
 def test_the_address_check_sees_a_prefetch_past_the_end(monkeypatch):
     monkeypatch.setattr(nest, "guard", lambda index, relation, bound: frozenset([Guard(index, relation, bound + 1)]))
-    with pytest.raises(tfuse.InternalError, match=r"loads in_0\[16\], which has 16 elements"):
+    with pytest.raises(tfuse.InternalError, match=r"loads in_x\[16\], which has 16 elements"):
         check(lambda x: x + 1, rand(16), schedule=double_buffered(2, "i.outer.outer"))
 
 

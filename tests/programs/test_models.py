@@ -40,6 +40,8 @@ def test_pretrained_distilgpt2():
 
 
 def test_the_demo(capsys):
-    demo = runpy.run_path(str(ROOT / "examples" / "demo.py"))
-    assert demo["main"]() == 0
-    assert capsys.readouterr().out.count("fallbacks: none") == 2
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / "examples" / "demo.py"), run_name="__main__")
+    screen = capsys.readouterr().out
+    assert "% of the roofline" in screen
+    assert "Nothing fuses across" not in screen

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from tfuse.api.arguments import Invocation
 from tfuse.frontend import torch_shapes
 from tfuse.frontend.capture.torch_capture import Opaque, Scene, place_of_input
+from tfuse.frontend.labels import LABEL
 from tfuse.frontend.torch_private import pytree
 from tfuse.frontend.torch_shapes import SYMBOLIC, hint_of, to_extent
 from tfuse.graph.extents import Extent, Shape, symbols_in
@@ -102,6 +103,12 @@ class Reading:
             pytree.tree_map(code, self._scene.result),
             self.names,
         )
+
+    def label_inputs(self, module: fx.GraphModule) -> None:
+        """Dynamo knows the arguments only by their positions."""
+        for node in module.graph.find_nodes(op="placeholder"):
+            if place_of_input(node) in self._positions:
+                node.meta[LABEL] = self._label(node)
 
     def _layout(self, fake: Tensor) -> Layout:
         def extent(size: Any) -> Any:

@@ -66,9 +66,9 @@ def pieces_of(fn: Callable[..., Any], args: tuple[Any, ...], options: Options) -
 
         return run
 
-    def root(*given: Any) -> Any:
+    def root(*inputs: Any) -> Any:
         """Dynamo's own wrapper for torch's layers is shared, and is skipped for good once one cannot be traced."""
-        return fn(*given)
+        return fn(*inputs)
 
     fn = getattr(fn, "_orig_mod", fn)
     call = Invocation(fn, args, {})

@@ -104,6 +104,7 @@ class Tracer:
             _refuse_long_recurrences(module)
             self._pin_or_free(module, scene)
             reading, eager = Reading(call, scene, declared), forward_of(module)
+            reading.label_inputs(module)
             has_data = not any(isinstance(x, Tensor) and x.is_meta for x in examples)
             around.has_hooks = any(str(node.target) == "register_hook" for node in nodes_in(module))
             compiled = compile_graph(module, examples, self._options, reading.names, will_run=False, function=around)

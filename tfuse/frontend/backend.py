@@ -38,6 +38,7 @@ from tfuse.frontend.capture.torch_parts import in_parts
 from tfuse.frontend.capture.torch_returned import Finish, drop_repeats, order_hooks, restore_grad_mode, take_out_hooks
 from tfuse.frontend.importing.importer import import_graph
 from tfuse.frontend.importing.rehearsal import RefusedUpdate
+from tfuse.frontend.labels import label_inputs, labels_of
 from tfuse.frontend.lines import line_of
 from tfuse.frontend.options import Options
 from tfuse.frontend.patches.torch_table import When, patched
@@ -99,7 +100,9 @@ def compile_graph(
     order_hooks(module)
     views = add_twins(module)
     has_data = not any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs)
-    compiler = _Compiler(options, names, will_run, function, views, has_data and (will_run or function is not None))
+    compiler = _Compiler(
+        options, names, will_run, function, views, has_data and (will_run or function is not None), labels_of(module)
+    )
     compiled = _compiled(module, true_inputs(module, inputs), compiler)
     hide = (lambda results: results[: -len(views.twins)]) if views.twins else None
     for finish in filter(None, (hide, watch_reads_of_backward(), repeat, hook, switch)):
@@ -168,12 +171,14 @@ class _Compiler:
     function: Function | None
     views: Views
     is_kept: bool
+    labels: Sequence[str]
     atens: list[torch.fx.GraphModule] = field(default_factory=list)
     failures: list[Exception] = field(default_factory=list)
     donated: set[str] = field(default_factory=set)  # Backward's inputs have the names of forward's outputs.
 
     def __call__(self, aten: torch.fx.GraphModule, earlier: Sequence[Pass], is_inference: bool) -> Pass | Backward:
         self.atens.append(aten)
+        label_inputs(aten, self.labels)
         try:
             return self._backward(aten, earlier[0]) if earlier else self._forward(aten, is_inference)
         except (Error, Warning, torch_private.RestartAnalysis) as error:

@@ -51,6 +51,8 @@ OpOverload = torch._ops.OpOverload
 DATA_DEPENDENT = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
 _mode_of, _FAKE = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE
 _mode_count = torch._C._len_torch_dispatch_stack
+# `PROFILER[IS_ON]` takes a quarter of the time that a call would.
+PROFILER, IS_ON = vars(torch.autograd.profiler), "_is_profiler_enabled"
 is_autocasting = torch._C._is_any_autocast_enabled
 has_function_modes = torch._C._is_torch_function_mode_enabled
 _is_deterministic = torch._C._get_deterministic_algorithms
@@ -99,6 +101,11 @@ def leaves_of(kind: type[Leaf], value: Any) -> list[Leaf]:
 def nodes_in(module: torch.nn.Module) -> list[torch.fx.Node]:
     """Of its graph, and of the bodies that it holds."""
     return [node for own in module.modules() if isinstance(own, torch.fx.GraphModule) for node in own.graph.nodes]
+
+
+def source_of(placeholder: torch.fx.Node) -> str:
+    """Where Dynamo has read one of its graph's inputs."""
+    return str(getattr(placeholder, "_dynamo_source", placeholder).name)
 
 
 def pickled(value: object, left_out: Sequence[object] = ()) -> bytes:

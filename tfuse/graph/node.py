@@ -62,6 +62,7 @@ class Origin(NamedTuple):
     line: str = ""
     recomputed: bool = False  # whether forward and backward both compute it
     fleeting: bool = False  # whether it costs less to compute again than to store
+    label: str = ""  # what the user calls an input
 
 
 class Span(NamedTuple):

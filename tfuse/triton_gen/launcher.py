@@ -19,6 +19,7 @@ from tfuse.segment.reuse import overwritten
 from tfuse.segment.steps import Step
 from tfuse.triton_gen import prelude
 from tfuse.triton_gen.kernel import Kernel, kernel
+from tfuse.triton_gen.naming import fresh, with_names, word_for
 from tfuse.triton_gen.torch_sympy import python
 
 HEADER = """\
@@ -113,7 +114,15 @@ def _product(node: Node, names: Mapping[Hashable, str], result: Node) -> str:
 
 def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, contract: bool) -> Launcher:
     """The function for `whole`, which `steps` compute under the variant."""
-    names: dict[Hashable, str] = {node: f"in_{n}" for n, node in enumerate(parameters(whole))}
+    names: dict[Hashable, str] = {}
+    taken = {symbol.name for symbol in (*symbols(whole), *variant.quotients)}
+
+    def name_as(key: Hashable, stem: str) -> None:
+        names[key] = fresh(f"{stem}_{word_for(key)}" if isinstance(key, Node) else stem, taken)
+        taken.add(names[key])
+
+    for node in parameters(whole):
+        name_as(node, "in")
     signature = ", ".join([*names.values(), *map(python, symbols(whole))])
     lines = sorted(f"{q.name} = {s.name} // {divisor}" for q, (s, divisor) in variant.quotients.items() if divisor > 1)
     body = len(lines)
@@ -123,7 +132,7 @@ def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, co
     reused = {new: old for step in steps for new, old in overwritten(step).items()}
 
     def allocate(key: Any, stem: str, shape: Sequence[Extent], strides: Sequence[Extent], dtype: object) -> None:
-        names[key] = f"{stem}_{len(names)}"
+        name_as(key, stem)
         extents.extend([*shape, *strides])
         sizes = f"{as_tuple(map(python, shape))}, {as_tuple(map(python, strides))}"
         made = f"empty({sizes}, {dtype}, {gpu})"
@@ -136,7 +145,7 @@ def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, co
     for number, step in enumerate(steps):
         if step.call:
             (result,) = step.roots
-            names[result] = f"out_{len(names)}"
+            name_as(result, "out")
             lines.append(f"{names[result]} = {_product(step.call, names, result)}")
             extents += step.call.symbols
         for node in results(step) if step.scheduled else ():
@@ -149,10 +158,10 @@ def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, co
                     return step.scheduled[own].fragment.buffers[buffer.slot]  # noqa: B023
                 key = number, own, domain, buffer  # noqa: B023
                 if key not in names:
-                    allocate(key, "partial", [buffer.span], [1], buffer.dtype)
+                    allocate(key, "partial_results", [buffer.span], [1], buffer.dtype)
                 return key
 
-            made = kernel([piece.stage for piece in launch], label(step), tensor, contract)
+            made = with_names(kernel([piece.stage for piece in launch], label(step), tensor, contract), variant)
             arguments = [python(made.programs), *(names[key] for key in made.tensors), *map(python, made.scalars)]
             lines.append(f"{made.name}({', '.join(arguments)})")
             kernels.append(made)
@@ -169,5 +178,5 @@ def module(kernels: Iterable[Kernel], *rest: str) -> str:
 
 def kernel_definitions(kernels: Iterable[Kernel]) -> list[str]:
     """Each once, after the functions that they call."""
-    sources = list(dict.fromkeys(made.source for made in kernels))
+    sources = list({made.name: made.source for made in kernels}.values())
     return [*prelude.definitions("\n".join(sources)), *sources]

@@ -57,7 +57,7 @@ def test_a_convolutions_bias_joins_the_next_kernel(layout):
     x = rand(2, 3, 6, 6).contiguous(memory_format=layout).requires_grad_()
     forward, backward = check(lambda x, w, b: F.conv2d(x, w, b).relu(), x, param(4, 3, 3, 3), param(4))
     assert forward.launches == 1
-    assert "in_1" in kernels(forward)[0].source
+    assert "in_b" in kernels(forward)[0].source
     assert "False]" in products(backward)[0].source
 
 

@@ -53,7 +53,7 @@ def test_a_fused_function_is_planned_once_and_still_explains_checks_and_exports(
 def test_check_finds_the_faulty_segment_of_a_plan_from_the_cache(monkeypatch):
     def faulty(kernel, programs, *args):
         kernel._launch(programs, *args)
-        args[kernel.function.arg_names.index("out_0")].add_(1)
+        args[kernel.function.arg_names.index("out_relu")].add_(1)
 
     args = rand(8, 5), rand(8)
     tfuse.check(norm, *args)

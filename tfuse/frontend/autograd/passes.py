@@ -20,10 +20,11 @@ from tfuse.frontend.autograd.gradients import Case, Flow
 from tfuse.frontend.autograd.torch_cudagraphs import Capture
 from tfuse.frontend.autograd.torch_joins import Views
 from tfuse.frontend.importing.in_place import in_place
-from tfuse.frontend.torch_private import has_function_modes, in_forward_mode, is_autocasting
+from tfuse.frontend.torch_private import IS_ON, PROFILER, has_function_modes, in_forward_mode, is_autocasting
 from tfuse.graph.node import Graph
 from tfuse.planning.pipeline import compile_program
 from tfuse.planning.plan import Function, Plan, note_use
+from tfuse.planning.profiling import profiled
 from tfuse.planning.program import Program
 from tfuse.planning.steering import Settings
 from tfuse.runtime import progress, workers
@@ -52,7 +53,7 @@ class Pass:
                 _warn_of_the_interpreter()
             call = self.plan._call
             self._run = torch_cudagraphs.replayed(call, self.capture, args) if self.capture else call
-        return self._run(args)
+        return profiled(self.plan)(args) if PROFILER[IS_ON] and not self.capture else self._run(args)
 
 
 def planned(graph: Graph, settings: Settings, is_kept: bool, donated: frozenset[int] = frozenset()) -> Program:

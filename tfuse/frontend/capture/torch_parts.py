@@ -22,6 +22,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from tfuse.frontend.capture.torch_frames import true_inputs
 from tfuse.frontend.capture.torch_regions import Region, region_of
 from tfuse.frontend.capture.torch_returned import example_of
+from tfuse.frontend.labels import LABEL
 from tfuse.frontend.options import Options
 from tfuse.frontend.patches.torch_table import When, patched
 from tfuse.frontend.torch_private import (
@@ -30,6 +31,7 @@ from tfuse.frontend.torch_private import (
     is_subclass,
     nodes_in,
     python_dispatcher,
+    source_of,
     tensors_in,
     version,
 )
@@ -167,7 +169,7 @@ def _part(module: fx.GraphModule, nodes: Sequence[fx.Node], sizes: Sequence[fx.N
         elif node not in made:
             with graph.inserting_after(made[inputs[-1]]) if inputs else graph.inserting_before(None):
                 made[node] = graph.placeholder(node.name)
-            made[node].meta["example_value"] = example_of(node)
+            made[node].meta |= {"example_value": example_of(node), LABEL: source_of(node)}
             inputs.append(node)
         return made[node]
 

@@ -26,6 +26,7 @@ from tfuse.frontend.importing.calls import Calls, Traced, identity
 from tfuse.frontend.importing.in_place import in_place
 from tfuse.frontend.importing.products import product_of
 from tfuse.frontend.importing.restricted import Restricted
+from tfuse.frontend.labels import LABEL
 from tfuse.frontend.lines import line_of
 from tfuse.frontend.ops import norms
 from tfuse.frontend.ops.lowering import LOWERINGS, Context, Expected, Unsupported
@@ -81,6 +82,7 @@ class _Importer(Calls):
             name = ops.name(node.meta.get("original_aten") or node.target)
             self.origin = Origin(name, line_of(node), node.meta.get(RECOMPUTED, False), FLEETING in node.meta)
             if node.op == "placeholder":
+                self.origin = self.origin._replace(label=node.meta.get(LABEL, ""))
                 values[node] = self.input(fake, len(inputs))
                 inputs.append(values[node].node if isinstance(values[node], Traced) else self.number(fake))
             elif node.op == "get_attr":
