@@ -7,7 +7,7 @@ TORCH ?= torch==2.11.*
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-long fuzz fuzz-large fuzz-products fuzz-attention fuzz-state sanitize ops-table lint gate dashboard
+.PHONY: demo test test-long fuzz fuzz-large fuzz-products fuzz-attention fuzz-memory fuzz-state sanitize ops-table lint gate dashboard
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -48,6 +48,10 @@ fuzz-products: $(READY)
 fuzz-attention: PROGRAMS = 1000
 fuzz-attention: $(READY)
 	PYTHONPATH=tests $(BIN)/python tests/fuzz/fuzz_attention_run.py build/fuzz-attention/$(COMMIT) --programs $(PROGRAMS) --shard $(SHARD)
+
+fuzz-memory: PROGRAMS = 1000
+fuzz-memory: $(READY)
+	PYTHONPATH=tests $(BIN)/python tests/fuzz/fuzz_memory_run.py build/fuzz-memory/$(COMMIT) --programs $(PROGRAMS) --shard $(SHARD)
 
 fuzz-state: PROGRAMS = 5000
 fuzz-state: $(READY)

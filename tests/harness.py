@@ -1,17 +1,21 @@
 """Runs a function in eager, in float64 and under tfuse, on the GPU if there is one, and compares the three."""
 
 import dataclasses
+import itertools
 import os
 import shutil
+import warnings
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tfuse
-from tfuse.runtime import ledger
+from tfuse.runtime import launchable, ledger
 from tfuse.sched.device import H100
 from tfuse.sched.dot_structure import dot_structures
 from tfuse.sched.search import stages_of
@@ -161,6 +165,29 @@ def environment(root=ROOT):
     """For a new process that imports tfuse and the tests' own modules from that checkout."""
     paths = [root, root / "tests", root / "tests" / "fuzz", *filter(None, [os.environ.get("PYTHONPATH")])]
     return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))}
+
+
+def _no_kernel(*_):
+    """The interpreter makes tensors of its own, and a mock would keep its arguments."""
+
+
+def peak_bytes(run):
+    """The most memory that `run` holds beyond what is there before it. On the CPU its kernels are left out."""
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+    with (
+        warnings.catch_warnings(action="ignore"),
+        mock.patch.object(launchable, "interpret", _no_kernel),
+        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler,
+    ):
+        run()
+    events = (event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]")
+    return max(
+        itertools.accumulate((own.nbytes() for own in sorted(events, key=lambda own: own.start_ns())), initial=0)
+    )
 
 
 def kernels(plan):

@@ -11,7 +11,7 @@ from tfuse.graph.extents import product
 from tfuse.graph.node import Call, Fold, Indexing, Node, Result, Scan, Span
 from tfuse.graph.order import post_order
 from tfuse.graph.pointwise import CONVERSIONS, OPS
-from tfuse.planning import pipeline, planner
+from tfuse.planning import economy, pipeline, planner
 from tfuse.sched.monoids import MONOIDS
 from tfuse.sched.nest import Block
 
@@ -90,7 +90,7 @@ def verify_graph(graph):
     overwritten = set()
     for node in graph.nodes:
         verify_node(node)
-        for own in post_order([node.product.pattern], lambda own: own.args) if node.product else ():
+        for own in post_order([node.pattern], lambda own: own.args) if node.pattern else ():
             verify_node(own)
         assert all(graph.position[arg] < graph.position[node] for arg in node.args), f"{node} precedes an argument"
         assert overwritten.isdisjoint(node.overwrites), f"{node} overwrites what is gone"
@@ -151,6 +151,9 @@ def verifying():
     def rewrite(usual):
         return lambda graph, *rest: verify_graph(usual(verify_graph(graph), *rest))
 
+    def chunking(usual):
+        return lambda *args: (graph := usual(*args)) and verify_graph(graph)
+
     def whole(usual):
         def verified(graph, *rest):
             inputs = [node for node in graph.nodes if node.op == "input"]
@@ -167,6 +170,7 @@ def verifying():
             (pipeline, "invariant", rewrite),
             (pipeline, "simplify", rewrite),
             (pipeline, "with_factors", rewrite),
+            (economy, "chunked", chunking),
             (pipeline, "with_spent_buffers", whole),
             (planner, "variant_steps", variant),
         ):

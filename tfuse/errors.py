@@ -37,5 +37,16 @@ class MismatchError(Error, AssertionError):
     """`tfuse.check` found a result or a gradient that does not match eager."""
 
 
+class MemoryLimitError(Error, RuntimeError):
+    """No plan was found within `memory_limit`. `least` is the lowest peak of those that were tried, in bytes."""
+
+    def __init__(self, limit: float, least: int) -> None:
+        super().__init__(limit, least)
+        self.limit, self.least = limit, least
+
+    def __str__(self) -> str:
+        return f"no plan stays within memory_limit={self.limit:,.0f}; the least that tfuse can reach is {self.least:,}"
+
+
 class InternalError(Error):
     """A fault in tfuse itself. The message names a script that reproduces it."""

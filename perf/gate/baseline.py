@@ -13,8 +13,8 @@ from ..records import decode
 DEFAULT = Path(__file__).parent / "baseline.json"
 SUITES = ["workloads", "products"]  # that it holds
 FORMAT = 1
-# Bytes and predicted time shift a little with any change to the cost model.
-SLACK = {"bytes": 0.02, "predicted_us": 0.02}
+# These shift a little with any change to the cost model.
+SLACK = {"bytes": 0.02, "predicted_us": 0.02, "peak_bytes": 0.02}
 HIGHER_IS_BETTER = ("load_width",)
 
 
@@ -26,6 +26,7 @@ class Figures:
     predicted_us: float
     spills: int  # bytes a thread, in the worst kernel
     load_width: int  # bytes: each heavy segment's widest load, and of those the narrowest
+    peak_bytes: int | None = None  # of the pass that holds the most. A baseline need not have it.
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def changes(before: Figures, after: Figures) -> list[Change]:
     return [
         Change(name, old[name], new[name], (new[name] > old[name]) != (name in HIGHER_IS_BETTER))
         for name in old
-        if abs(new[name] - old[name]) > SLACK.get(name, 0) * old[name]
+        if old[name] is not None and abs(new[name] - old[name]) > SLACK.get(name, 0) * old[name]
     ]
 
 

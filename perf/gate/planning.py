@@ -71,21 +71,22 @@ def figures(entry: Entry) -> Figures | str:
             found[card] = _compiled(entry.load(), card)
         except Exception as error:
             return f"for the {name} (sm_{card.architecture}), {summary(error)}"
-    return _figures(found[H100])
+    return _figures(*found[H100])
 
 
-def _compiled(workload: Workload, card: Device) -> dict[tfuse.Segment, Compiled]:
+def _compiled(workload: Workload, card: Device) -> tuple[dict[tfuse.Segment, Compiled], int]:
     """A plan could make up for a kernel that does not fit, at its first call. It is not to need that."""
     with planning_for(card):
-        segments = [segment for plan in plans(workload) for segment in plan.segments]
+        found = plans(workload)
+        segments = [segment for plan in found for segment in plan.segments]
     compiled = {segment: segment.compile(f"sm_{card.architecture}") for segment in segments}
     for kernel in (kernel for report in compiled.values() for kernel in report.kernels):
         if kernel.shared > card.shared_bytes:
             raise tfuse.ScheduleError(f"{kernel.name} needs {kernel.shared} shared bytes of {card.shared_bytes}")
-    return compiled
+    return compiled, max((plan.peak_bytes for plan in found), default=0)
 
 
-def _figures(reports: dict[tfuse.Segment, Compiled]) -> Figures:
+def _figures(reports: dict[tfuse.Segment, Compiled], peak_bytes: int) -> Figures:
     segments, compiled = list(reports), reports.items()
     moved = sum(segment.bytes for segment in segments)
     heavy = [report for segment, report in compiled if segment.bytes >= HEAVY_SHARE * moved]
@@ -96,4 +97,5 @@ def _figures(reports: dict[tfuse.Segment, Compiled]) -> Figures:
         predicted_us=round(sum(segment.predicted_seconds for segment in segments) * 1e6, 1),
         spills=max((report.spills for _, report in compiled), default=0),
         load_width=min((max(report.load_widths) for report in heavy if report.load_widths), default=0),
+        peak_bytes=peak_bytes,
     )

@@ -14,7 +14,7 @@ from perf.gate.baseline import Baseline, Figures
 from tfuse.sched import cost
 from tfuse.sched.device import H100
 
-FIGURES = Figures(launches=2, fallbacks=0, bytes=1000, predicted_us=100.0, spills=0, load_width=8)
+FIGURES = Figures(launches=2, fallbacks=0, bytes=1000, predicted_us=100.0, spills=0, load_width=8, peak_bytes=500)
 FILE = """
 import torch, tfuse
 from perf.workload import Workload
@@ -31,12 +31,17 @@ WORKLOADS = [Workload("scale", lambda x: {}, lambda: (torch.randn(4096, 4096),))
         ({"fallbacks": 1}, [True]),
         ({"bytes": 1030}, [True]),
         ({"predicted_us": 90.0, "spills": 8}, [False, True]),
+        ({"peak_bytes": 520}, [True]),
         ({"load_width": 4}, [True]),
         ({"load_width": 16}, [False]),
     ],
 )
 def test_which_changes_are_worse(moved, worse):
     assert [change.worse for change in baseline.changes(FIGURES, replace(FIGURES, **moved))] == worse
+
+
+def test_a_baseline_without_peaks_judges_the_rest():
+    assert baseline.changes(replace(FIGURES, peak_bytes=None), FIGURES) == []
 
 
 def test_the_committed_baseline_covers_the_suite():

@@ -171,7 +171,7 @@ def rows(x):
 
 
 OPTION_ERRORS = [
-    (lambda: Recipe(format=2), "in format 2, and this release of tfuse reads 1"),
+    (lambda: Recipe(format=3), "in format 3, and this release of tfuse reads 1 to 2"),
     (lambda: Recipe(["add_0"]), "a dict whose keys name what each stores"),
     (lambda: Recipe({"add_0": 4}), "a function of its automatic one"),
     (lambda: Recipe(cut="add_0"), "lists of names"),

@@ -10,7 +10,7 @@ from tfuse.frontend.ops.lowering import LOWERINGS
 from tfuse.graph.pointwise import OPS
 from tfuse.sched.monoids import MONOIDS
 
-MANUAL = "api", "scheduling", "torch-compile", "extending"
+MANUAL = "api", "scheduling", "memory", "torch-compile", "extending"
 PAGES = ["README.md", pytest.param("docs/getting-started.md", marks=needs_dot), *(f"docs/{name}.md" for name in MANUAL)]
 
 

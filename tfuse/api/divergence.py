@@ -11,7 +11,7 @@ from torch import fx
 
 from tfuse.api.reference import Draws, Widening, copied, gradient_for, mismatch, same_random_state
 from tfuse.frontend.backend import Compiled
-from tfuse.graph.node import Node
+from tfuse.graph.node import Node, Serial
 from tfuse.planning.plan import Plan
 from tfuse.sched.fragment import target
 from tfuse.triton_gen import launcher
@@ -44,7 +44,7 @@ class _Reference(fx.Interpreter):
     def __init__(self, plan: Plan, aten: fx.GraphModule, inputs: Sequence[Any], mode: Any) -> None:
         super().__init__(aten)
         roots = [root for step in plan._program.steps for root in step.roots]
-        self.kept: dict[int, Any] = {root.serial: None for root in roots}
+        self.kept: dict[Serial, Any] = {root.serial: None for root in roots}
         copies = _copies(inputs, isinstance(mode, Widening))
         with same_random_state(), mode:
             self.run(*copies)

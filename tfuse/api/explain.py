@@ -20,6 +20,7 @@ from tfuse.errors import ArgumentError, ExportError
 from tfuse.frontend.capture.torch_breaks import Break
 from tfuse.frontend.capture.torch_failures import NotWhole
 from tfuse.frontend.options import Options
+from tfuse.planning.footprint import footprint
 from tfuse.planning.plan import Plan
 from tfuse.planning.segment import Segment
 from tfuse.segment.pricing import microseconds
@@ -99,7 +100,7 @@ class Explanation:
         def described(title: str, plan: Plan) -> str:
             texts = (own._described(self._measured.get(own)).replace("\n", "\n  ") for own in plan.segments)
             heading = f"{title}, fallbacks: {', '.join(plan.fallbacks) or 'none'}"
-            return "\n".join([heading, *(f"{n:>3} {text}" for n, text in enumerate(texts))])
+            return "\n".join([heading, *(f"{n:>3} {text}" for n, text in enumerate(texts)), *footprint(plan._program)])
 
         plans = [described(title, plan) for title, plan in self._titled()]
         breaks = [f"graph break: {own.reason}\n    {own.line}" for own in dict.fromkeys(self._breaks)]

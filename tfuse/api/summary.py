@@ -13,13 +13,16 @@ from torch import float32
 from tfuse.frontend.capture.torch_breaks import Break
 from tfuse.frontend.options import Options
 from tfuse.graph.node import Call, Product
+from tfuse.planning.footprint import footprint
 from tfuse.planning.plan import Plan
-from tfuse.planning.segment import Segment, size_text
+from tfuse.planning.segment import Segment
+from tfuse.segment.pricing import in_bytes
 from tfuse.triton_gen import launcher
 from tfuse.triton_gen.host import source_lines
 
 WIDTHS = range(60, 121)
-MAX_KERNELS, MAX_CALLS, MAX_BREAKS, MAX_ADVICE = 5, 4, 3, 4
+MAX_KERNELS, MAX_CALLS, MAX_BUFFERS, MAX_BREAKS, MAX_ADVICE = 5, 4, 2, 3, 4
+NOTABLE_BYTES = 1e9
 NOTABLE_SHARE = 0.1  # of the time, from which something is worth a user's attention
 LAUNCH_SECONDS = 5e-6  # about what the host takes to start a kernel
 
@@ -77,7 +80,7 @@ class Summary:
         self._total = sum(row.seconds for row in ranked)
 
     def __str__(self) -> str:
-        sections = self._totals(), self._slowest(), self._left(), self._broken(), self._changes()
+        sections = self._totals(), self._slowest(), self._left(), self._memory(), self._broken(), self._changes()
         texts = ("\n".join(map(self._fitted, section)) for section in sections)
         return "\n\n".join([*filter(None, texts), "`.listing()` has every segment, with its schedule."])
 
@@ -100,13 +103,14 @@ class Summary:
         device = max((own.plan.device for own in self._passes), key=lambda device: device.type == "cuda")
         how = "measured for kernels, and else predicted" if self._measured else "predicted"
         yield f"{graphs} for {device}. Times are {how}{' for an H100' * (device.type != 'cuda')}."
-        yield f"{'':8}{'time':>10}{'traffic':>10}{'launches':>10}{'calls':>7}"
+        yield f"{'':8}{'time':>10}{'traffic':>10}{'launches':>10}{'calls':>7}{'peak':>10}"
         for role in dict.fromkeys(own.role for own in self._passes):
             passes = [own for own in self._passes if own.role == role]
             work = [(own, runs) for _, plan, runs in passes for own in plan.segments if own.kind != "no_op"]
             seconds, size = sum(self._seconds(own) * n for own, n in work), sum(own.bytes * n for own, n in work)
             launches, calls = sum(own.launches * n for own, n in work), sum(n for own, n in work if own._step.call)
-            yield f"{role:8}{_time(seconds):>10}{size_text(size):>10}{launches:>10}{calls:>7}"
+            peak = in_bytes(max(own.plan.peak_bytes for own in passes))
+            yield f"{role:8}{_time(seconds):>10}{in_bytes(size):>10}{launches:>10}{calls:>7}{peak:>10}"
 
     def _share(self, rows: Iterable[_Row]) -> float:
         return sum(row.seconds for row in rows) / (self._total or 1)
@@ -137,6 +141,12 @@ class Summary:
             yield from self._wrapped(f"{', '.join(row.segment.ops)}: {row.segment.reason}", self._start(row), 2)
             yield from [f"{'':6}{row.line}"] * bool(row.line)
         yield from self._rest(self._calls[MAX_CALLS:])
+
+    def _memory(self) -> Iterator[str]:
+        largest = max(self._passes, key=lambda own: own.plan.peak_bytes, default=None)
+        if largest and largest.plan.peak_bytes >= NOTABLE_BYTES:
+            yield f"Memory, in {largest.role}"
+            yield from footprint(largest.plan._program, MAX_BUFFERS)
 
     def _broken(self) -> Iterator[str]:
         if self._breaks:

@@ -15,11 +15,13 @@ import torch
 from tfuse.errors import Error
 from tfuse.frontend import torch_private
 from tfuse.frontend.autograd import torch_aot, torch_aot_cache, torch_cudagraphs, torch_wiring
+from tfuse.frontend.autograd.advancing import advance_gradients
 from tfuse.frontend.autograd.decompositions import early_decompositions, is_kept_whole
 from tfuse.frontend.autograd.gradients import Flow
 from tfuse.frontend.autograd.library import rewrite_around_calls
 from tfuse.frontend.autograd.passes import Backward, Pass, planned
 from tfuse.frontend.autograd.saving import choose_saved
+from tfuse.frontend.autograd.thrift import Thrift, equate_rows, within_the_limit
 from tfuse.frontend.autograd.torch_joins import Views, add_twins, unless_bypassed
 from tfuse.frontend.autograd.torch_wiring import Wiring
 from tfuse.frontend.capture import torch_streams
@@ -45,9 +47,11 @@ from tfuse.frontend.patches.torch_table import When, patched
 from tfuse.frontend.reproduce import internal_error
 from tfuse.graph.node import Graph
 from tfuse.planning.plan import Function, Plan
+from tfuse.planning.program import Program
 from tfuse.runtime import cache as disk
 from tfuse.runtime import progress, torch_cuda
-from tfuse.segment.reuse import donated_outputs
+from tfuse.segment.memory import Saved
+from tfuse.segment.reuse import saved_buffers
 
 
 def backend(
@@ -75,6 +79,11 @@ class Compiled(NamedTuple):
     def plans(self) -> list[Plan]:
         return [own.plan for own in self.passes]
 
+    @property
+    def programs(self) -> list[Program]:
+        """Of forward, and of backward for the cases that are planned so far."""
+        return [program for own in self.passes for program in own.programs]
+
     def then(self, finish: Finish) -> Compiled:
         run = self.run
         return self._replace(run=lambda *args: finish(run(*args)))
@@ -100,17 +109,20 @@ def compile_graph(
     order_hooks(module)
     views = add_twins(module)
     has_data = not any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs)
-    compiler = _Compiler(
-        options, names, will_run, function, views, has_data and (will_run or function is not None), labels_of(module)
-    )
-    compiled = _compiled(module, true_inputs(module, inputs), compiler)
+    is_kept = has_data and (will_run or function is not None)
+
+    def attempt(thrift: Thrift) -> Compiled:
+        compiler = _Compiler(options, names, will_run, function, views, is_kept, labels_of(module))
+        return _compiled(module, true_inputs(module, inputs), compiler, thrift)
+
+    compiled = within_the_limit(attempt, options, _sizes(module))
     hide = (lambda results: results[: -len(views.twins)]) if views.twins else None
     for finish in filter(None, (hide, watch_reads_of_backward(), repeat, hook, switch)):
         compiled = compiled.then(finish)
     return compiled._replace(wiring=compiled.wiring._replace(is_direct=False)) if hook or switch else compiled
 
 
-def _compiled(module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: _Compiler) -> Compiled:
+def _compiled(module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: _Compiler, thrift: Thrift) -> Compiled:
     options, names = compiler.options, compiler.names
     if torch_streams.uses_streams(module):
         run = torch_streams.run_in_order(module, needs_a_plan=names is not None)
@@ -119,14 +131,22 @@ def _compiled(module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: _Co
     complete_guards(module)
     if not compiler.views.is_sound:
         return _left_to_eager(module, options, "one result is a view of another that is expanded or has another dtype")
-    rewrite = partial(rewrite_around_calls, options=options)
+
+    def rewrite(aten: torch.fx.GraphModule) -> None:
+        rewrite_around_calls(aten, options)
+        equate_rows(aten.graph, options)
+        advance_gradients(aten.graph, options, thrift.least_advanced)
+
+    def choose(graph: torch.fx.Graph, forward: set[Any], backward: set[Any], budget: float) -> list[torch.fx.Node]:
+        return choose_saved(graph, forward, backward, min(budget, thrift.budget), thrift.is_frugal)
+
     has_backward = torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
     decompositions = early_decompositions(options, has_backward)
-    key = _cache_key(module, inputs, options) if names is None else None
+    key = _cache_key(module, inputs, options, thrift) if names is None else None
     try:
         with patched(When.INTERPOLATING, partial(is_kept_whole, options)), with_rare_collections():
             run, passes, about = torch_aot.compile_with_autograd(
-                module, inputs, compiler, decompositions, rewrite, choose_saved, key, options.cudagraphs
+                module, inputs, compiler, decompositions, rewrite, choose, key, options.cudagraphs
             )
     except RepeatedUpdate as update:
         if names is not None or may_break_the_graph():
@@ -149,6 +169,11 @@ def _compiled(module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: _Co
     if written != []:
         run = while_shared_alike(run, module, inputs, written)
     return Compiled(run, passes, torch_wiring.wiring(about), written, compiler.atens)
+
+
+def _sizes(module: torch.fx.GraphModule) -> Iterator[Any]:
+    for value in (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")):
+        yield from value.shape if isinstance(value, torch.Tensor) else [value]
 
 
 def _left_to_eager(module: torch.fx.GraphModule, options: Options, reason: str = SHARED) -> Compiled:
@@ -174,7 +199,8 @@ class _Compiler:
     labels: Sequence[str]
     atens: list[torch.fx.GraphModule] = field(default_factory=list)
     failures: list[Exception] = field(default_factory=list)
-    donated: set[str] = field(default_factory=set)  # Backward's inputs have the names of forward's outputs.
+    outputs: list[Any] = field(default_factory=list)  # of forward. Backward's inputs have their names.
+    saved: list[Saved] = field(default_factory=list)
 
     def __call__(self, aten: torch.fx.GraphModule, earlier: Sequence[Pass], is_inference: bool) -> Pass | Backward:
         self.atens.append(aten)
@@ -194,10 +220,9 @@ class _Compiler:
         plan = Plan(program, self.function)
         if self.will_run:
             plan._start_compiling()
-        if not options.cudagraphs:  # A replay could not tell whether the graph is retained.
-            outputs = torch_private.pytree.tree_leaves(aten.graph.output_node().args)
-            self.donated = {outputs[n].name for n in donated_outputs(program.graph)}
-        elif plan.device.type == "cuda":
+        self.outputs = torch_private.pytree.tree_leaves(aten.graph.output_node().args)
+        self.saved = saved_buffers(program.graph)
+        if options.cudagraphs and plan.device.type == "cuda":
             capture = torch_cudagraphs.plan_capture(aten, graph, torch_wiring.static_inputs(), None, is_inference)
         has_kernels = any(entry.kernels for entry in program.entries)
         return Pass(plan, capture, options.cpu is None and plan.device.type == "cpu" and has_kernels)
@@ -205,11 +230,18 @@ class _Compiler:
     def _backward(self, aten: torch.fx.GraphModule, forward: Pass) -> Backward:
         graph = import_graph(aten, self.options, self.names or {}, is_backward=True)
         flow = Flow(graph, aten.graph, *torch_wiring.gradients(aten.graph, self.views.twins))
-        inputs = aten.graph.find_nodes(op="placeholder")
-        donated = frozenset(n for n, node in enumerate(inputs) if node.name in self.donated)
+        inputs = {node.name: n for n, node in enumerate(aten.graph.find_nodes(op="placeholder"))}
+        saved = tuple(
+            Saved(
+                tuple(inputs[name] for n in own.positions if (name := self.outputs[n].name) in inputs),
+                own.bytes,
+                own.is_donated and not self.options.cudagraphs,  # A replay cannot tell whether the graph is retained.
+            )
+            for own in self.saved
+        )
         capture = forward.capture and torch_cudagraphs.plan_capture(aten, graph, (), forward.capture, False)
         settings = self.options.settings(backward=True)
-        backward = Backward(flow, self.views, settings, self.is_kept, donated, capture, self.function)
+        backward = Backward(flow, self.views, settings, self.is_kept, saved, capture, self.function)
         first = backward[flow.likely if self.will_run else flow.everything].plan
         if self.will_run:
             first._start_compiling()
@@ -230,7 +262,7 @@ def with_rare_collections() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-def _cache_key(module: Any, inputs: Sequence[Any], options: Options) -> torch_aot_cache.Key | None:
+def _cache_key(module: Any, inputs: Sequence[Any], options: Options, thrift: Thrift) -> torch_aot_cache.Key | None:
     """What a plan depends on besides the graph. A `schedule` function may do anything, and so is never cached."""
     assumed = torch_aot_cache.assumptions(module, inputs)
     recipes = [recipe._fingerprint for recipe in options.recipes]
@@ -243,5 +275,5 @@ def _cache_key(module: Any, inputs: Sequence[Any], options: Options) -> torch_ao
     gpus = (torch.device("cuda", index) for index in range(count))
     devices = [torch_cuda.describe(device) for device in (torch.device("cpu"), *gpus)]
     lines = [line_of(node) for node in module.graph.nodes]
-    name = disk.key(replace(options, recipe=None), recipes, assumed, devices, lines)
+    name = disk.key(replace(options, recipe=None), thrift, recipes, assumed, devices, lines)
     return torch_aot_cache.Key(name, options.recipes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
@@ -32,6 +33,7 @@ class Options:
     eager_random: bool = False
     batch_invariant: bool = False
     products: Products = "library"
+    memory_limit: float | None = None
     cpu: Literal["interpret", "eager"] | None = None
 
     @staticmethod
@@ -49,6 +51,8 @@ class Options:
             raise OptionError(f"cpu={options.cpu!r} is not valid; give 'interpret' or 'eager'")
         if options.products not in get_args(Products):
             raise OptionError(f"products={options.products!r} is not valid; give 'auto', 'generated' or 'library'")
+        if (limit := options.memory_limit) is not None and (type(limit) not in (int, float) or not limit >= 0):
+            raise OptionError(f"memory_limit={limit!r} is not valid; give a number of bytes, as in 500e6")
         if options.schedule is not None and not callable(options.schedule):
             raise OptionError("schedule must be a function from a segment to a Schedule or None")
         if not all(isinstance(recipe, Recipe) for recipe in options.recipes):
@@ -67,7 +71,10 @@ class Options:
     def settings(self, backward: bool = False) -> Settings:
         contract = not (self.eager_rounding or self.batch_invariant)
         recipes = tuple(recipe for recipe in self.recipes if recipe.backward == backward)
-        return Settings(self.schedule, self.autotune, contract, self.batch_invariant, recipes, backward, self.form)
+        limit = math.inf if self.memory_limit is None else self.memory_limit
+        return Settings(
+            self.schedule, self.autotune, contract, self.batch_invariant, recipes, backward, self.form, limit
+        )
 
     def fuses_on(self, device: torch.device) -> bool:
         """Whether work on the device goes to generated kernels."""

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import guard_or_false, sym_eq
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tfuse.frontend.torch_private import OpOverload, diverted, is_dense
+from tfuse.frontend.torch_private import OpOverload, diverted, faking, is_dense
 
 CUSTOM_BACKWARD = "tfuse_custom_backward"
 
@@ -38,6 +38,26 @@ def mark_custom_backwards(graph: fx.Graph) -> None:
 def hold_in(name_of_pass: str, node: fx.Node) -> None:
     """Each pass would get a copy of a node with side effects, if it has the node's operands."""
     node.meta["partitioner_tag"] = f"must_be_in_{name_of_pass}"
+
+
+def move_to_forward(node: fx.Node) -> None:
+    node.meta["partitioner_tag"] = "is_forward"
+
+
+def add_call(graph: fx.Graph, like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """At the graph's insertion point, with the source line and the tags of `like`."""
+    node = graph.call_function(op, args, kwargs)
+    fakes, named = fx.map_arg((args, kwargs), lambda own: own.meta["val"])
+    with faking(fakes[:1]):
+        node.meta = {**like.meta, "val": op(*fakes, **named)}
+    node.meta.pop("tensor_meta", None)
+    return node
+
+
+def is_a_derivative(op: Any) -> bool:
+    """Whether it is the backward of one of PyTorch's ops, and takes the gradient first."""
+    is_own = isinstance(op, OpOverload) and op.namespace == "aten" and "_backward" in op.name()
+    return is_own and op._schema.arguments[0].name in ("grad", "grad_output")
 
 
 def by_name(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:

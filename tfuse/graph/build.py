@@ -1,13 +1,14 @@
 """Constructors of nodes. Each works out its result's shape and dtype."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import sympy
 import torch
 
 from tfuse.graph.extents import Extent, Shape, canonical
-from tfuse.graph.node import Attr, Fold, Indexing, Node, Op, Origin, Scan, Span
+from tfuse.graph.node import ALLOCATES, Attr, Call, Fold, Indexing, Node, Op, Operand, Origin, Result, Scan, Span
 from tfuse.graph.pointwise import OPS
 
 Scalar: TypeAlias = bool | int | float | sympy.Expr
@@ -18,6 +19,10 @@ def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
     return tuple(next((n for n in extents if n != 1), 1) for extents in zip(*padded, strict=True))
+
+
+def identity(value: torch.Tensor) -> torch.Tensor:
+    return value
 
 
 def _with(shape: Shape, dim: int, extent: Extent) -> Shape:
@@ -122,3 +127,15 @@ class Builder:
 
     def scan(self, op: str, source: Node, dim: int) -> Node:
         return self.node("scan", [source], Scan(op, dim), source.shape)
+
+    def alias(self, base: Node, shape: Shape, strides: Shape, offset: Extent) -> Node:
+        """A view of its buffer, which the host takes."""
+        view = Call(identity, (Operand(0, (shape, strides, offset)),), (), "no_op", "it is a view", aliases=True)
+        return replace(self.node("result", [self.node("call", [base], view, ())], Result(()), shape), strides=strides)
+
+    def empty(self, like: Node) -> Node:
+        """A buffer for calls to fill."""
+        how = ("dtype", like.dtype), ("device", self.device)
+        new = Call(torch.ops.aten.empty_strided.default, (list(like.shape), list(like.layout)), how, "no_op", ALLOCATES)
+        call = self.node("call", [], new, (), like.dtype)
+        return replace(self.node("result", [call], Result(()), like.shape), strides=like.layout)

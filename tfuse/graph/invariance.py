@@ -32,11 +32,10 @@ def invariant(graph: Graph, products: bool, has_dots: bool) -> Graph:
             return parts[old.args[0]][old.attr_as(int)]
         # As a value that two passes compute, it is not rounded where it crosses a cut.
         node = replace(old, args=args, origin=old.origin._replace(recomputed=True))
-        if products and node.product:
-            pattern = node.product.pattern
+        if products and (pattern := node.pattern):
             for own in post_order([pattern], lambda own: own.args):
                 made[own] = rewritten(own, tuple(made[arg] for arg in own.args))
-            return replace(node, attr=node.attr_as(Call)._replace(product=node.product._replace(pattern=made[pattern])))
+            return replace(node, attr=node.attr_as(Call)._replace(pattern=made[pattern]))
         if node.op == "map" and node.attr == "div":
             return replace(node, attr="exact_div")
         if node.op == "fold" and node.attr_as(Fold).monoid in ("moments", "exponentials"):
@@ -48,7 +47,7 @@ def invariant(graph: Graph, products: bool, has_dots: bool) -> Graph:
         return node
 
     graph = graph.rebuilt(rewritten)
-    results = [node for node in graph.nodes if products and node.op == "result" and node.args[0].product]
+    results = [node for node in graph.nodes if products and node.op == "result" and node.args[0].pattern]
     return graph.with_effects(own for node in results for own in (*node.args[0].args, node)) if results else graph
 
 

@@ -5,22 +5,25 @@ from collections import Counter
 from tfuse.graph.node import Graph, Node
 from tfuse.graph.pointwise import CONVERSIONS
 
+CHUNK = "chunk"
+
 
 def value_names(graph: Graph) -> dict[Node, str]:
     """`mul_1` is the result of the second `mul`, `mean.fold_0` the first fold inside any `mean`, and
-    `mm.product_0` what the first `mm` gives.
+    `mm.product_0` what the first `mm` gives. `chunk2.mul_0` is the first `mul` in a third chunk.
     """
     names: dict[Node, str] = {}
     counts: Counter[str] = Counter()
     tuples = {node.args[0] for node in graph.nodes if node.op == "part"}
     for node in graph.nodes:
-        is_product = node.op == "result" and node.args[0].product
+        is_product = node.op == "result" and node.args[0].pattern
         if is_product or (node.op not in ("input", "call", "result") and node not in tuples):
             op = "".join(filter(lambda letter: letter.isalnum() or letter == "_", node.origin.op))
             op, step = op.strip("_").removeprefix("native_"), node.attr if node.op == "map" else node.op
             step = "product" if is_product else step
             is_result = step == op or (step in CONVERSIONS and node.strides is not None)
             stem = op if is_result else f"{op}.{step}"
+            stem = stem if node.origin.chunk is None else f"{CHUNK}{node.origin.chunk}.{stem}"
             names[node] = f"{stem}_{counts[stem]}"
             counts[stem] += 1
     return names

@@ -31,8 +31,9 @@ A buffer's contents are overwritten at most once, by a node that comes after all
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -48,11 +49,13 @@ Op: TypeAlias = Literal[
     "gather", "scatter", "fold", "part", "scan", "cut", "write", "call", "result",
 ]  # fmt: skip
 Attr: TypeAlias = "str | float | sympy.Expr | tuple[int, ...] | Span | Fold | Scan | Indexing | Call | Result | None"
+Serial: TypeAlias = int | Fraction  # a place in the program's order. A fraction fits nodes in between two.
 Kind = TypeVar("Kind")
 
 VIEWS = frozenset(["reshape", "permute", "expand", "slice"])
 OUT_OF_RANGE = "index out of range"
 RETURNED_VIEW = "the output is a view"  # the reason of the call that makes it
+ALLOCATES = "it allocates"
 
 
 class Origin(NamedTuple):
@@ -63,6 +66,7 @@ class Origin(NamedTuple):
     recomputed: bool = False  # whether forward and backward both compute it
     fleeting: bool = False  # whether it costs less to compute again than to store
     label: str = ""  # what the user calls an input
+    chunk: int | None = None  # which it belongs to, if the op runs in chunks
 
 
 class Span(NamedTuple):
@@ -116,7 +120,7 @@ class Node:
     origin: Origin = field(default_factory=Origin)
     strides: Shape | None = None  # what eager gives, where the node is the result of an ATen op
     widened: bool = False  # whether a buffer for it holds float32, though it is a narrow float
-    serial: int = field(default_factory=itertools.count().__next__)  # program order
+    serial: Serial = field(default_factory=itertools.count().__next__)
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.attr} {self.shape} {self.dtype}>"
@@ -129,8 +133,8 @@ class Node:
     @cached_property
     def operands(self) -> tuple[Node, ...]:
         """The arguments whose values it reads. The target of a write or a scatter is only a place."""
-        if self.op == "result" and (product := self.args[0].product):
-            return (self._generated(product.pattern),)
+        if self.op == "result" and (pattern := self.args[0].pattern):
+            return (self._generated(pattern),)
         return self.args[1:] if self.op in ("write", "scatter") else self.args
 
     @property
@@ -138,9 +142,13 @@ class Node:
         return self.attr.product if isinstance(self.attr, Call) else None
 
     @property
+    def pattern(self) -> Node | None:
+        return self.attr.pattern if isinstance(self.attr, Call) else None
+
+    @property
     def must_be_generated(self) -> bool:
         """A fleeting product that backward has. Rounded, it would not fit the sums of a softmax that forward made."""
-        return self.product is not None and self.origin.fleeting and self.origin.recomputed
+        return self.pattern is not None and self.origin.fleeting and self.origin.recomputed
 
     def _generated(self, pattern: Node) -> Node:
         made: dict[Node, Node] = {}
@@ -182,7 +190,7 @@ class Node:
     @cached_property
     def symbols(self) -> frozenset[sympy.Symbol]:
         attr = self.attr.arguments if isinstance(self.attr, Call) else self.attr
-        inside = post_order([self.product.pattern], lambda node: node.args) if self.product else ()
+        inside = post_order([self.pattern], lambda node: node.args) if self.pattern else ()
         return frozenset(symbols_in(self.shape, self.strides, attr)).union(*(node.symbols for node in inside))
 
     @property
@@ -231,10 +239,10 @@ class Named(NamedTuple):
 
 
 class Product(NamedTuple):
-    """A library call that a kernel can compute too."""
+    """What the time of a library's matrix product depends on, besides its operands."""
 
-    pattern: Node  # its result, from inputs that stand for the call's arguments
     flops: Extent
+    stored: Extent  # bytes
     factor_bytes: int  # of an element, if the library may use tensor cores; or else 0
     is_aligned: bool  # whether the rows of its matrices start at multiples of 16 bytes
 
@@ -251,6 +259,7 @@ class Call(NamedTuple):
     mutates: tuple[int, ...] = ()  # the operands that it overwrites
     transfer: Literal["starts", "awaits"] | None = None  # between the two, a collective still uses its tensors
     product: Product | None = None
+    pattern: Node | None = None  # if a kernel can compute it too: its result, from inputs that stand for its arguments
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -306,12 +315,16 @@ class Graph:
         new: dict[Node, Node] = {}
         for node in self.nodes:
             new[node] = make(node, tuple(new[arg] for arg in node.args))
+        return self.renamed(new)
+
+    def renamed(self, new: Mapping[Node, Node], without: Container[Node] = ()) -> Graph:
+        """The graph that ends in the `new` nodes, less some effects."""
 
         def renamed(value: Any) -> Any:
             return new.get(value, value) if isinstance(value, Node) else value
 
         defined = {symbol: renamed(node) for symbol, node in self.defined.items()}
-        outputs, effects = map(renamed, self.outputs), map(renamed, self.effects)
+        outputs, effects = map(renamed, self.outputs), [renamed(own) for own in self.effects if own not in without]
         return Graph(self.inputs, outputs, effects, defined, self.hints, self.inputs_may_move, self.first_saved)
 
     def in_order(self, nodes: Iterable[Node]) -> list[Node]:
@@ -323,6 +336,18 @@ class Graph:
         return Graph(
             self.inputs, self.outputs, effects, self.defined, self.hints, self.inputs_may_move, self.first_saved
         )
+
+    def read_too_late(self) -> set[Node]:
+        """The buffers that something reads after, or while, their contents are overwritten."""
+        gone: set[Node] = set()
+        found = set()
+        for node in self.nodes:
+            if node.op == "call":
+                gone.update(node.overwrites)
+            read = [arg for n, arg in enumerate(node.args) if node.op != "call" or n not in node.attr_as(Call).mutates]
+            found |= {arg.storage for arg in read if arg.contents in gone}
+            gone.update(node.overwrites)
+        return found
 
     def definitions(self, node: Node) -> Iterator[Node]:
         """The results of other calls that give the node's data-dependent symbols."""

@@ -15,6 +15,7 @@ import torch
 from tfuse.errors import ExportError
 from tfuse.graph.extents import Shape, hinting
 from tfuse.graph.node import Call, Node
+from tfuse.planning.footprint import footprint
 from tfuse.planning.loading import load
 from tfuse.planning.program import Program
 from tfuse.planning.recipe import recipe_text
@@ -90,6 +91,11 @@ class Plan:
         return sum(segment.launches for segment in self.segments)
 
     @property
+    def peak_bytes(self) -> int:
+        """The most memory that it holds at once, at the traced sizes. What forward saved counts for backward too."""
+        return self._program.peak
+
+    @property
     def fallbacks(self) -> tuple[str, ...]:
         """The ATen ops that are left to PyTorch, library calls aside."""
         calls = (step.call.attr_as(Call) for step in self._program.cut if step.call)
@@ -115,9 +121,8 @@ class Plan:
 
     def __str__(self) -> str:
         summary = f"plan for {self.device}: {self.launches} launches, fallbacks: {', '.join(self.fallbacks) or 'none'}"
-        return "\n".join(
-            [summary, *(f"{n:>3} {segment}".replace("\n", "\n  ") for n, segment in enumerate(self.segments))]
-        )
+        segments = (f"{n:>3} {segment}".replace("\n", "\n  ") for n, segment in enumerate(self.segments))
+        return "\n".join([summary, *segments, *footprint(self._program)])
 
     @cached_property
     def _namespace(self) -> dict[str, Any]:

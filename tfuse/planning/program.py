@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from tfuse.graph.node import Graph
 from tfuse.planning.planner import Planner, VariantKey
+from tfuse.segment.memory import Memory
 from tfuse.segment.pricing import Scheduled
 from tfuse.segment.steps import Step
 from tfuse.triton_gen import launcher
@@ -33,6 +34,7 @@ class Program:
     texts: tuple[str, ...]  # each step's lines of the host program
     constants: tuple[Any, ...]  # that the source cannot spell
     entries: tuple[Entry, ...]
+    peak: int  # bytes, at the traced sizes
 
     @staticmethod
     def of(planner: Planner, steps: Sequence[Step]) -> Program:
@@ -41,13 +43,14 @@ class Program:
         kernels = (kernel for made in launchers.made for kernel in made.kernels)
         source = launcher.module(kernels, *(made.source for made in launchers.made), *launchers.tables, host.source)
         cut = tuple(map(_unscheduled, steps))
-        program = Program(planner, cut, source, tuple(host.texts), tuple(host.constants), tuple(launchers.entries))
-        vars(program)["steps"] = tuple(steps)
+        memory, entries = planner.memory(steps), tuple(launchers.entries)
+        program = Program(planner, cut, source, tuple(host.texts), tuple(host.constants), entries, memory.peak)
+        vars(program).update(steps=tuple(steps), memory=memory)
         return program
 
     def __getstate__(self) -> dict[str, Any]:
         """Schedules are left out. Nodes go first, in order, to spare recursion."""
-        return {"_nodes": self.graph.nodes} | {name: value for name, value in vars(self).items() if name != "steps"}
+        return {"_nodes": self.graph.nodes} | {field.name: getattr(self, field.name) for field in fields(self)}
 
     @property
     def graph(self) -> Graph:
@@ -57,6 +60,10 @@ class Program:
     def steps(self) -> tuple[Step, ...]:
         """With their schedules, which a program from the cache has to find again."""
         return tuple(map(self.planner.scheduled, self.cut))
+
+    @cached_property
+    def memory(self) -> Memory:
+        return self.planner.memory(self.steps)
 
 
 class _Launchers:

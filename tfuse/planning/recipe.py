@@ -21,7 +21,7 @@ from tfuse.segment.steps import Step
 from tfuse.triton_gen.host import source_lines
 
 # Raise it when a name or a primitive changes its meaning, and translate recipes in the older formats.
-FORMAT = 1
+FORMAT = 2
 WIDTH = 100  # of a printed recipe
 
 Rewrite = Callable[[Schedule], Schedule] | None
@@ -37,11 +37,11 @@ class Recipe:
     join: Sequence[str] = ()  # values that share a kernel with their readers
     generated: Sequence[str] = ()  # products that kernels compute, and not their library
     backward: bool = False
-    format: int = FORMAT
+    format: int = 1
 
     def __post_init__(self) -> None:
-        if self.format != FORMAT:
-            raise OptionError(f"the recipe is in format {self.format!r}, and this release of tfuse reads {FORMAT}")
+        if self.format not in range(1, FORMAT + 1):
+            raise OptionError(f"the recipe is in format {self.format!r}, and this release of tfuse reads 1 to {FORMAT}")
         if not isinstance(self.kernels, Mapping) or not all(isinstance(k, str) and k.split() for k in self.kernels):
             raise OptionError("a recipe's kernels are a dict whose keys name what each stores, as in 'add_0 mul_1'")
         if not all(own is None or callable(own) for key in self.kernels for own in self._rewrites(key)):

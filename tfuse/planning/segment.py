@@ -29,6 +29,7 @@ from tfuse.segment.pricing import (
     Scheduled,
     bytes_moved,
     call_seconds,
+    in_bytes,
     launches,
     microseconds,
     predicted_seconds,
@@ -39,7 +40,6 @@ from tfuse.triton_gen.host import source_lines
 from tfuse.triton_gen.kernel import Kernel, kernel
 
 Kind = Literal["pointwise", "reduction", "normalization", "scan", "product", "no_op", "library", "fallback"]
-_UNITS = (1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ class Segment:
     def _figures(self, measured: float | None) -> str:
         if self.kind == "no_op":
             return ""
-        size = size_text(self.bytes)
+        size = in_bytes(self.bytes)
         if self._step.call:
             how = "predicted" if self._step.call.product else "at least"
             return f"{size}, {how} {microseconds(self.predicted_seconds)}"
@@ -253,10 +253,6 @@ class Segment:
 
 def _short(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.").replace("float", "f").replace("int", "i")
-
-
-def size_text(size: int) -> str:
-    return next((f"{size / n:.3g} {unit}" for n, unit in _UNITS if size >= 0.9995 * n), f"{size} B")
 
 
 def _checks(domain: Domain) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -20,6 +21,7 @@ from tfuse.sched.device import Device
 from tfuse.sched.schedule import Schedule
 from tfuse.sched.search import Stages, stages_of
 from tfuse.segment.directed import Directions, Products, refusing
+from tfuse.segment.memory import Room
 from tfuse.segment.pricing import Pricer, Scheduled
 from tfuse.segment.steps import Reschedule, Step, segment
 
@@ -37,6 +39,7 @@ class Settings(NamedTuple):
     recipes: tuple[Recipe, ...] = ()
     backward: bool = False
     products: Products = "library"
+    memory_limit: float = math.inf
 
 
 _Stored = tuple[Settings, Mapping[Node, str], ScheduleError | None]
@@ -67,15 +70,15 @@ class Steering:
     def directions(self) -> Directions:
         return self._recipe.directions._replace(products=self._settings.products)
 
-    def steps(self, graph: Graph, price: Pricer, reschedule: Reschedule) -> list[Step]:
+    def steps(self, graph: Graph, price: Pricer, reschedule: Reschedule, room: Room) -> list[Step]:
         """A recipe that was accepted once never stops a call, as one with a size of 1 might: it has other axes."""
         try:
-            steps = segment(graph, price, self.directions, reschedule)
+            steps = segment(graph, price, self.directions, reschedule, room)
         except ScheduleError as refusal:
             if self._recipe.recipe not in _accepted:
                 raise
             self._drop_recipe(refusal)
-            return self.steps(graph, price, reschedule)
+            return self.steps(graph, price, reschedule, room)
         _accepted.add(self._recipe.recipe)
         return steps
 

@@ -25,7 +25,7 @@ def peeled(domain: Domain, axis: Axis) -> Domain:
     body = Axis(axis.name, canonical(floor_divide(canonical(axis.extent - longest), width) * width))
     # The clamps change no value. They give a symbolic edge the bounds that lanes need.
     edge = Axis(f"{axis.name}.edge", maximum(minimum(canonical(axis.extent - body.extent), 2 * width - 2), shortest))
-    if edge.extent == 0:
+    if edge.extent == 0 or any(own.name == edge.name for own in domain.axes):  # as in the step that finishes its folds
         raise ScheduleError(f"cannot peel {axis.name!r}: it is aligned already")
     places = {body: head + Index.of(body), edge: (head + Index.of(edge) + body.extent).divmod(axis.extent)[1]}
 

@@ -19,6 +19,7 @@ from tfuse.segment.seeds import initially_stored, is_free
 SHORT_CHAIN = 8  # of views and copies; a longer one that is refused is cut in half
 # Cuts also serve the larger sizes to come. So where sizes are symbolic, bytes count as if a tensor had this many.
 GROWN_BYTES = 16 << 20
+WORTH_A_LAUNCH = 64 << 20  # bytes of memory. The launch is a twentieth of the time that they take to copy.
 
 Quote = Callable[[Fragment], Price]
 
@@ -55,8 +56,8 @@ class Cuts:
         self.verdicts: dict[Group, str] = {}  # why a product has its form
         self._sizes: dict[Node, int] = {}
         open_ended = (self.bytes([node]) for node in nodes if symbols_in(price.variant.shape(node.shape)))
-        self._growth = max(GROWN_BYTES / (max(open_ended, default=0) or GROWN_BYTES), 1)
-        first = pinned.union(*(node.args for node in nodes if node.product))
+        self.growth = max(GROWN_BYTES / (max(open_ended, default=0) or GROWN_BYTES), 1)
+        first = pinned.union(*(node.args for node in nodes if node.pattern))
         self._seeds = given | initially_stored(graph.dag.subgraph(nodes) if given else graph.dag, nodes, first)
         self._seeds.difference_update(unstored)
         self._seeds |= outliving(graph, nodes, self._seeds)
@@ -72,11 +73,28 @@ class Cuts:
         return total
 
     def seconds_to_move(self, count: float) -> float:
-        return count * self._growth / self.price.device.bandwidth
+        return count * self.growth / self.price.device.bandwidth
+
+    def would_spoil_reuse(self, one: Group, other: Group) -> bool:
+        """Whether one picks at a large buffer that the other could overwrite, were it the last to read it."""
+        picking, sweeping = sorted((one, other), key=lambda group: group.price.bytes)
+        shared = (self.bytes([node]) for node in picking.needs if node in sweeping.needs and node.op != "input")
+        stored = {self.bytes([root]) for root in sweeping.roots}
+        return any(own in stored and own >= max(WORTH_A_LAUNCH, 16 * picking.price.bytes) for own in shared)
+
+    def dag(self) -> nx.DiGraph[Group]:
+        """What must run before what. A kernel that picks at a buffer also precedes one that could overwrite it."""
+        dag = self.partition.dag()
+        for node, readers in self.partition.readers.items():
+            kernels = [own for own in readers if own.fragment] if self.bytes([node]) >= WORTH_A_LAUNCH else []
+            for picking, sweeping in itertools.combinations(sorted(kernels, key=lambda own: own.price.bytes), 2):
+                if self.would_spoil_reuse(picking, sweeping) and not nx.has_path(dag, sweeping, picking):
+                    dag.add_edge(picking, sweeping)
+        return dag
 
     def group(self, fragment: Fragment, quote: Quote) -> Group:
         price = quote(fragment)
-        grown = price.seconds + (self._growth - 1) * price.bytes / self.price.device.bandwidth
+        grown = price.seconds + (self.growth - 1) * price.bytes / self.price.device.bandwidth
         return Group(fragment.roots, needs_of(self.graph, fragment), fragment, price=price._replace(seconds=grown))
 
     def fix(self, fragment: Fragment) -> None:

@@ -43,7 +43,7 @@ def refusing(what: str) -> Iterator[None]:
 def directed_cuts(graph: Graph, price: Pricer, directions: Directions) -> Cuts:
     """A given kernel computes all that it needs, back to the values that must be in memory or are directed there."""
     listed = {root for roots in directions.kernels for root in roots}
-    products = {node for node in graph.nodes if node.product}
+    products = {node for node in graph.nodes if node.pattern}
     named = {node.args[0] for node in (*directions.generated, *directions.join, *listed) if node.op == "result"}
     stored, pinned = (pinned_nodes(graph, calls) | listed | set(directions.cut) for calls in (named, products))
     left = stored - listed

@@ -11,7 +11,7 @@ from tfuse.segment.merging import Search
 
 def fleeting_products(group: Group) -> list[Node]:
     results = (node for node in (*group.roots, *group.body) if node.op == "result")
-    return [node for node in results if node.origin.fleeting and node.args[0].product]
+    return [node for node in results if node.origin.fleeting and node.args[0].pattern]
 
 
 def region_around(cuts: Cuts, start: Group) -> tuple[list[Group], float]:

@@ -166,4 +166,4 @@ class Forms:
 
 
 def _is_a_product(group: Group) -> bool:
-    return bool(group.call and group.call.product and group.roots)
+    return bool(group.call and group.call.pattern and group.roots)

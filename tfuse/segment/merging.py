@@ -196,6 +196,9 @@ class Search:
             needed = [node for group in old for node in group.needs]
             spared = cuts.bytes([*needed, *cuts.dropped(move)]) - cuts.bytes(set(needed) - made)
             is_small = spared < self.device.bandwidth * launch
+            ends_at_a_cut = any(root.op == "cut" for group in old for root in group.roots)  # and so should not wait
+            if len(old) == 2 and (cuts.would_spoil_reuse(*old) or (is_small and ends_at_a_cut and _are_siblings(*old))):
+                return
             if len(old) == 2 and (_is_only_a_pack(*old) or (is_small and any(map(self._has_a_wide_fan, old)))):
                 return
         hope = cuts.seconds_to_move(max(spared, 0)) + launch * (1 if move.recomputed else 2)
@@ -215,7 +218,10 @@ def _too_little(saving: float) -> ScheduleError:
     return ScheduleError(f"fusing it is predicted to cost {-saving * 1e6:.1f} us more")
 
 
+def _are_siblings(a: Group, b: Group) -> bool:
+    return set(a.roots).isdisjoint(b.needs) and set(b.roots).isdisjoint(a.needs)
+
+
 def _is_only_a_pack(a: Group, b: Group) -> bool:
     """Whether they are siblings with many results that already share no axes, as the readers of a split are."""
-    are_siblings = set(a.roots).isdisjoint(b.needs) and set(b.roots).isdisjoint(a.needs)
-    return are_siblings and sum(min(len(group.roots), group.price.domains) for group in (a, b)) > MAX_FAN
+    return _are_siblings(a, b) and sum(min(len(group.roots), group.price.domains) for group in (a, b)) > MAX_FAN

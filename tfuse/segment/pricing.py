@@ -74,23 +74,34 @@ def predicted_seconds(scheduled: Iterable[Scheduled], device: Device) -> float:
 def call_seconds(call: Node, variant: Variant, device: Device) -> float:
     """Of a matrix product in its library."""
     assert call.product is not None
-    pattern, flops, factor_bytes, is_aligned = call.product
-    tensors = [(pattern.shape, pattern.dtype)]
+    flops, stored, factor_bytes, is_aligned = call.product
+    tensors = []
     for position, view in (own for own in call.attr_as(Call).args if isinstance(own, Operand)):
         shape, strides = view[:2] if view else (call.args[position].shape, call.args[position].layout)
         tensors.append(
             (tuple(n for n, step in zip(shape, strides, strict=True) if step != 0), call.args[position].dtype)
         )
-    stored, *loaded = (hint(variant(product(shape))) * dtype.itemsize for shape, dtype in tensors)
-    return library_seconds(hint(variant(flops)), sum(loaded), stored, factor_bytes, is_aligned, device)
+    loaded = sum(hint(variant(product(shape))) * dtype.itemsize for shape, dtype in tensors)
+    return library_seconds(hint(variant(flops)), loaded, hint(variant(stored)), factor_bytes, is_aligned, device)
 
 
 def microseconds(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} us"
 
 
+def in_bytes(count: int) -> str:
+    units = (1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")
+    return next((f"{count / n:.3g} {unit}" for n, unit in units if count >= 0.9995 * n), f"{count} B")
+
+
 def bytes_moved(scheduled: Iterable[Scheduled]) -> float:
     return sum(stage.cost.bytes for one in scheduled for stages in one.domains for stage in stages)
+
+
+def scratch_bytes(scheduled: Iterable[Scheduled]) -> int:
+    """Of the partial results of their folds."""
+    domains = (stage.nest.schedule.domain for one in scheduled for stages in one.domains for stage in stages)
+    return sum(hint(own.span) * own.dtype.itemsize for domain in domains for own in domain.loaded if own.is_partial)
 
 
 def least_bytes(scheduled: Iterable[Scheduled]) -> float:

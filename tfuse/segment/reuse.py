@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Container, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from tfuse.graph.node import Call, Graph, Node
+from tfuse.graph.extents import hinting
+from tfuse.graph.node import ALLOCATES, Call, Graph, Node
 from tfuse.sched.device import WARP
 from tfuse.sched.nest import Nest
 from tfuse.sched.values import in_order
+from tfuse.segment.memory import Saved, buffer_bytes
 from tfuse.segment.steps import Step
 
 
-def with_spent_buffers(graph: Graph, steps: Sequence[Step], donated: Container[int]) -> list[Step]:
-    """Each fused step learns which of its operands the plan owns and never reads again.
-
-    It also owns the inputs whose positions are `donated`.
-    """
+def with_spent_buffers(graph: Graph, steps: Sequence[Step], saved: Iterable[Saved]) -> list[Step]:
+    """Each fused step learns which of its operands the plan owns and never reads again."""
+    donated = {position for own in saved if own.is_donated for position in own.positions}
     last = {node.storage: step for step in steps for node in step.needs}
     held = _held(graph) | {node.storage for node in graph.outputs if isinstance(node, Node)}
     held |= {node for node in graph.nodes if node.op == "input" and node.attr not in donated}
@@ -31,12 +31,19 @@ def with_spent_buffers(graph: Graph, steps: Sequence[Step], donated: Container[i
     return [replace(step, spent=spent(step)) for step in steps]
 
 
-def donated_outputs(graph: Graph) -> list[int]:
-    """The positions of the tensors that are saved for backward, and whose memory nothing else can see."""
-    owners = {n: node.storage for n, node in enumerate(graph.outputs) if isinstance(node, Node)}
-    counts, held = Counter(owners.values()), _held(graph)
-    own = (n for n, node in owners.items() if counts[node] == 1 and node.op != "input" and node not in held)
-    return [n for n in own if n >= graph.first_saved]
+def saved_buffers(graph: Graph) -> list[Saved]:
+    """Those that a forward graph makes for backward. One is donated if nothing else can see its memory."""
+    seen: dict[Node, list[int]] = defaultdict(list)
+    for position, node in enumerate(graph.outputs):
+        if isinstance(node, Node) and node.storage.op != "input":
+            seen[node.storage].append(position)
+    held = _held(graph)
+    with hinting(graph.hints):
+        return [
+            Saved(tuple(positions), buffer_bytes(node), len(positions) == 1 and node not in held)
+            for node, positions in seen.items()
+            if positions[0] >= graph.first_saved
+        ]
 
 
 def _held(graph: Graph) -> set[Node]:
@@ -46,7 +53,8 @@ def _held(graph: Graph) -> set[Node]:
 
 
 def _keeps_nothing(call: Call) -> bool:
-    return call.aliases or (call.kind == "library" and getattr(call.target, "namespace", "") == "aten")
+    is_of_a_library = call.kind == "library" and getattr(call.target, "namespace", "") == "aten"
+    return is_of_a_library or call.aliases or call.reason == ALLOCATES
 
 
 def overwritten(step: Step) -> dict[Node, Node]:

@@ -13,8 +13,10 @@ from tfuse.segment.cuts import Cuts
 from tfuse.segment.directed import Directions, directed_cuts
 from tfuse.segment.forms import Forms
 from tfuse.segment.groups import Group
+from tfuse.segment.memory import Room
 from tfuse.segment.merging import AT_THE_FLOOR, Search
 from tfuse.segment.pricing import Pricer, Scheduled, call_seconds, launches, least_bytes, predicted_seconds
+from tfuse.segment.relief import Relief
 
 # A launch takes 4 KB of parameters, and Triton's compile time grows with each branch.
 MAX_PACKED_BUFFERS, MAX_PACKED_DOMAINS = 256, 64
@@ -43,8 +45,12 @@ class Step:
         return [self.call] if self.call else [node for one in self.scheduled for node in one.fragment.body]
 
 
-def segment(graph: Graph, price: Pricer, directions: Directions, reschedule: Reschedule) -> list[Step]:
-    return _steps(directed_cuts(graph, price, directions), directions, reschedule)
+def segment(graph: Graph, price: Pricer, directions: Directions, reschedule: Reschedule, room: Room) -> list[Step]:
+    cuts = directed_cuts(graph, price, directions)
+    relief = Relief(cuts, room, directions.join)
+    relief.run()
+    spare = [relief.limit - held for held in relief.memory.held]
+    return _steps(cuts, directions, reschedule, spare)
 
 
 def variant_steps(
@@ -66,7 +72,7 @@ def variant_steps(
         groups = cuts.partition.groups
         anew = sum(call_seconds(own.call, price.variant, device) if own.call else own.price.seconds for own in groups)
         if anew < seconds / (1 if calls else AT_THE_FLOOR):
-            return _steps(cuts, directions, reschedule)
+            return _steps(cuts, directions, reschedule, [math.inf] * len(groups))
     return [replace(step, scheduled=tuple(reschedule(one, step.reason) for one in scheduled))]
 
 
@@ -78,13 +84,17 @@ def _may_call(product: Node, step: Step, directions: Directions) -> bool:
     return is_free and product.symbols <= known and {*step.nodes, *step.needs}.issuperset(product.args)
 
 
-def _steps(cuts: Cuts, directions: Directions, reschedule: Reschedule) -> list[Step]:
-    """Packing comes after the queue: it only saves a launch, and an early pack would block better moves."""
-    dag = cuts.partition.dag()
+def _steps(cuts: Cuts, directions: Directions, reschedule: Reschedule, spare: list[float]) -> list[Step]:
+    """Packing comes after the queue: it only saves a launch, and an early pack would block better moves.
+
+    A guest's results are made early, so they must fit into the bytes that are `spare` at each group in between.
+    """
+    dag = cuts.dag()
     steps: list[Step] = []
     position: dict[Group, int] = {}
+    starts: list[int] = []  # the first group of each step
     after_call = 0  # Nothing moves up across a call, which would lengthen the lives of buffers.
-    for group in cuts.partition.in_order(dag):
+    for number, group in enumerate(cuts.partition.in_order(dag)):
         if group.fragment is None:
             assert group.call is not None
             step = Step(
@@ -96,13 +106,17 @@ def _steps(cuts: Cuts, directions: Directions, reschedule: Reschedule) -> list[S
             reason = _reason(cuts, directions, group)
             step = Step((reschedule(cuts.price(group.fragment), reason),), None, group.roots, group.needs, reason)
             earliest = max([after_call, *(position[earlier] + 1 for earlier in dag.predecessors(group))])
-            host = next((n for n in range(earliest, len(steps)) if _packs_well(steps[n], step)), None)
+            size = cuts.bytes(root for root in group.roots if root.storage is root)
+            roomy = (n for n in range(earliest, len(steps)) if min(spare[starts[n] : number]) >= size)
+            host = next((n for n in roomy if _packs_well(steps[n], step)), None)
         if host is None:
             position[group] = len(steps)
             steps.append(step)
+            starts.append(number)
         else:
             position[group] = host
             steps[host] = _packed(steps[host], step)
+            spare[starts[host] : number] = [own - size for own in spare[starts[host] : number]]
     return steps
 
 
@@ -143,7 +157,8 @@ def _reason(cuts: Cuts, directions: Directions, group: Group) -> str:
         if root.storage.op == "input":
             return "it updates an input"
         if root.op in ("cut", "scatter"):
-            return "tfuse.cut forces it" if root.op == "cut" else "it scatters"
+            forced = "tfuse.cut forces it" if root.origin.chunk is None else "its source is then overwritten"
+            return forced if root.op == "cut" else "it scatters"
         calls = [reader.call for reader in readers if reader.call]
         views = [reader for reader in readers if reader.call and reader.call.attr_as(Call).reason == RETURNED_VIEW]
         if returned := {root, *(result for view in views for result in view.roots)}.intersection(graph.outputs):

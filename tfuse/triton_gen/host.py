@@ -83,6 +83,8 @@ class Host:
                 known.insert(0, (given, name))
         needed = symbols_in(graph.outputs).union(*(node.symbols for node in graph.nodes)) - graph.defined.keys()
         lines += [f"{symbol.name} = {text}" for symbol, text in bind_symbols(known, needed).items()]
+        unread = [name for node, name in self._names.items() if node not in graph.position]
+        lines += [f"del {', '.join(unread)}"] * bool(unread)
         written = {old.storage for node in graph.nodes for old in node.overwrites}
         for node in graph.nodes if graph.inputs_may_move else ():
             if node.op == "input" and (node.shape or node in self._addressed):

@@ -20,7 +20,7 @@ from tfuse.sched.tma import LONGEST_SIDE
 
 aten = torch.ops.aten
 FLEETING = "tfuse_fleeting"  # in the `meta` of such a tensor's node
-_PRODUCTS = aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default
+PRODUCTS = aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default
 _NORMALIZING = torch.ops.tfuse.exponentials.default, aten._softmax.default, aten._safe_softmax.default
 # Of its result over its operands. Stored, the weights of a softmax between two products cross memory several times.
 LEAST_GROWTH, LEAST_GROWTH_OF_WEIGHTS = 2, 0.7
@@ -34,13 +34,13 @@ def mark_fleeting(graph: fx.Graph, options: Options) -> None:
         return
     backward, reached = torch_tracing.nodes_of_backward(graph), set[fx.Node]()
     for product in (node for node in graph.nodes if _is_shallow(node) and options.fuses_on(_fake(node).device)):
-        large = _made_of(product)
+        large = made_of(product)
         if product in backward:
             is_fleeting = not reached.isdisjoint(large)
         else:
             is_fleeting = all(_may_go(node, large, backward) for node in large if node not in backward)
-            is_fleeting &= not any(_looks_for_its_bits(node) for node in large if node in backward)
-            is_chained = any(own.target in _PRODUCTS and own not in backward for node in large for own in node.users)
+            is_fleeting &= not any(looks_for_its_bits(node) for node in large if node in backward)
+            is_chained = any(own.target in PRODUCTS and own not in backward for node in large for own in node.users)
             is_normalized = any(own.target in _NORMALIZING for node in large for own in node.users)
             is_fleeting &= is_chained or likely(_fake(product.args[-1]).size(-2)) <= DEEPEST_ALONE
             is_fleeting &= (is_chained and is_normalized) or _growth(product) >= LEAST_GROWTH
@@ -55,26 +55,27 @@ def _fake(node: Any) -> Any:
     return node.meta.get("val")
 
 
-def _count(node: fx.Node) -> int:
+def count(node: fx.Node) -> int:
     return int(likely(_fake(node).numel())) if isinstance(_fake(node), torch.Tensor) else 0
 
 
 def _is_shallow(node: fx.Node) -> bool:
-    if node.target not in _PRODUCTS or _fake(node).dtype not in (torch.bfloat16, torch.float16):
+    if node.target not in PRODUCTS or _fake(node).dtype not in (torch.bfloat16, torch.float16):
         return False
     is_large, depth = _growth(node) >= LEAST_GROWTH_OF_WEIGHTS, likely(_fake(node.args[-1]).size(-2))
     return is_large and 0 < depth <= LONGEST_SIDE and torch_cuda.describe(_fake(node).device).has_dots
 
 
 def _growth(product: Any) -> float:
-    return _count(product) / max(sum(map(_count, product.args[-2:])), 1)
+    return count(product) / max(sum(map(count, product.args[-2:])), 1)
 
 
-def _made_of(product: fx.Node) -> set[fx.Node]:
+def made_of(product: fx.Node) -> set[fx.Node]:
+    """The tensors of about its size that are computed from it, up to the next library call."""
     found, pending = {product}, [product]
     while pending:
         users = (own for own in pending.pop().users if own not in found and not ops.is_library(own.target))
-        pending += (new := [own for own in users if 2 * _count(own) >= _count(product)])
+        pending += (new := [own for own in users if 2 * count(own) >= count(product)])
         found.update(new)
     return found
 
@@ -82,11 +83,11 @@ def _made_of(product: fx.Node) -> set[fx.Node]:
 def _may_go(node: fx.Node, large: set[fx.Node], backward: dict[fx.Node, None]) -> bool:
     """Whether kernels compute it and all that forward makes of it, and nothing as large comes out."""
     readers = (own for own in node.users if own not in large and (own not in backward or own.op == "output"))
-    is_cheap = node.target in _PRODUCTS or ops.is_view(node.target) or _is_a_map(node) or node.target in norms.TABLE
-    return is_cheap and all(own.target in _PRODUCTS or ops.is_fusible(own.target) for own in readers)
+    is_cheap = node.target in PRODUCTS or ops.is_view(node.target) or _is_a_map(node) or node.target in norms.TABLE
+    return is_cheap and all(own.target in PRODUCTS or ops.is_fusible(own.target) for own in readers)
 
 
-def _looks_for_its_bits(node: fx.Node) -> bool:
+def looks_for_its_bits(node: fx.Node) -> bool:
     """As the backward of a maximum does. Other tiles may give a product another last bit."""
     operands = [_fake(own) for own in node.all_input_nodes]
     return node.target in (aten.eq.Tensor, aten.ne.Tensor) and operands[0].is_floating_point()

@@ -18,7 +18,7 @@ from torch import fx
 from tfuse.frontend.torch_shapes import SYMBOLIC
 from tfuse.frontend.torch_tracing import CUSTOM_BACKWARD
 from tfuse.graph.extents import dense_strides
-from tfuse.graph.node import Call, Graph, Node
+from tfuse.graph.node import Call, Graph, Node, Serial
 
 Gradients = int  # a set of the gradients that backward takes, with a bit for each
 
@@ -122,7 +122,7 @@ def _union(sets: Any) -> Gradients:
     return reduce(operator.or_, sets, 0)
 
 
-def _sources(aten: fx.Graph, given: list[fx.Node], totals: Mapping[fx.Node, int]) -> dict[int, Gradients]:
+def _sources(aten: fx.Graph, given: list[fx.Node], totals: Mapping[fx.Node, int]) -> dict[Serial, Gradients]:
     """By serial. The ATen graph still shows what a `zeros_like` was made for."""
     starts = {node: n for n, node in enumerate(given)} | dict(totals)
     custom: defaultdict[int | None, Gradients] = defaultdict(int)  # what reaches any node of each custom backward

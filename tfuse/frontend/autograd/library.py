@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tfuse.frontend import ops, torch_private
+from tfuse.frontend import ops, torch_tracing
 from tfuse.frontend.autograd.exchange import exchange_sums
 from tfuse.frontend.autograd.fleeting import FLEETING, mark_fleeting
 from tfuse.frontend.options import Options
@@ -70,12 +70,7 @@ class _Rewriter:
         self.pads: dict[tuple[fx.Node, tuple[int, ...]], fx.Node] = {}
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        node = self.graph.call_function(op, args, kwargs)
-        fakes, named = fx.map_arg((args, kwargs), _fake)
-        with torch_private.faking(fakes[:1]):
-            node.meta = {**self.origin.meta, "val": op(*fakes, **named)}
-        node.meta.pop("tensor_meta", None)
-        return node
+        return torch_tracing.add_call(self.graph, self.origin, op, *args, **kwargs)
 
     def product(self, node: fx.Node) -> fx.Node | None:
         """Pad the contiguous dimensions of a product to 16 bytes, which the tensor cores' fast kernels need.

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from tfuse.errors import ArgumentError
+from tfuse.errors import ArgumentError, MemoryLimitError
 from tfuse.frontend import torch_private
 from tfuse.frontend.autograd import program_cache, torch_cudagraphs
 from tfuse.frontend.autograd.gradients import Case, Flow
@@ -28,6 +28,7 @@ from tfuse.planning.profiling import profiled
 from tfuse.planning.program import Program
 from tfuse.planning.steering import Settings
 from tfuse.runtime import progress, workers
+from tfuse.segment.memory import Saved
 
 NODES_FOR_WORKERS = 1000  # Such a graph has many kernels, and takes longer to plan than workers take to start.
 
@@ -41,6 +42,10 @@ class Pass:
     warns: bool = False
     _run: Callable[[list[Any]], Any] | None = field(default=None, init=False)
 
+    @property
+    def programs(self) -> list[Program]:
+        return [self.plan._program]
+
     def __call__(self, args: list[Any]) -> Any:
         if is_autocasting() or has_function_modes():  # The graph has what they did while it was traced.
             with torch_private.plain_ops():
@@ -49,6 +54,8 @@ class Pass:
             raise ArgumentError("kernels would drop forward-mode AD's tangents; compile a call of torch.func.jvp")
         note_use(self.plan)
         if self._run is None:
+            if self.plan.peak_bytes > (limit := self.plan._program.planner.settings.memory_limit):
+                raise MemoryLimitError(limit, self.plan.peak_bytes)  # It is a case of backward that was planned late.
             if self.warns:
                 _warn_of_the_interpreter()
             call = self.plan._call
@@ -56,14 +63,14 @@ class Pass:
         return profiled(self.plan)(args) if PROFILER[IS_ON] and not self.capture else self._run(args)
 
 
-def planned(graph: Graph, settings: Settings, is_kept: bool, donated: frozenset[int] = frozenset()) -> Program:
+def planned(graph: Graph, settings: Settings, is_kept: bool, saved: tuple[Saved, ...] = ()) -> Program:
     def plan() -> Program:
         if is_kept and len(graph.nodes) > NODES_FOR_WORKERS and any(own.device.type == "cuda" for own in graph.nodes):
             workers.start()
-        return compile_program(in_place(graph), settings, donated)
+        return compile_program(in_place(graph), settings, saved)
 
     with progress.stage("planning backward" if settings.backward else "planning forward"), torch_private.real_tensors():
-        return program_cache.kept(graph, settings, donated, plan) if is_kept else plan()
+        return program_cache.kept(graph, settings, saved, plan) if is_kept else plan()
 
 
 class _Request(threading.local):
@@ -84,7 +91,7 @@ class Backward:
     views: Views
     _settings: Settings
     _is_kept: bool
-    _donated: frozenset[int]
+    _saved: tuple[Saved, ...]
     _capture: Capture | None
     _function: Function | None
     _passes: dict[Case, Pass] = field(default_factory=dict)
@@ -93,13 +100,18 @@ class Backward:
     def plan(self) -> Plan:
         return self[self.flow.everything].plan
 
+    @property
+    def programs(self) -> list[Program]:
+        return [own.plan._program for own in self._passes.values()]
+
     def __getitem__(self, case: Case) -> Pass:
-        if case.hooked and not self._donated:
+        if case.hooked and not any(own.is_donated for own in self._saved):
             return self[case._replace(hooked=False)]
         if case not in self._passes:
             # After shares, backward proper will still read what was saved.
-            donated = frozenset() if case.shares or case.hooked else self._donated
-            plan = Plan(planned(self.flow.pruned(case), self._settings, self._is_kept, donated), self._function)
+            is_shared = case.shares or case.hooked
+            saved = tuple(own._replace(is_donated=False) if is_shared else own for own in self._saved)
+            plan = Plan(planned(self.flow.pruned(case), self._settings, self._is_kept, saved), self._function)
             self._passes[case] = Pass(plan, None if case.shares else self._capture)
         return self._passes[case]
 

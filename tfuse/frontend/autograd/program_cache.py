@@ -14,19 +14,20 @@ import sympy
 import torch
 
 from tfuse.frontend.torch_private import OpOverload, pickled, unpickled
-from tfuse.graph.node import Fold, Graph, Node
+from tfuse.graph.node import Fold, Graph, Node, Serial
 from tfuse.graph.pointwise import OPS
 from tfuse.planning.plan import Plan
 from tfuse.planning.program import Program
 from tfuse.planning.steering import Settings
 from tfuse.runtime import cache, torch_cuda
 from tfuse.sched.monoids import MONOIDS
+from tfuse.segment.memory import Saved
 
 _UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError, RecursionError)
 _VALUES = (type, tuple, list, sympy.Basic, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
-def kept(graph: Graph, settings: Settings, donated: frozenset[int], plan: Callable[[], Program]) -> Program:
+def kept(graph: Graph, settings: Settings, saved: tuple[Saved, ...], plan: Callable[[], Program]) -> Program:
     """What `plan` gives, from the cache if it can be. A `schedule` function may do anything, and so never is."""
     recipes = [recipe._fingerprint for recipe in settings.recipes]
     if settings.hook or None in recipes or _has_a_foreign_fold(graph) or torch.compiler.config.force_disable_caches:
@@ -37,7 +38,7 @@ def kept(graph: Graph, settings: Settings, donated: frozenset[int], plan: Callab
         return plan()
     devices = [torch_cuda.describe(device) for device in dict.fromkeys(node.device for node in graph.nodes)]
     untuned = settings.autotune and torch.are_deterministic_algorithms_enabled()
-    name = cache.key(spelled.text, settings._replace(recipes=()), recipes, untuned, sorted(donated), devices, OPS)
+    name = cache.key(spelled.text, settings._replace(recipes=()), recipes, untuned, saved, devices, OPS)
     left_out = [*settings.recipes, *spelled.opaque]
     if entry := cache.read("plans", name):
         serials, program = unpickled(entry, left_out)
@@ -86,7 +87,8 @@ class _Spelled(pickle.Pickler):
         raise pickle.PicklingError(f"{type(value)} may not mean the same in another process")
 
 
-def _renumber(graph: Graph, serials: dict[int, int]) -> None:
+def _renumber(graph: Graph, serials: dict[Serial, Serial]) -> None:
     """`tfuse.check` matches nodes to this trace's ATen graph by their serials. Those that passes made match none."""
     for node in graph.nodes:
-        object.__setattr__(node, "serial", serials.get(node.serial, node.serial + (1 << 60)))
+        whole, part = divmod(node.serial, 1)
+        object.__setattr__(node, "serial", serials.get(whole, whole + (1 << 60)) + part)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import networkx as nx
 import torch
@@ -12,24 +12,88 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from tfuse.frontend import ops
+from tfuse.frontend.autograd.advancing import ADVANCED
 from tfuse.frontend.autograd.decompositions import WIDE_SUMS
-from tfuse.frontend.autograd.fleeting import FLEETING
+from tfuse.frontend.autograd.fleeting import FLEETING, PRODUCTS, looks_for_its_bits
 from tfuse.frontend.autograd.torch_wiring import overwritten_inputs
 from tfuse.frontend.custom_ops import is_seed
 from tfuse.frontend.importing.checks import keep
-from tfuse.frontend.torch_private import OpOverload
+from tfuse.frontend.torch_private import OpOverload, leaves_of
 from tfuse.frontend.torch_shapes import SYMBOLIC, hint_of, likely
+from tfuse.frontend.torch_tracing import is_repeatable
+from tfuse.graph.order import post_order
 from tfuse.graph.pointwise import NARROW_FLOATS
 
 aten = torch.ops.aten
 # Each step further from backward makes a tensor this much dearer, so that of two equal cuts the later wins.
 DISTANCE_PENALTY = 0.01
 ROUNDING_PENALTY = 2.5  # makes a sum in a narrow float dearer than in float32
+FLOPS_PER_BYTE = 230  # in bfloat16 on an H100
+WORTHS, BISECTIONS = (0.01, 1e5), 14  # the range of what a byte of memory is worth in traffic, and the steps through it
 RECOMPUTED = "tfuse_recomputed"  # marks, in its `meta`, a node that both passes compute
 
 
-def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[Node]:
-    """Saving costs a read, and a write too unless forward stores the tensor anyway. Recomputing a map is free."""
+def choose_saved(graph: Graph, forward: set[Node], backward: set[Node], budget: float, is_frugal: bool) -> list[Node]:
+    """With a `budget` of 1 the fastest choice, with 0 the smallest, and in between at most that share of the way."""
+    advanced = [node for node in graph.nodes if ADVANCED in node.meta]
+    forward = forward.union(post_order(advanced, lambda node: node.all_input_nodes))
+    choices = _choices(graph, forward, backward, is_frugal)
+    cut = choices.fastest() if budget >= 1 else choices.within(budget)
+    needed = {node for node in backward if node.op != "output"}
+    for node in reversed(graph.nodes):
+        if node.op != "output" and (node, "in") not in cut.early and not needed.isdisjoint(node.users):
+            needed.add(node)
+            node.meta[RECOMPUTED] = node in forward or FLEETING in node.meta
+    return cut.saved
+
+
+class _Cut(NamedTuple):
+    early: set[Any]
+    saved: list[Node]
+    held: float  # bytes
+
+
+class _Choices(NamedTuple):
+    """Capacities are traffic, in hundredths of bytes. A node that hangs from the source is saved, or not needed."""
+
+    network: nx.DiGraph[Any]
+    held: dict[Node, float]  # the memory that saving each takes
+    prices: dict[Node, float]  # the traffic that is worth computing a node again, where only memory can justify that
+
+    def fastest(self) -> _Cut:
+        _, (early, _) = nx.minimum_cut(
+            self.network, "source", "sink", flow_func=nx.flow.boykov_kolmogorov
+        )  # the fastest
+        saved = [node for node in self.held if (node, "in") in early and (node, "out") not in early]
+        return _Cut(early, saved, sum(self.held[node] for node in saved))
+
+    def within(self, budget: float) -> _Cut:
+        """Bisects for the least that memory must be worth."""
+        low, high = WORTHS
+        fastest, best = self.fastest(), self._weighing(high)
+        allowed = best.held + budget * (fastest.held - best.held)
+        for _ in range(BISECTIONS):
+            cut = self._weighing(worth := math.sqrt(low * high))
+            low, high, best = (low, worth, cut) if cut.held <= allowed else (worth, high, best)
+        return fastest if fastest.held <= allowed else best
+
+    def _weighing(self, worth: float) -> _Cut:
+        """A byte counts for more the longer it is held. So equal layers give theirs up one by one."""
+        network = self.network.copy()
+        for number, (node, held) in enumerate(self.held.items()):
+            if "capacity" in (edge := network.get_edge_data((node, "in"), (node, "out"), {})):
+                edge["capacity"] += round(100 * held * worth * (2 - number / len(self.held)))
+        network.add_edges_from(
+            ("source", (node, "in"), {"capacity": round(100 * n)}) for node, n in self.prices.items()
+        )
+        return self._replace(network=network).fastest()
+
+
+def _choices(graph: Graph, forward: set[Node], backward: set[Node], is_frugal: bool) -> _Choices:
+    """Saving costs a read, and a write too unless forward stores the tensor anyway. Recomputing a map is free.
+
+    Of a chain of maps that outlive calls, such as a residual stream, the first is recomputed if `is_frugal`.
+    """
     era, calls = {}, 0  # how many unfused calls precede each node
     for node in graph.nodes:
         calls += node in forward and _is_call(node)
@@ -43,6 +107,9 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[
 
     stored: dict[Node, bool] = {}
     base: dict[Node, Node] = {}
+    lasting: set[Node] = set()  # the maps that outlive a call, and those that are made of them
+    held: dict[Node, float] = {}
+    prices: dict[Node, float] = {}
     network: nx.DiGraph[Any] = nx.DiGraph()
     network.add_nodes_from(["source", "sink"])
     for node in graph.nodes:
@@ -66,9 +133,14 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[
         checkpointed = policy in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
         if is_seed(node.target, node.args):
             node.meta["recompute"], checkpointed = CheckpointPolicy.MUST_SAVE, False
-        recomputable = node in forward and _may_recompute(node, readers, storing, forward, outlives)
+        passes_on = ops.is_view(node.target) or ops.is_elementwise(node.target)
+        is_chained = passes_on and not lasting.isdisjoint(node.all_input_nodes)
+        lasting.update([node] * (is_chained or (outlives and ops.is_elementwise(node.target))))
+        spans_layers = outlives and (is_chained or not is_frugal)
+        recomputable = node in forward and _may_recompute(node, readers, storing, forward, spans_layers)
         if is_input or (node in forward and not checkpointed and not recomputable):
             network.add_edge("source", (node, "in"))
+            prices |= {node: _price(node)} if _may_repeat(node, readers, forward) else {}
         # A view is in memory if what it views is.
         stored[node] = in_memory or (ops.is_view(node.target) and stored.get(node.all_input_nodes[0], True))
         size = _bytes(node) * (1 if stored[node] else 2) * (ROUNDING_PENALTY if node in rounded else 1)
@@ -78,14 +150,8 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node]) -> list[
         else:
             network.add_edge((node, "in"), (node, "out"), capacity=round(size * 100))
         network.add_edges_from(((node, "out"), (user, "in")) for user in node.users)
-    _, (early, _) = nx.minimum_cut(network, "source", "sink", flow_func=nx.flow.boykov_kolmogorov)  # the fastest here
-    saved = [node for node in graph.nodes if (node, "in") in early and (node, "out") not in early]
-    needed = {node for node in backward if node.op != "output"}
-    for node in reversed(graph.nodes):
-        if node.op != "output" and (node, "in") not in early and not needed.isdisjoint(node.users):
-            needed.add(node)
-            node.meta[RECOMPUTED] = node in forward or FLEETING in node.meta
-    return saved
+        held[node] = 0 if base[node].op == "placeholder" else _bytes(node)
+    return _Choices(network, held, prices)
 
 
 def _rounded_sums(graph: Graph) -> set[Node]:
@@ -99,8 +165,13 @@ def _rounded_sums(graph: Graph) -> set[Node]:
     return found
 
 
-def _may_recompute(node: Node, readers: list[Node], storing: list[Node], forward: set[Node], outlives: bool) -> bool:
-    if node.meta.get("recompute") in (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE):
+def _may_recompute(
+    node: Node, readers: list[Node], storing: list[Node], forward: set[Node], spans_layers: bool
+) -> bool:
+    if (
+        node.meta.get("recompute") in (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
+        or ADVANCED in node.meta
+    ):
         return False
     if node.meta.get(FLEETING):
         return True
@@ -112,16 +183,38 @@ def _may_recompute(node: Node, readers: list[Node], storing: list[Node], forward
         return not _is_call(node)
     if not ops.is_elementwise(node.target) or not isinstance(node.meta.get("val"), torch.Tensor):
         return False
-    if node.target is aten.clone.default and not node.kwargs and _is_of_an_input(node.all_input_nodes[0]):
-        return False  # People write it so that they may update the input before backward.
-    dtype = node.meta["val"].dtype
-    if outlives:  # Recomputing it would span whole layers.
+    if _keeps_an_input(node) or spans_layers:
         return False
+    dtype = node.meta["val"].dtype
     if storing and dtype in NARROW_FLOATS and any(user in forward and user not in storing for user in readers):
         return False  # Forward went on from its rounded value.
-    # For a call it would have to be written again, and the backward of a maximum looks for its very bits.
-    comparisons = (aten.eq.Tensor, aten.ne.Tensor) if dtype.is_floating_point else ()
-    return not any(_is_call(user) or user.target in comparisons for user in readers if user not in forward)
+    # For a call it would have to be written again.
+    return not any(_is_call(user) or looks_for_its_bits(user) for user in readers if user not in forward)
+
+
+def _may_repeat(node: Node, readers: list[Node], forward: set[Node]) -> bool:
+    """Whether backward would get the same from it."""
+    is_kept = node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE or ADVANCED in node.meta or _keeps_an_input(node)
+    is_pure = is_repeatable(node) and (ops.is_known(node.target) or ops.is_library(node.target))
+    is_sought = any(looks_for_its_bits(user) for user in readers if user not in forward)
+    return is_pure and not (is_kept or is_sought or node.meta.get("unbacked_bindings"))
+
+
+def _price(node: Node) -> float:
+    """Its operands are read, and its results written and read."""
+    results = leaves_of(torch.Tensor, node.meta.get("val"))
+    operands = leaves_of(torch.Tensor, [own.meta.get("val") for own in node.all_input_nodes])
+    if not ops.is_library(node.target):
+        return float(sum(map(_size, [*operands, *results])))
+    first, second = operands[-2:] if node.target in PRODUCTS else operands[:2]
+    depth = likely(first.size(-1)) if node.target in PRODUCTS else likely(second.numel()) / likely(second.size(0))
+    arithmetic = 2 * likely(results[0].numel()) * depth / FLOPS_PER_BYTE * results[0].element_size() / 2
+    return float(sum(map(_size, [*operands, *results, *results])) + arithmetic)
+
+
+def _keeps_an_input(node: Node) -> bool:
+    """People write such a copy so that they may update the input before backward."""
+    return node.target is aten.clone.default and not node.kwargs and _is_of_an_input(node.all_input_nodes[0])
 
 
 def _is_of_an_input(node: Node) -> bool:
@@ -136,9 +229,13 @@ def _is_call(node: Node) -> bool:
     return node.target is not keep and not (isinstance(node.target, OpOverload) and ops.is_known(node.target))
 
 
+def _size(x: torch.Tensor) -> int:
+    sizes = (likely(n) for n, stride in zip(x.shape, x.stride(), strict=True) if hint_of(stride) != 0)
+    return int(math.prod(sizes)) * x.element_size() + 16
+
+
 def _bytes(node: Node) -> float:
     value = node.meta.get("val")
     if isinstance(value, torch.Tensor):
-        sizes = (likely(n) for n, stride in zip(value.shape, value.stride(), strict=True) if hint_of(stride) != 0)
-        return int(math.prod(sizes)) * value.element_size() + 16
+        return _size(value)
     return math.inf if isinstance(value, tuple | list) or node.op == "get_attr" else 1

@@ -12,7 +12,7 @@ import torch
 from tfuse.frontend import torch_private
 from tfuse.frontend.torch_shapes import hint_of, hints_of, to_extent
 from tfuse.graph.extents import Shape, canonical, symbols_in
-from tfuse.graph.node import Attr, Call, Named, Node, Op, Operand, Origin, Result
+from tfuse.graph.node import ALLOCATES, Attr, Call, Named, Node, Op, Operand, Origin, Result
 
 Kind = Literal["library", "fallback", "no_op"]
 
@@ -24,10 +24,6 @@ class Traced:
     node: Node
     fake: torch.Tensor
     base: Traced | None = None
-
-
-def identity(value: torch.Tensor) -> torch.Tensor:
-    return value
 
 
 def _expression(node: Node) -> Hashable:
@@ -117,9 +113,7 @@ class Calls:
         if (tensor.base or tensor).node in self.uninitialized:
             like = {"dtype": fake.dtype, "device": fake.device}
             arguments = list(fake.shape), list(fake.stride())
-            new: Traced = self.call(
-                torch.ops.aten.empty_strided.default, arguments, like, fake, "no_op", "it allocates"
-            )
+            new: Traced = self.call(torch.ops.aten.empty_strided.default, arguments, like, fake, "no_op", ALLOCATES)
             return new
         return Traced(self.described("map", (tensor.node,), "copy", fake), fake)
 

@@ -22,7 +22,7 @@ from tfuse.frontend.autograd.fleeting import FLEETING
 from tfuse.frontend.autograd.saving import RECOMPUTED
 from tfuse.frontend.custom_ops import SEED_RANGE, is_seed
 from tfuse.frontend.importing import checks, higher_order, rehearsal
-from tfuse.frontend.importing.calls import Calls, Traced, identity
+from tfuse.frontend.importing.calls import Calls, Traced
 from tfuse.frontend.importing.in_place import in_place
 from tfuse.frontend.importing.products import product_of
 from tfuse.frontend.importing.restricted import Restricted
@@ -34,6 +34,7 @@ from tfuse.frontend.ops.products import PRODUCTS
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_private import OpOverload, TorchDispatchMode, leaves_of, map_leaves, pytree
 from tfuse.frontend.torch_shapes import SYMBOLIC, may_overlap, rounded_floats
+from tfuse.graph.build import identity
 from tfuse.graph.node import RETURNED_VIEW, Graph, Node, Origin
 from tfuse.graph.pointwise import DTYPES, NARROW_FLOATS, compute_dtype
 from tfuse.planning.pipeline import compile_program
@@ -210,11 +211,11 @@ class _Importer(Calls):
             return self.call(op, args, kwargs, fake, "fallback", str(refusal))
 
     def library(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
-        tensors, product = [own.fake for own in leaves_of(Traced, (args, kwargs))], None
+        tensors, traits = [own.fake for own in leaves_of(Traced, (args, kwargs))], {}
         if op in PRODUCTS and all(own.device == fake.device and not self.obstacle(own) for own in (*tensors, fake)):
-            product = product_of(self, op, args, kwargs, fake, self.options.eager_rounding, self.is_late)
+            traits = product_of(self, op, args, kwargs, fake, self.options.eager_rounding, self.is_late)
         reason = "its library is faster than a generated kernel"
-        return self.call(op, args, kwargs, fake, "library", reason, product=product)
+        return self.call(op, args, kwargs, fake, "library", reason, **traits)
 
     def checked_as_in_eager(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
         """The fused op, with eager's checks of its indices and numbers. One that eager refuses is left to raise."""

@@ -10,10 +10,10 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-from tfuse.frontend.importing.calls import identity
 from tfuse.frontend.torch_private import OpOverload
+from tfuse.graph.build import Builder
 from tfuse.graph.extents import Extent, Shape, canonical, dense_strides
-from tfuse.graph.node import Call, Graph, Indexing, Node, Operand, Result, Span, View
+from tfuse.graph.node import Call, Graph, Indexing, Node, Result, Span, View
 
 Path = tuple[View, ...]
 
@@ -31,7 +31,7 @@ def in_place(graph: Graph) -> Graph:
         return graph
     writes = {node.args[0]: node for node in graph.effects if node.op == "write"}
     updated = _Updates(graph, writes).rewritten()
-    while clashing := _read_too_late(updated) & writes.keys():
+    while clashing := updated.read_too_late() & writes.keys():
         writes = {target: write for target, write in writes.items() if target not in clashing}
         updated = _Updates(graph, writes).rewritten()
     return _sharing_buffers(updated)
@@ -143,20 +143,6 @@ def _update(old: Node, place: Path, like: Node) -> Node:
     return replace(new, op="scatter", args=(old, *apart), attr=how._replace(through=place))
 
 
-def _read_too_late(graph: Graph) -> set[Node]:
-    """The inputs that something reads after, or while, its contents are overwritten."""
-    gone: set[Node] = set()
-    found = set()
-    for node in graph.nodes:
-        if node.op == "call":
-            gone.update(node.overwrites)
-        read = [arg for n, arg in enumerate(node.args) if node.op != "call" or n not in node.attr_as(Call).mutates]
-        found |= {arg.storage for arg in read if arg.contents in gone}
-        if node.op == "scatter":
-            gone.update(node.overwrites)
-    return found
-
-
 def _sharing_buffers(graph: Graph) -> Graph:
     """A call reads an updated buffer itself and not a copy, and an update takes over a buffer that is done with."""
     read_until: dict[Node, float] = defaultdict(float)
@@ -254,9 +240,9 @@ def _aliased(base: Node, path: Path, like: Node) -> Node | None:
         return None
     if not path and strides == like.layout:
         return base
-    view = Call(identity, (Operand(0, (shape, like.layout, canonical(offset))),), (), "no_op", "it is a view", True)
-    call = Node("call", (base,), view, (), like.dtype, like.device, like.origin, serial=like.serial)
-    return replace(like, op="result", args=(call,), attr=Result(()), strides=like.layout)
+    view = Builder(like.device, like.origin).alias(base, shape, like.layout, canonical(offset))
+    call = replace(view.args[0], serial=like.serial)
+    return replace(like, op="result", args=(call,), attr=view.attr, strides=like.layout)
 
 
 def _moving(shape: Shape, values: Shape) -> list[Extent]:

@@ -11,6 +11,7 @@ from tfuse.frontend.ops.lowering import Unsupported
 from tfuse.frontend.ops.products import PRODUCTS, Multiplier
 from tfuse.frontend.torch_private import leaves_of, map_leaves
 from tfuse.frontend.torch_shapes import hint_of
+from tfuse.graph.extents import product
 from tfuse.graph.invariance import IN_ORDER
 from tfuse.graph.node import Product
 from tfuse.graph.pointwise import NARROW_FLOATS
@@ -19,8 +20,8 @@ from tfuse.runtime import torch_cuda
 from tfuse.sched.device import VECTOR_BYTES
 
 
-def product_of(calls: Calls, op: Any, args: Any, kwargs: Any, fake: Any, rounds: bool, is_late: bool) -> Product | None:
-    """With `rounds`, its result is rounded even where it is not stored, and no algebra rearranges its sum.
+def product_of(calls: Calls, op: Any, args: Any, kwargs: Any, fake: Any, rounds: bool, is_late: bool) -> dict[str, Any]:
+    """The fields of its `Call`. With `rounds`, its result is rounded even unstored, and no algebra rearranges its sum.
 
     Backward `is_late`: no guard holds PyTorch's TF32 setting until then, so its kernels keep all digits.
     """
@@ -32,16 +33,17 @@ def product_of(calls: Calls, op: Any, args: Any, kwargs: Any, fake: Any, rounds:
     try:
         total = PRODUCTS[op](build, *given, **named)
     except Unsupported:
-        return None
+        return {}
     result = (build.cast if rounds else build.convert)(total, fake.dtype)
     matrices = sorted((own.fake for own in operands), key=lambda own: own.element_size())
     dtype = matrices[0].dtype
-    return Product(
-        pattern(result, [(own.base or own).node for own in operands]),
+    work = Product(
         build.flops,
+        product((*result.shape, fake.element_size())),
         dtype.itemsize if dtype in (*NARROW_FLOATS, torch.int8) or (dtype == torch.float32 and is_tf32) else 0,
         all(_is_aligned(own) for own in (*matrices, fake) if own.dtype in (dtype, fake.dtype)),
     )
+    return {"product": work, "pattern": pattern(result, [(own.base or own).node for own in operands])}
 
 
 def _is_aligned(x: torch.Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch._logging._internal import trace_log
 
 from tfuse.frontend.patches import torch_tangents
 
-ChooseSaved = Callable[[fx.Graph, set[fx.Node], set[fx.Node]], list[fx.Node]]
+ChooseSaved = Callable[[fx.Graph, set[fx.Node], set[fx.Node], float], list[fx.Node]]
 
 
 class Hooks(NamedTuple):
@@ -30,8 +30,8 @@ class Hooks(NamedTuple):
         return torch_tangents.layout(x, usual(x, *args, **kwargs), self.is_replayed)
 
 
-def saved_values(choose: ChooseSaved, _: Any, graph: fx.Graph, info: Any, **__: Any) -> list[fx.Node]:
-    return choose(graph, set(info.required_fw_nodes), set(info.required_bw_nodes))
+def saved_values(choose: ChooseSaved, _: Any, graph: fx.Graph, info: Any, memory_budget: float = 1) -> list[fx.Node]:
+    return choose(graph, set(info.required_fw_nodes), set(info.required_bw_nodes), memory_budget)
 
 
 def configured(usual: Any, **settings: Any) -> Any:
