@@ -63,7 +63,7 @@ def test_breaks_have_dynamos_reason_and_graphs_count_as_often_as_they_run():
     breaks = " ".join(section(text, "Graph breaks: 2").split())
     assert re.search(r'test_summary.py:\d+ print\(end=""\) .*builtin operator', breaks)
     assert re.search(r"test_summary.py:\d+ def looping Dynamo cannot resume after a break in a loop", breaks)
-    assert re.search(r"^2 graphs.*\n.*\nforward .* 6 +0$", text, re.MULTILINE)
+    assert re.search(r"^2 graphs.*\n.*\nforward .* 6 +0 +\d+ B$", text, re.MULTILINE)
 
 
 def test_a_branch_on_meta_tensors_is_refused_at_its_line():

@@ -138,7 +138,7 @@ def _compiled(module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: _Co
         advance_gradients(aten.graph, options, thrift.least_advanced)
 
     def choose(graph: torch.fx.Graph, forward: set[Any], backward: set[Any], budget: float) -> list[torch.fx.Node]:
-        return choose_saved(graph, forward, backward, min(budget, thrift.budget), thrift.is_frugal)
+        return choose_saved(graph, forward, backward, min(budget, thrift.budget), not options.has_a_recipe_in_format_1)
 
     has_backward = torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
     decompositions = early_decompositions(options, has_backward)

@@ -88,6 +88,29 @@ def _sort_positions(x: torch.Tensor, bound: int) -> tuple[torch.Tensor, torch.Te
 _sort_positions.register_fake(lambda x, bound: (x.new_empty(x.shape), x.new_empty(x.shape)))
 
 
+@torch.library.custom_op("tfuse::selected", mutates_args=())
+def _selected(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
+    """A `topk` that takes one element after another."""
+    values, order = x.topk(k, dim, largest)
+    return values, order
+
+
+def _depthwise(x: torch.Tensor, weight: torch.Tensor, step: Ints, padding: Ints, dilation: Ints) -> torch.Tensor:
+    return torch.convolution(x, weight, None, step, padding, dilation, False, [0] * len(step), x.shape[1])
+
+
+def _depthwise_backward(
+    gradient: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, step: Ints, padding: Ints, dilation: Ints,
+    of_weight: bool,
+) -> torch.Tensor:  # fmt: skip
+    settings = step, padding, dilation, False, [0] * len(step), x.shape[1], [not of_weight, of_weight, False]
+    result: torch.Tensor = torch.ops.aten.convolution_backward(gradient, x, weight, None, *settings)[of_weight]
+    return result
+
+
+_selected.register_fake(lambda x, *args: tuple(x.topk(*args)))
+for _op in (_depthwise, _depthwise_backward):
+    torch.library.custom_op(f"tfuse::{_op.__name__[1:]}", _op, mutates_args=()).register_fake(_op)
 _peeled_product = torch.library.custom_op("tfuse::peeled_product", support.peeled_product, mutates_args=())
 _peeled_product.register_fake(lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]))
 

@@ -68,6 +68,11 @@ class Options:
         """Of products. A library's bits depend on the number of rows."""
         return "generated" if self.batch_invariant and self.products == "auto" else self.products
 
+    @property
+    def has_a_recipe_in_format_1(self) -> bool:
+        """It names the values of a graph in eager's layouts, in which `topk` ranks and forward saves more."""
+        return any(recipe.format == 1 for recipe in self.recipes)
+
     def settings(self, backward: bool = False) -> Settings:
         contract = not (self.eager_rounding or self.batch_invariant)
         recipes = tuple(recipe for recipe in self.recipes if recipe.backward == backward)

@@ -46,10 +46,11 @@ def move_to_forward(node: fx.Node) -> None:
 
 def add_call(graph: fx.Graph, like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """At the graph's insertion point, with the source line and the tags of `like`."""
-    node = graph.call_function(op, args, kwargs)
     fakes, named = fx.map_arg((args, kwargs), lambda own: own.meta["val"])
     with faking(fakes[:1]):
-        node.meta = {**like.meta, "val": op(*fakes, **named)}
+        fake = op(*fakes, **named)
+    node = graph.call_function(op, args, kwargs)
+    node.meta = {**like.meta, "val": fake}
     node.meta.pop("tensor_meta", None)
     return node
 

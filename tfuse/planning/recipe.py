@@ -73,7 +73,7 @@ class Recipe:
         }
         if any(None in codes for codes in kernels.values()):
             return None
-        return repr((sys.version, kernels, self._lists, self.backward))
+        return repr((sys.version, kernels, self._lists, self.backward, self.format))
 
     def _rewrites(self, key: str) -> Sequence[Rewrite]:
         given = self.kernels[key]

@@ -5,8 +5,8 @@ What they add (a pad, a slice, a bias) is fused into the kernels on either side.
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,9 @@ from torch import fx
 from tfuse.frontend import ops, torch_tracing
 from tfuse.frontend.autograd.exchange import exchange_sums
 from tfuse.frontend.autograd.fleeting import FLEETING, mark_fleeting
+from tfuse.frontend.autograd.layouts import plan_layouts
+from tfuse.frontend.autograd.ranges import bound_of
+from tfuse.frontend.ops.counting import SHORT_ROW
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_shapes import hint_of, likely
 from tfuse.runtime import torch_cuda
@@ -28,12 +31,14 @@ aten = torch.ops.aten
 WASTE_PER_BYTE = 200 / 1.7
 LEAST_PEELED = 2048  # rows and columns, for each of the pieces to fill the GPU
 MAX_COUNTED = 256
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.clone.default, aten.t.default, aten.alias.default)
+MAX_TAKEN, MAX_TAKEN_FROM = 16, 512  # by `topk`, one at a time from a row that stays in registers
+# On an H100, a sum of four shifted slices takes 1.6 times a copy, and PyTorch's convolution over ten.
+MAX_TAPS, MAX_GENERATED_TAPS = 4, 9
 
 
 def rewrite_around_calls(module: fx.GraphModule, options: Options) -> None:
     mark_fleeting(module.graph, options)
-    rewriter = _Rewriter(module.graph)
+    rewriter = _Rewriter(module.graph, MAX_TAPS if options.form == "library" else MAX_GENERATED_TAPS)
     rules: dict[Any, Callable[[fx.Node], Any]] = {
         aten.convolution.default: rewriter.convolution,
         aten.convolution_backward.default: rewriter.convolution_backward,
@@ -44,16 +49,11 @@ def rewrite_around_calls(module: fx.GraphModule, options: Options) -> None:
     }
     if options.form != "generated":
         rules |= dict.fromkeys([aten.mm.default, aten.bmm.default, aten.addmm.default], rewriter.product)
-    for node in list(module.graph.nodes):
-        operands = [_fake(operand) for operand in node.all_input_nodes] if node.target in rules else []
-        dense = all(operand.layout == torch.strided for operand in operands if isinstance(operand, torch.Tensor))
-        if operands and dense and options.fuses_on(operands[0].device):
-            rewriter.origin = node
-            with module.graph.inserting_before(node):
-                new = rules[node.target](node)
-            if new is not None:
-                node.replace_all_uses_with(new)
-                module.graph.erase_node(node)
+    rewriter.apply(rules, options)
+    if not options.has_a_recipe_in_format_1:
+        convolutions = aten.convolution.default, aten.convolution_backward.default
+        rewriter.apply({aten.topk.default: rewriter.topk, **dict.fromkeys(convolutions, rewriter.depthwise)}, options)
+        plan_layouts(module.graph, options)
     module.recompile()
 
 
@@ -64,10 +64,21 @@ def _fake(node: Any) -> Any:
 class _Rewriter:
     """Each rule returns the node that takes the place of the old one, or None."""
 
-    def __init__(self, graph: fx.Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: fx.Graph, most_taps: int) -> None:
+        self.graph, self.most_taps = graph, most_taps
         self.origin: Any = None
         self.pads: dict[tuple[fx.Node, tuple[int, ...]], fx.Node] = {}
+
+    def apply(self, rules: Mapping[Any, Callable[[fx.Node], Any]], options: Options) -> None:
+        for node in [node for node in self.graph.nodes if node.target in rules]:
+            operands = [own for own in map(_fake, node.all_input_nodes) if isinstance(own, torch.Tensor)]
+            if all(own.layout == torch.strided for own in operands) and options.fuses_on(operands[0].device):
+                self.origin = node
+                with self.graph.inserting_before(node):
+                    new = rules[node.target](node)
+                if new is not None:
+                    node.replace_all_uses_with(new)
+                    self.graph.erase_node(node)
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         return torch_tracing.add_call(self.graph, self.origin, op, *args, **kwargs)
@@ -137,18 +148,49 @@ class _Rewriter:
             node.meta["val"] = (*_fake(node)[:2], None)
 
     def sort(self, node: fx.Node) -> fx.Node | None:
-        """PyTorch sorts all 64 bits of the experts that a router picked. Few values can be counted instead."""
-        x = source = node.all_input_nodes[0]
-        while source.target in _RESHAPES:
-            source = source.all_input_nodes[0]
-        picking: Any = source.args[0] if source.target is operator.getitem and source.args[1] == 1 else source
-        if picking.target is not aten.topk.default or _fake(x).dim() != 1 or not _fake(picking.args[0]).dim():
-            return None
-        bound = _fake(picking.args[0]).size(picking.args[2] if len(picking.args) > 2 else -1)
+        """PyTorch sorts all 64 bits of its keys. Those with few values, as a router's experts have, can be counted."""
+        x = node.all_input_nodes[0]
         descending = node.kwargs.get("descending") or any(node.args[2:])
-        if descending or not isinstance(bound, int) or bound > MAX_COUNTED or not likely(_fake(x).numel()):
+        if descending or _fake(x).dim() != 1 or _fake(x).dtype != torch.int64 or not likely(_fake(x).numel()):
             return None
-        return self.call(torch.ops.tfuse.sort_positions.default, x, bound)
+        bound = bound_of(x)
+        return self.call(torch.ops.tfuse.sort_positions.default, x, bound) if bound <= MAX_COUNTED else None
+
+    def topk(self, node: fx.Node) -> fx.Node | None:
+        given: Any = {"dim": -1, "largest": True, "sorted": True} | torch_tracing.by_name(
+            aten.topk.default, node.args, node.kwargs
+        )
+        x, k = _fake(given["self"]), _fake(given["k"]) if isinstance(given["k"], fx.Node) else given["k"]
+        length = x.size(given["dim"]) if x.dim() else 0
+        if not (given["sorted"] and hint_of(k) and hint_of(length)) or x.dtype == torch.bool:
+            return None
+        if k > MAX_TAKEN or not SHORT_ROW < length <= MAX_TAKEN_FROM:
+            return None
+        return self.call(torch.ops.tfuse.selected.default, given["self"], int(k), given["dim"], given["largest"])
+
+    def depthwise(self, node: Any) -> fx.Node | None:
+        is_forward = node.target is aten.convolution.default
+        *tensors, _, step, padding, dilation, transposed, _, groups = node.args[: 9 if is_forward else 10]
+        x, weight = map(_fake, tensors[-2:])
+        numbers = [*step, *padding, *dilation, groups]
+        if (
+            transposed
+            or not all(type(n) is int for n in numbers)
+            or not x.is_floating_point()
+            or not hint_of(x.numel())
+        ):
+            return None
+        window = list(map(likely, weight.shape[2:]))
+        if list(map(hint_of, weight.shape[:2])) != [groups, 1] or groups == 1 or math.prod(window) > self.most_taps:
+            return None
+        if is_forward:
+            has_bias = node.args[2] is not None
+            return None if has_bias else self.call(torch.ops.tfuse.depthwise.default, *tensors, step, padding, dilation)
+        for user in [user for user in node.users if user.args[1] < 2 and node.args[-1][user.args[1]]]:
+            op = torch.ops.tfuse.depthwise_backward.default
+            user.replace_all_uses_with(self.call(op, *tensors, step, padding, dilation, user.args[1] == 1))
+            self.graph.erase_node(user)
+        return None
 
     def clone(self, node: fx.Node) -> Any:
         """A copy of a call's result in the same layout, as a dropout of 0 leaves, matters only if it is returned."""

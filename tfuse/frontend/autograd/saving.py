@@ -203,7 +203,7 @@ def _may_repeat(node: Node, readers: list[Node], forward: set[Node]) -> bool:
 def _price(node: Node) -> float:
     """Its operands are read, and its results written and read."""
     results = leaves_of(torch.Tensor, node.meta.get("val"))
-    operands = leaves_of(torch.Tensor, [own.meta.get("val") for own in node.all_input_nodes])
+    operands = leaves_of(torch.Tensor, [own.meta.get("val") for own in leaves_of(Node, (node.args, node.kwargs))])
     if not ops.is_library(node.target):
         return float(sum(map(_size, [*operands, *results])))
     first, second = operands[-2:] if node.target in PRODUCTS else operands[:2]

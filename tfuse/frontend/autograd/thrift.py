@@ -29,7 +29,6 @@ TIGHT = 0.2
 class Thrift(NamedTuple):
     budget: float  # as `choose_saved` takes it
     least_advanced: float  # the bytes of a product from which forward takes the gradients through it
-    is_frugal: bool  # as `choose_saved` takes it. A recipe in format 1 names the values of a backward that was not.
 
 
 class Attempt(Protocol):
@@ -45,12 +44,11 @@ def within_the_limit(attempt: Callable[[Thrift], Compiled], options: Options, si
     limit = math.inf if options.memory_limit is None else options.memory_limit
     # A product is advanced where four chunks of it save much.
     least_advanced = min(economy.LARGE_BYTES * 4 / 3, limit / 4) if _may_advance(options) else math.inf
-    is_frugal = all(recipe.format > 1 for recipe in options.recipes)
     peaks: list[int] = []
     promising = 1.0
     for budget in BUDGETS:
         if budget <= max(promising, TIGHT):
-            compiled = attempt(Thrift(budget, least_advanced if budget >= TIGHT else math.inf, is_frugal))
+            compiled = attempt(Thrift(budget, least_advanced if budget >= TIGHT else math.inf))
             peaks.append(peak := max(program.peak for program in compiled.programs))
             if peak <= limit:
                 if limit < math.inf:

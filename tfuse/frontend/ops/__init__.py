@@ -12,6 +12,7 @@ from tfuse.frontend import custom_ops, torch_private  # noqa: F401 - the tables 
 from tfuse.frontend.autograd.torch_wiring import is_shared_base
 from tfuse.frontend.ops import (  # noqa: F401 - they fill the tables
     counting,
+    depthwise,
     hinges,
     indexing,
     interpolation,

@@ -17,6 +17,7 @@ from tfuse.graph.pointwise import compute_dtype
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Dims = int | Sequence[int] | None
+_NAN_KEY = 1 << 20  # above every position in a row that `topk` selects from
 
 
 def _reduces(*ops: Any) -> Callable[[Function], Function]:
@@ -81,6 +82,34 @@ _reduces(aten.max.dim)(lambda c, x, dim, keepdim=False: _extreme(c, "argmax", x,
 _reduces(aten.min.dim)(lambda c, x, dim, keepdim=False: _extreme(c, "argmin", x, dim))
 _reduces(aten.argmax)(lambda c, x, dim=None, keepdim=False: _extreme(c, "argmax", x, dim)[1])
 _reduces(aten.argmin)(lambda c, x, dim=None, keepdim=False: _extreme(c, "argmin", x, dim)[1])
+
+
+@_reduces(torch.ops.tfuse.selected.default)
+def _selected(c: Context, x: Node, k: int, dim: int = -1, largest: bool = True) -> list[Node]:
+    """The best that is left, `k` times. What is taken gets the worst value, and a key that loses every tie."""
+    dim, own = wrap_dim(dim, x), c.convert(x, compute_dtype(x.dtype))
+    keys, places = (c.iota_along(shape, dim, torch.int32) for shape in (x.shape, c.shape))
+    limits = (
+        (-math.inf, math.inf) if x.dtype.is_floating_point else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
+    )
+    worst, is_nan_last = limits[not largest], x.dtype.is_floating_point and not largest
+    if is_nan_last:
+        is_nan = c.map("ne", own, own)
+        own, keys = c.map("where", is_nan, worst, own), c.map("where", is_nan, c.map("add", keys, _NAN_KEY), keys)
+    found: list[Node] = []
+    for n in range(k):
+        both = c.fold("argmax" if largest else "argmin", [own, keys], [dim])
+        best = c.part(both, 0), c.part(both, 1, torch.int32)
+        found = [c.map("where", c.map("eq", places, n), *pair) for pair in zip(best, found or best, strict=True)]
+        is_taken = c.map("eq", keys, best[1])
+        own, keys = c.map("where", is_taken, worst, own), c.map("where", is_taken, 2 * _NAN_KEY, keys)
+    values, order = found
+    if is_nan_last:
+        return [
+            c.map("where", c.map("lt", order, _NAN_KEY), values, math.nan),
+            c.map("bitwise_and", order, _NAN_KEY - 1),
+        ]
+    return found
 
 
 def _from_its_first(c: Context, x: Node, dims: Dims) -> Node:

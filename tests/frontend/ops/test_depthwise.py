@@ -1,0 +1,53 @@
+"""Convolutions of each channel by itself, over a small window."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import check, check_fused, param, rand
+
+
+def has_a_call(plans):
+    return any(segment.kind == "library" for plan in plans for segment in plan.segments)
+
+
+def causal(x, w, b):
+    return F.silu(F.conv1d(x.mT, w, b, padding=3, groups=6)[..., : x.shape[1]]).mT
+
+
+def test_a_short_convolution_is_fused_with_its_activation():
+    plans = check(causal, param(2, 9, 6), param(6, 1, 4), param(6))
+    assert not has_a_call(plans)
+    assert plans[0].launches == 1
+
+
+@pytest.mark.long
+def test_symbolic_sizes():
+    calls = [(param(2, n, 6), param(6, 1, 4), param(6)) for n in (9, 2, 1)]
+    assert not has_a_call(check_fused(causal, *calls))
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize(
+    ("shape", "window", "settings", "layout", "dtype"),
+    [
+        ((7, 8), (2, 2), {"stride": (2, 3), "padding": (1, 0)}, torch.channels_last, torch.float32),
+        ((11,), (3,), {"stride": 2, "dilation": 3, "padding": 8}, torch.contiguous_format, torch.float32),
+        ((10,), (1,), {"stride": 4}, torch.contiguous_format, torch.float64),
+        ((9,), (4,), {"padding": "same"}, torch.contiguous_format, torch.bfloat16),
+        ((6, 7), (3, 3), {"padding": 1, "stride": 2}, torch.contiguous_format, torch.float32),
+        ((5, 5), (3, 3), {"padding": 1}, torch.channels_last, torch.float16),
+        ((4, 3, 5), (2, 1, 2), {"dilation": (2, 1, 1)}, torch.channels_last_3d, torch.float32),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_steps_padding_and_dilation(shape, window, settings, layout, dtype):
+    def fn(x, w):
+        return getattr(F, f"conv{len(shape)}d")(x, w, groups=3, **settings)
+
+    x = rand(2, 3, *shape, dtype=dtype).contiguous(memory_format=layout).requires_grad_()
+    assert not has_a_call(check(fn, x, param(3, 1, *window, dtype=dtype), products="auto"))
+
+
+@pytest.mark.parametrize("weight", [(3, 1, 5), (6, 1, 2)], ids=["a long window", "two results a channel"])
+def test_others_are_left_to_the_library(weight):
+    assert has_a_call(check(lambda x, w: F.conv1d(x, w, groups=3), rand(2, 3, 8), rand(*weight)))
