@@ -105,10 +105,16 @@ def test_a_hook_sees_the_gradient_of_the_logits(entry):
     as_in_eager(story, entry)
 
 
-@pytest.mark.long
-def test_larger_sizes_stay_within_the_limit_too():
-    fused = tfuse.fuse(loss, memory_limit=100_000)
-    for tokens in (64, 80, 256):
+@pytest.mark.parametrize(
+    "entry",
+    [
+        lambda fn, **options: torch.compile(fn, backend="tfuse", dynamic=True, options=options),
+        pytest.param(tfuse.fuse, marks=pytest.mark.long),
+    ],
+)
+def test_larger_sizes_stay_within_the_limit_too(entry):
+    fused = entry(loss, memory_limit=100_000)
+    for tokens in (16, 24, 256):
         args = [x.detach() for x in head(tokens)]
         compare(fused, loss, *args)
         assert peak_bytes(lambda: fused(*args)) <= 100_000  # noqa: B023

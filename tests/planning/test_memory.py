@@ -78,6 +78,10 @@ def test_labels_with_symbolic_sizes_of_their_own_are_chunked_too(fn, inputs):
     assert peak(tfuse.explain(tfuse.fuse(fn, inputs), *args)) - GRADIENTS < 0.55 * LOGITS
 
 
+def test_a_padded_product_is_overwritten_by_its_gradient():
+    assert peak(tfuse.explain(loss, *head(width=768, vocabulary=50257))) < 0.45 * 2 * TOKENS * 50257
+
+
 def test_a_small_saving_buys_no_chunks():
     assert not is_chunked(tfuse.explain(loss, *head(2048, 1024, 32768)))
 

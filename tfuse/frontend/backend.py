@@ -45,6 +45,7 @@ from tfuse.frontend.lines import line_of
 from tfuse.frontend.options import Options
 from tfuse.frontend.patches.torch_table import When, patched
 from tfuse.frontend.reproduce import internal_error
+from tfuse.frontend.torch_shapes import hint_of
 from tfuse.graph.node import Graph
 from tfuse.planning.plan import Function, Plan
 from tfuse.planning.program import Program
@@ -275,5 +276,6 @@ def _cache_key(module: Any, inputs: Sequence[Any], options: Options, thrift: Thr
     gpus = (torch.device("cuda", index) for index in range(count))
     devices = [torch_cuda.describe(device) for device in (torch.device("cpu"), *gpus)]
     lines = [line_of(node) for node in module.graph.nodes]
-    name = disk.key(replace(options, recipe=None), thrift, recipes, assumed, devices, lines)
+    sizes = [] if options.memory_limit is None else list(map(hint_of, _sizes(module)))  # A limit is met at these.
+    name = disk.key(replace(options, recipe=None), thrift, recipes, assumed, devices, lines, str(sizes))
     return torch_aot_cache.Key(name, options.recipes)

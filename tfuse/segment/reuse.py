@@ -90,7 +90,7 @@ def _may_share(nest: Nest, old: int, new: int) -> bool:
     for load, position in loads.items():
         store, later = stores[load.index]
         elements = math.prod(lane.extent for lane in nest.lanes if lane in load.index.axes)
-        alike = load.buffer[1:] == store.buffer[1:] and load.guards == store.guards
+        alike = load.buffer[1:] == store.buffer[1:] and load.guards >= store.guards
         whole = store.over <= load.index.axes and store.over.issuperset(nest.grid)
         if not (alike and whole and position < later and elements >= nest.schedule.warp_count * WARP):
             return False
