@@ -38,7 +38,7 @@ def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, 
 
 
 def strided(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
-    return base.as_strided(shape, strides, int(base.storage_offset()) + offset)
+    return base.as_strided(shape, strides, int(base.storage_offset()) + offset if offset else None)
 
 
 def conform(tensor: Any, strides: tuple[int, ...], expected: tuple[Any, ...] = ()) -> Any:
@@ -50,7 +50,7 @@ def conform(tensor: Any, strides: tuple[int, ...], expected: tuple[Any, ...] = (
         shape, dtype, device, source = expected
         is_dense = isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided
         is_alike = is_dense and tensor.dtype is dtype and tensor.shape == shape
-        if not is_alike or device not in (tensor.device, tensor.device.type):
+        if not is_alike or (device != tensor.device and device != tensor.device.type):
             found = f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}" if is_dense else type(tensor).__name__
             found = str(tensor.layout) if isinstance(tensor, torch.Tensor) and not is_dense else found
             raise RuntimeError(f"{source} is {found}, but was traced as a dense {dtype} {shape} on {device}")

@@ -18,6 +18,8 @@ from tfuse.triton_gen.launcher import as_tuple
 from tfuse.triton_gen.torch_sympy import python
 
 MAX_QUOTED_LINES = 4
+# These take the op's own arguments, and half the host time that `torch.ops` does.
+_BOUND = {f"aten.{name}.default": f"torch.{name}" for name in ("mm", "addmm", "bmm", "baddbmm", "convolution")}
 
 
 def is_reserved(name: str) -> bool:
@@ -166,6 +168,8 @@ def in_torch(value: Any) -> str | None:
     """Python for a device or an op."""
     if isinstance(value, torch.device):
         return f"torch.device({str(value)!r})"
+    if _is_op(value) and str(value) in _BOUND:
+        return _BOUND[str(value)]
     return f"torch.ops.{value}" if _is_op(value) else None
 
 

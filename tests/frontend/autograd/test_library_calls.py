@@ -1,5 +1,7 @@
 """What happens around matrix products, convolutions and attention."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -67,7 +69,7 @@ def test_a_convolution_over_patches_is_a_product(images, weights):
     x = rand(2, 3, 4, 8, dtype=torch.bfloat16).contiguous(memory_format=images).requires_grad_()
     w = rand(8, 3, 2, 4, dtype=torch.bfloat16).contiguous(memory_format=weights).requires_grad_()
     plans = check(lambda x, w, b: F.conv2d(x, w, b, (2, 4)), x, w, param(8, dtype=torch.bfloat16))
-    assert not any("aten.convolution" in plan.source for plan in plans)
+    assert not any(re.search(r"\.convolution", plan.source) for plan in plans)
 
 
 def test_nothing_is_copied_between_two_calls():
