@@ -39,6 +39,13 @@ def test_numbers_and_peak(name):
     assert "chunks" in check_memory(CASES[name])
 
 
+@pytest.mark.long
+def test_a_kernel_with_many_results_holds_no_more_than_eager():
+    products = "z = sum(F.linear(h * n, w if n % 2 else u).tanh() for n in range(1, 6))"
+    case = MemoryCase((products, "z = z - z.mean((0, 1))", LOSS), ((2, 32, 8, 777),), learned="h", entry="fuse")
+    assert "chunks" not in check_memory(case)
+
+
 @pytest.fixture(autouse=True)
 def _small_is_large(monkeypatch):
     monkeypatch.setattr(economy, "LARGE_BYTES", 20_000)

@@ -57,14 +57,20 @@ class Relief:
         """The seconds that it costs. Unless time is no object, nothing changes if it takes more or falls short."""
         if self.memory.peak <= limit:
             return 0
-        before, peak, self._made = seconds(self.order), self.memory.peak, []
-        tried: set[int] = set()
+        before, self._made = seconds(self.order), []
+        tried: list[int] = []
         while step := self._first_over(limit, tried):
-            tried.add(self.partition.rank(step))
-            if not self._relieve(step) and spare < math.inf:
+            tried.append(self.partition.rank(step))
+            if self._relieve(step):
+                continue
+            if spare < math.inf:
                 break
+            if self._stagger(step):
+                tried.pop()
         with suppress(ScheduleError):
-            if self.memory.peak <= limit or (spare == math.inf and self.memory.peak < peak):
+            if (
+                self.memory.peak <= limit or spare == math.inf
+            ):  # A step that is still over may yet overwrite its operands.
                 for group in (group for move in self._made for group in move.new if group in self.partition.groups):
                     assert group.fragment is not None
                     group.price = self.cuts.group(group.fragment, self.cuts.price.exactly).price
@@ -93,6 +99,20 @@ class Relief:
             if self.memory.held[self.order.index(step)] < held:
                 return True
             self._undo(mark)
+        return False
+
+    def _stagger(self, step: Group) -> bool:
+        """Makes the results of one kernel in two, if a call can consume the first half before the second is made."""
+        position, held, mark = self.cuts.graph.position, self.memory.held[self.order.index(step)], len(self._made)
+        large = [position[root] for root in step.roots if self._size(root) >= SLACK_SHARE * held]
+        calls = [position[own.call] for own in self.order if own.call and not set(step.roots).isdisjoint(own.needs)]
+        between = [place for place in calls if len(large) > 2 and min(large) < place < max(large)]
+        with suppress(ScheduleError):
+            if between and self._split(step, between[(len(between) - 1) // 2], ()) and len(self._made) > mark:
+                self._look()
+                if all(self.memory.held[self.order.index(own)] < held for own in self._made[-1].new):
+                    return True
+                self._undo(mark)
         return False
 
     def _last_use(self, node: Node) -> float:
