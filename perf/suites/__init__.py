@@ -16,7 +16,7 @@ from ..errors import UsageError, summary
 if TYPE_CHECKING:
     from ..workload import Workload
 
-SUITES = ("workloads", "models", "sweep", "controls", "products", "attention", "shapes", "decoder")
+SUITES = ("workloads", "models", "sweep", "controls", "products", "attention", "shapes", "decoder", "cliffs")
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,12 @@ def weight(*shape: int, requires_grad: bool = False) -> Maker:
     return lambda: (data(*shape)() / shape[-1] ** 0.5).requires_grad_(requires_grad)
 
 
+def channels_last(*shape: int) -> Maker:
+    return lambda: data(*shape)().contiguous(memory_format=torch.channels_last)
+
+
 def channels_last_leaf(*shape: int) -> Maker:
-    return lambda: data(*shape)().contiguous(memory_format=torch.channels_last).requires_grad_()
+    return lambda: channels_last(*shape)().requires_grad_()
 
 
 def integers(*shape: int, below: int, dtype: torch.dtype = torch.int64) -> Maker:
