@@ -107,11 +107,21 @@ def _widen(tree: Any, dtype: torch.dtype) -> Any:
 
 
 class _FloatMeans(TorchFunctionMode):
-    """`x.float()` asks for more precision, so in the reference it must not give less."""
+    """`x.float()` asks for more precision, so in the reference it must not give less.
+
+    Nor may the dtypes in a traced piece's ATen calls round it: most are a decomposition's own, which a compiler skips.
+    """
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self._dtype = dtype
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0].to(self._dtype) if func is Tensor.float else func(*args, **(kwargs or {}))
+        if func is Tensor.float:
+            return args[0].to(self._dtype)
+        if getattr(func, "namespace", None) in ("aten", "prims"):
+            args, kwargs = map(self._wide, args), {key: self._wide(value) for key, value in (kwargs or {}).items()}
+        return func(*args, **(kwargs or {}))
+
+    def _wide(self, argument: Any) -> Any:
+        return self._dtype if isinstance(argument, torch.dtype) and argument.is_floating_point else argument
