@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
@@ -16,6 +17,7 @@ from . import COMMAND, analysis, choice, figures, history, noise, report, suites
 from .errors import UsageError, needing_extra
 from .gate import baseline
 from .gate import command as gate
+from .hunt import rank
 from .records import BACKENDS, COPY, FORMS
 
 Command = Callable[[argparse.Namespace, Console], bool]
@@ -90,6 +92,17 @@ def _choice(options: argparse.Namespace, console: Console) -> bool:
     found = choice.choices(_load(options, options.run)[1][0])
     choice.print_choices(found, console, options.markdown)
     return all(each.is_timed for each in found)
+
+
+def _collect(options: argparse.Namespace, console: Console) -> bool:
+    from .hunt.collect import collect
+
+    collect(options.out, options.pattern, options.models, options.pieces, options.seed, options.jobs, console)
+    return True
+
+
+def _rank(options: argparse.Namespace, console: Console) -> bool:
+    return rank.print_ranking(_load(options, options.run)[1][0], options.top, console, options.markdown)
 
 
 def _history(options: argparse.Namespace, console: Console) -> bool:
@@ -200,8 +213,10 @@ def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(prog=COMMAND, description="tfuse's benchmarks. The manual is docs/perf.md.")
     commands = root.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, action: Command, about: str, *shared: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=about, description=about, parents=shared)
+    def command(
+        name: str, action: Command, about: str, *shared: argparse.ArgumentParser, among: Any = commands
+    ) -> argparse.ArgumentParser:
+        added: argparse.ArgumentParser = among.add_parser(name, help=about, description=about, parents=shared)
         added.set_defaults(command=action)
         return added
 
@@ -220,6 +235,19 @@ def parser() -> argparse.ArgumentParser:
     add("run", nargs="?", default="latest", help=RUN_HELP)
     add = command("choice", _choice, "judge the choice of each product's form", reading, printing).add_argument
     add("run", nargs="?", default="latest", help=RUN_HELP)
+
+    about = "look for pieces of real models on which tfuse is slow"
+    steps = commands.add_parser("hunt", help=about, description=about).add_subparsers(required=True, metavar="STEP")
+    about = "write a random sample of pieces as a suite file, with no GPU"
+    add = command("collect", _collect, about, working, among=steps).add_argument
+    add("pattern", nargs="?", default="", help="only models whose name, such as timm/resnet50, this regex is found in")
+    add("--out", type=Path, default=Path("build/pieces.py"), metavar="FILE", help="default: %(default)s")
+    add("--models", type=_at_least(1), default=60, help="how many to draw (default: %(default)s)")
+    add("--pieces", type=_at_least(1), default=200, help="how many to keep (default: %(default)s)")
+    add("--seed", type=int, default=0, help="of the models, their sizes and the sample (default: %(default)s)")
+    add = command("rank", _rank, "rank a run's workloads by their time", reading, printing, among=steps).add_argument
+    add("run", nargs="?", default="latest", help=RUN_HELP)
+    add("--top", type=_at_least(1), default=15, help="rows in each table (default: %(default)s)")
 
     add = command(
         "compare", _compare, "compare two runs, and exit with 1 on a regression", reading, printing

@@ -35,7 +35,7 @@ def _group_norm(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return F.group_norm(input.contiguous(), *args, **kwargs)
 
 
-class _AsOnCuda(TorchFunctionMode):
+class AsOnCuda(TorchFunctionMode):
     """Makes the choices that PyTorch makes only for CUDA tensors, which cannot be traced without a GPU.
 
     There dropout is one op with a boolean mask, and group norm works on a contiguous copy of its input.
@@ -50,7 +50,7 @@ class _AsOnCuda(TorchFunctionMode):
 
 
 def plans(workload: Workload) -> list[tfuse.Plan]:
-    mode, fn = _AsOnCuda(), workload.fn
+    mode, fn = AsOnCuda(), workload.fn
 
     def as_on_cuda(*args: Any) -> Any:
         with mode:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,22 @@ def channels_last_leaf(*shape: int) -> Maker:
 
 def integers(*shape: int, below: int, dtype: torch.dtype = torch.int64) -> Maker:
     return lambda: torch.randint(below, shape, dtype=dtype)
+
+
+def positive(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Maker:
+    """From 1 to 2."""
+    return lambda: (torch.rand(shape) + 1).to(dtype)
+
+
+def strided(make: Maker, strides: tuple[int, ...]) -> Maker:
+    """A tensor of the same shape and kind of values. The strides may leave gaps, or be 0."""
+
+    def laid_out() -> Any:
+        x = make()
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, strides, strict=True))
+        return x.flatten().repeat(math.ceil(reach / x.numel())).as_strided(x.shape, strides)
+
+    return laid_out
 
 
 def arguments(*makers: Maker) -> Callable[[], tuple[Any, ...]]:
