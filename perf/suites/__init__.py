@@ -16,7 +16,18 @@ from ..errors import UsageError, summary
 if TYPE_CHECKING:
     from ..workload import Workload
 
-SUITES = ("workloads", "models", "sweep", "controls", "products", "attention", "shapes", "decoder", "cliffs")
+SUITES = (
+    "workloads",
+    "models",
+    "sweep",
+    "controls",
+    "products",
+    "attention",
+    "shapes",
+    "decoder",
+    "cliffs",
+    "stencils",
+)
 
 
 @dataclass(frozen=True)

@@ -154,8 +154,9 @@ def test_the_sample_is_seeded_and_takes_from_each_model_in_turn():
     ]
 
 
-def test_the_cliffs_take_their_inputs():
-    for workload in suites.load("cliffs").values():
+@pytest.mark.parametrize("suite", ["cliffs", "stencils"])
+def test_the_workloads_take_their_inputs(suite):
+    for workload in suites.load(suite).values():
         assert tensors(workload.fn(*workload.arguments("meta")))[0].requires_grad == workload.train
 
 
