@@ -25,6 +25,7 @@ from tfuse.sched.values import NO_AXES, Buffer, Value, in_order
 
 Names = tuple[str, ...]
 L1_RESIDENT = 32768  # bytes
+GLANCE = 64  # the part of a buffer below which a load is no sweep over it
 SCATTERED = 1 << 30  # the stride of an address that depends on loaded values
 
 
@@ -127,6 +128,11 @@ def profile(nest: Nest) -> Profile:
     def lanes(axes: frozenset[Axis]) -> Names:
         return tuple(axis.name for axis in nest.lanes if axis in axes)
 
+    def is_a_glance(load: Value) -> bool:
+        """Reading so little of a buffer again, as its first row, does not bring the rest from DRAM again."""
+        return GLANCE * footprints([load])[load.buffer, False] < distinct.get((load.buffer, False), 0)
+
+    distinct = footprints(nest.schedule.domain.accesses)
     work: dict[tuple[Names, Names], float] = defaultdict(float)
     accesses: dict[tuple[Buffer, bool], list[Access]] = defaultdict(list)
     sweeps: dict[Buffer, dict[int, set[tuple[tuple[str, bool], ...]]]] = defaultdict(lambda: defaultdict(set))
@@ -144,7 +150,7 @@ def profile(nest: Nest) -> Profile:
                 work[lanes(index.axes), loops] += cost
         if _is_access(value):
             accesses[value.buffer, value.op == "store"].append(_access(value, nest, loops))
-            if value.op == "load" and edge.isdisjoint(value.axes):
+            if value.op == "load" and edge.isdisjoint(value.axes) and not is_a_glance(value):
                 sweeps[value.buffer][sweep].add(
                     tuple((axis.name, axis in value.axes) for axis in (*nest.grid, *around))
                 )
@@ -158,7 +164,6 @@ def profile(nest: Nest) -> Profile:
             )
             dots.append(Dot(rows, columns, depth, loops, a.dtype.itemsize, (_is_raw(a), _is_raw(b)), bool(total)))
     folded = NO_AXES.union(*(value.over for value, _ in steps if value.op == "reduce"))
-    distinct = footprints(nest.schedule.domain.accesses)
     streams = (
         Stream(
             distinct.get((buffer, is_store)),
