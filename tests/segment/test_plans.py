@@ -186,3 +186,10 @@ def test_exact_prices_mend_estimates_by_which_every_merge_wins(monkeypatch):
     usual, roughly = _predicted(plans(both_ways, meta(M, N))), Pricer.roughly
     monkeypatch.setattr(Pricer, "roughly", lambda self, own: roughly(self, own)._replace(seconds=1e-6))
     assert _predicted(plans(both_ways, meta(M, N))) < 1.05 * usual
+
+
+def test_a_variance_over_many_rows_is_spread_over_the_grid():
+    images = meta(512, 960, 7, 7).contiguous(memory_format=torch.channels_last)
+    (segment,) = kernels(plans(lambda x: torch.var_mean(x.float(), (0, 2, 3)), images)[0])
+    assert segment.launches == 2
+    assert segment.bytes < 1.5 * images.nbytes

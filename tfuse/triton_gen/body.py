@@ -19,7 +19,7 @@ from tfuse.sched.nest import Block, Bound, Nest, accumulator, is_recurrence
 from tfuse.sched.values import Buffer, Check, Join, Value
 from tfuse.triton_gen.moves import Moves, choices
 from tfuse.triton_gen.prelude import combiner
-from tfuse.triton_gen.triton_layout import INNERMOST_FIRST, tile_scan
+from tfuse.triton_gen.triton_layout import INNERMOST_FIRST, tile_scan, with_small_loads_first
 from tfuse.triton_gen.writer import Writer
 
 _RENAMED = {torch.bool: "int1", torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
@@ -114,7 +114,7 @@ class Printer:
             self.steps(block)
 
     def steps(self, block: Block) -> None:
-        for step in block.steps:
+        for step in with_small_loads_first(block, self.nest):
             self.eviction = (
                 f'eviction_policy="evict_{block.evict[step]}"'
                 if isinstance(step, Value) and step in block.evict

@@ -1,10 +1,38 @@
 """Adapts the way in which Triton deals a tile's elements to threads."""
 
+import math
+
 import triton
+
+from tfuse.graph.extents import hint, power_of_two
+from tfuse.sched.device import VECTOR_BYTES, WARP
+from tfuse.sched.nest import Block, Nest
+from tfuse.sched.values import Value, in_order
 
 # After the contiguous dimension, older releases go on from the first and newer ones from the last. Kernels put
 # their innermost lanes there, so that neighbouring threads touch neighbouring memory as the cost model assumes.
 INNERMOST_FIRST = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8)
+
+
+def with_small_loads_first(block: Block, nest: Nest) -> list[Value | Block]:
+    """Where two loads meet, Triton takes the layout of the later one, and converts the other's values to it.
+
+    A broadcast operand with an element for each thread has a layout of its own, in narrower vectors than the tile's.
+    A reduction along it would then be spread over all warps, with several times the shuffles.
+    """
+
+    def count(value: Value) -> int:
+        return math.prod(power_of_two(hint(axis.extent)) for axis in nest.lanes if axis in value.axes)
+
+    loads = [step for step in block.steps if isinstance(step, Value) and step.op == "load"]
+    if not loads or nest.schedule.dots or block.prefetched:
+        return block.steps
+    tile, threads = max(loads, key=count), nest.schedule.warp_count * WARP
+    wide = min(count(tile), threads * VECTOR_BYTES // tile.buffer.dtype.itemsize)
+    small = [load for load in loads if not load.needs and threads <= count(load) < wide]
+    folds = [step for step in block.steps if isinstance(step, Value) and step.op == "reduce"]
+    is_folded = any(load in in_order([own for own in folds if own.over & load.axes]) for load in small)
+    return list(dict.fromkeys([*small, *block.steps])) if is_folded else block.steps
 
 
 def tile_scan(tile: str, dim: int, join: str, is_narrow: bool) -> str:

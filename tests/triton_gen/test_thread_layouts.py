@@ -1,0 +1,27 @@
+"""How Triton deals the generated tiles to threads, read from their instructions."""
+
+import torch
+from harness import meta
+
+import tfuse
+from tfuse.runtime.launchable import Launchable
+
+
+def shuffles(fn, *args):
+    def tiled(segment):
+        schedule = segment.schedule.reset().split("i", 16).parallelize("i.outer", "grid")
+        return schedule.parallelize("i.inner", "lane").parallelize("j", "lane").warps(4)
+
+    (plan,) = tfuse.explain(fn, *args, schedule=tiled).plans
+    (kernel,) = (own for own in plan._namespace.values() if isinstance(own, Launchable))
+    return kernel.compile(90).ptx.count("shfl.sync")
+
+
+def norm(x):
+    return x * torch.rsqrt(x.float().square().mean(-1, keepdim=True))
+
+
+def test_a_weight_between_two_norms_adds_no_shuffles():
+    x, weight = meta(4096, 128), meta(128)
+    weighted = shuffles(lambda x, w: norm(norm(x) * w).bfloat16(), x, weight)
+    assert weighted == shuffles(lambda x: norm(norm(x) * 2).bfloat16(), x)
