@@ -85,6 +85,17 @@ def test_the_kernels_between_convolutions_move_no_more_than_in_channels_last():
     assert plain <= last + 2.1 * x.nbytes
 
 
-def test_a_recipe_in_format_1_keeps_eagers_layouts():
-    plans = check(conv, param(2, 4, 6, 4), param(4, 4, 3, 3), recipe=tfuse.Recipe(format=1))
+def test_an_input_that_is_updated_before_backward_raises_as_in_eager():
+    x, w = param(2, 4, 6, 4), param(4, 4, 3, 3)
+    result = torch.compile(conv, backend="tfuse")(x, w)
+    w.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+@pytest.mark.parametrize(
+    "options", [{"recipe": tfuse.Recipe(format=1)}, {"eager_rounding": True}, {"memory_limit": 1e9}]
+)
+def test_these_keep_eagers_layouts(options):
+    plans = check(conv, param(2, 4, 6, 4), param(4, 4, 3, 3), **options)
     assert {strides[1] for strides in images(plans)} == {24}

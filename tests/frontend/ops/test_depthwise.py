@@ -51,3 +51,15 @@ def test_steps_padding_and_dilation(shape, window, settings, layout, dtype):
 @pytest.mark.parametrize("weight", [(3, 1, 5), (6, 1, 2)], ids=["a long window", "two results a channel"])
 def test_others_are_left_to_the_library(weight):
     assert has_a_call(check(lambda x, w: F.conv1d(x, w, groups=3), rand(2, 3, 8), rand(*weight)))
+
+
+def test_an_infinite_weight_reaches_only_the_inputs_that_it_met():
+    w = rand(4, 1, 2)
+    w[0, 0, 0] = torch.inf
+    check(lambda x, w: F.conv1d(x, w, groups=4, stride=2), param(1, 4, 6), w)
+
+
+def test_mixed_dtypes_raise_as_in_eager():
+    compiled = torch.compile(lambda x, w: F.conv1d(x, w, groups=4), backend="tfuse")
+    with pytest.raises(RuntimeError, match="type"):
+        compiled(rand(2, 4, 5), rand(4, 1, 2, dtype=torch.bfloat16))

@@ -62,3 +62,11 @@ KEYS = {
 def test_keys_with_few_values_are_sorted_by_counting(keys, is_counted):
     (plan,) = check(lambda x, n: keys(x, n).sort(stable=True), rand(30, 20), ids(50, 70, low=-50))
     assert ("scan" in [segment.kind for segment in plan.segments]) == is_counted
+
+
+def test_keys_whose_number_only_data_gives_are_sorted():
+    def fn(x):
+        return (x[x > 2] % 5).sort().values
+
+    x = ids(9, 8)
+    assert torch.equal(tfuse.fuse(fn)(x), fn(x))

@@ -22,11 +22,15 @@ LEAST_BYTES = 1 << 20  # Converting less takes cuDNN no longer than a launch of 
 _CONVOLUTIONS: dict[Any, int] = {aten.convolution.default: 2, aten.convolution_backward.default: 3}  # images it takes
 # The views that any strides allow, and the fused ops that depend on them.
 _VIEWS = "alias detach expand permute select slice split split_with_sizes squeeze transpose unsqueeze".split()  # noqa: SIM905
+# In the `meta` of a converted input. Backward converts it again, so that autograd still sees an update of it.
+OF_AN_INPUT = "tfuse_of_an_input"
 _SEEING = "as_strided", "empty", "new_empty"
 
 
 def plan_layouts(graph: fx.Graph, options: Options) -> None:
-    if any(graph.find_nodes(op="call_function", target=op) for op in _CONVOLUTIONS):
+    """Other kernels of cuDNN may give other bits, and a converted tensor takes memory beside the original."""
+    is_free = options.settings().contract and options.memory_limit is None
+    if is_free and any(graph.find_nodes(op="call_function", target=op) for op in _CONVOLUTIONS):
         _Twins(graph, options).run()
 
 
@@ -56,6 +60,10 @@ def _has_channels_last(x: Any) -> bool:
 
 def _is_plain(x: Any) -> bool:
     return isinstance(x, Tensor) and _is_laid_out(x, tuple(range(x.dim())))
+
+
+def is_of_an_input(node: fx.Node) -> bool:
+    return node.op == "placeholder" or (ops.is_view(node.target) and is_of_an_input(node.all_input_nodes[0]))
 
 
 class _Twins:
@@ -109,6 +117,7 @@ class _Twins:
             return source
         if source not in self._converted:
             self._converted[source] = self._call(reader, aten.clone.default, source, memory_format=torch.channels_last)
+            self._converted[source].meta[OF_AN_INPUT] = is_of_an_input(source)
         return self._converted[source]
 
     def _follows(self, node: fx.Node) -> bool:

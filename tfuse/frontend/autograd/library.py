@@ -18,6 +18,7 @@ from tfuse.frontend.autograd.exchange import exchange_sums
 from tfuse.frontend.autograd.fleeting import FLEETING, mark_fleeting
 from tfuse.frontend.autograd.layouts import plan_layouts
 from tfuse.frontend.autograd.ranges import bound_of
+from tfuse.frontend.importing import rehearsal
 from tfuse.frontend.ops.counting import SHORT_ROW
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_shapes import hint_of, likely
@@ -151,7 +152,7 @@ class _Rewriter:
         """PyTorch sorts all 64 bits of its keys. Those with few values, as a router's experts have, can be counted."""
         x = node.all_input_nodes[0]
         descending = node.kwargs.get("descending") or any(node.args[2:])
-        if descending or _fake(x).dim() != 1 or _fake(x).dtype != torch.int64 or not likely(_fake(x).numel()):
+        if descending or _fake(x).dim() != 1 or _fake(x).dtype != torch.int64 or not hint_of(_fake(x).numel()):
             return None
         bound = bound_of(x)
         return self.call(torch.ops.tfuse.sort_positions.default, x, bound) if bound <= MAX_COUNTED else None
@@ -160,13 +161,15 @@ class _Rewriter:
         given: Any = {"dim": -1, "largest": True, "sorted": True} | torch_tracing.by_name(
             aten.topk.default, node.args, node.kwargs
         )
-        x, k = _fake(given["self"]), _fake(given["k"]) if isinstance(given["k"], fx.Node) else given["k"]
+        x, k = _fake(given["self"]), given["k"]
         length = x.size(given["dim"]) if x.dim() else 0
-        if not (given["sorted"] and hint_of(k) and hint_of(length)) or x.dtype == torch.bool:
+        if not (given["sorted"] and type(k) is int and k and hint_of(length)) or x.dtype == torch.bool:
             return None
         if k > MAX_TAKEN or not SHORT_ROW < length <= MAX_TAKEN_FROM:
             return None
-        return self.call(torch.ops.tfuse.selected.default, given["self"], int(k), given["dim"], given["largest"])
+        if rehearsal.is_refused(node.target, *fx.map_arg((node.args, node.kwargs), _fake)):
+            return None
+        return self.call(torch.ops.tfuse.selected.default, given["self"], k, given["dim"], given["largest"])
 
     def depthwise(self, node: Any) -> fx.Node | None:
         is_forward = node.target is aten.convolution.default
@@ -180,6 +183,8 @@ class _Rewriter:
             or not hint_of(x.numel())
         ):
             return None
+        if x.dtype != weight.dtype or x.itemsize == 1 or min(*step, *dilation) < 1 or min(padding) < 0:
+            return None  # Eager raises.
         window = list(map(likely, weight.shape[2:]))
         if list(map(hint_of, weight.shape[:2])) != [groups, 1] or groups == 1 or math.prod(window) > self.most_taps:
             return None

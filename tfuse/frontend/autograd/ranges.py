@@ -32,7 +32,9 @@ def bound_of(node: Any, depth: int = 32) -> float:
     if name == "remainder" and type(args[1]) is int and args[1] > 0:
         return args[1]
     is_a_plain_view = (
-        ops.is_view(node.target) and "as_strided" not in name and node.target is not torch.ops.aten.view.dtype
+        ops.is_view(node.target)
+        and not name.startswith(("as_strided", "_neg"))
+        and node.target is not torch.ops.aten.view.dtype
     )
     if name in _MOVING or name == "_to_copy" or is_a_plain_view:
         sources = args[0] if isinstance(args[0], list | tuple) else args[:1]

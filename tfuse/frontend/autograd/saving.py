@@ -15,6 +15,7 @@ from tfuse.frontend import ops
 from tfuse.frontend.autograd.advancing import ADVANCED
 from tfuse.frontend.autograd.decompositions import WIDE_SUMS
 from tfuse.frontend.autograd.fleeting import FLEETING, PRODUCTS, looks_for_its_bits
+from tfuse.frontend.autograd.layouts import OF_AN_INPUT, is_of_an_input
 from tfuse.frontend.autograd.torch_wiring import overwritten_inputs
 from tfuse.frontend.custom_ops import is_seed
 from tfuse.frontend.importing.checks import keep
@@ -131,6 +132,7 @@ def _choices(graph: Graph, forward: set[Node], backward: set[Node], is_frugal: b
         in_memory = is_input or _is_call(node) or bool(storing) or outlives
         policy = node.meta.get("recompute")
         checkpointed = policy in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+        checkpointed |= node.meta.get(OF_AN_INPUT, False)
         if is_seed(node.target, node.args):
             node.meta["recompute"], checkpointed = CheckpointPolicy.MUST_SAVE, False
         passes_on = ops.is_view(node.target) or ops.is_elementwise(node.target)
@@ -214,11 +216,7 @@ def _price(node: Node) -> float:
 
 def _keeps_an_input(node: Node) -> bool:
     """People write such a copy so that they may update the input before backward."""
-    return node.target is aten.clone.default and not node.kwargs and _is_of_an_input(node.all_input_nodes[0])
-
-
-def _is_of_an_input(node: Node) -> bool:
-    return node.op == "placeholder" or (ops.is_view(node.target) and _is_of_an_input(node.all_input_nodes[0]))
+    return node.target is aten.clone.default and not node.kwargs and is_of_an_input(node.all_input_nodes[0])
 
 
 def _is_call(node: Node) -> bool:

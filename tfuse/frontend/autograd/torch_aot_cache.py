@@ -93,7 +93,8 @@ def _custom_call(node: torch.fx.Node) -> str | None:
 def _switches() -> str:
     """They decide which kernels convolutions and norms are traced to, and an inner autocast's dtype."""
     dtypes = [torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
-    return repr((dtypes, torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled))
+    cudnn: Any = torch.backends.cudnn
+    return repr((dtypes, cudnn.enabled, cudnn.conv.fp32_precision, torch.backends.mkldnn.enabled))
 
 
 @contextmanager

@@ -42,9 +42,13 @@ def _depthwise_backward(
         places = taps(spatial.enter(wide(x)), spatial.dims, windows, gradient.shape[2:], 0)
         sums = [(own * given).sum([0, *spatial.dims]) for own in places]
         return torch.stack(sums, 1).view(weight.shape).to(weight.dtype)
-    for dim, w in zip(spatial.dims, windows, strict=True):  # Zeros go between the steps.
-        given = padded(given.unsqueeze(dim), dim, 0, w.step - 1).flatten(dim - 1, dim)
     mirrored = [Window(w.size, 1, w.span - 1 - w.before, w.span + w.step, w.dilation) for w in windows]
-    places = taps(given, spatial.dims, mirrored, x.shape[2:], 0)
-    factors = reversed(_factors(weight, spatial))
-    return spatial.leave(add_up(a * b for a, b in zip(places, factors, strict=True))).to(x.dtype)
+
+    def reaching(values: Tensor) -> list[Tensor]:
+        for dim, w in zip(spatial.dims, windows, strict=True):  # Zeros go between the steps.
+            values = padded(values.unsqueeze(dim), dim, 0, w.step - 1).flatten(dim - 1, dim)
+        return taps(values, spatial.dims, mirrored, x.shape[2:], 0)
+
+    # Selecting keeps an infinite weight from the inputs that it never met.
+    terms = zip(reaching(torch.ones_like(given)), reaching(given), reversed(_factors(weight, spatial)), strict=True)
+    return spatial.leave(add_up(torch.where(met != 0, a * b, 0) for met, a, b in terms)).to(x.dtype)
