@@ -79,7 +79,7 @@ def graphs(call: Call, train: bool, autocast: bool) -> list[fx.Graph]:
     table = {**core_aten_decompositions(), **get_decompositions(_NORMS)}
     table = {op: function for op, function in table.items() if not ops.is_library(op)}
     # Models that are being compiled skip their branches on data.
-    compiling = patch.object(torch.compiler, "_is_compiling_flag", True)
+    compiling = patch.object(torch.compiler, "is_compiling", return_value=True)
     with compiling, FakeTensorMode(allow_non_fake_inputs=True), suppress(_Traced):
         state = {name: fake(x) for name, x in (*module.named_parameters(), *module.named_buffers())}
         aot_function(loss, keep, partition_fn=partition, decompositions=table)(state, fake(call.x))
