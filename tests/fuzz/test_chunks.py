@@ -76,6 +76,17 @@ def test_any_gradient_of_the_loss_is_passed_on_and_a_retained_graph_serves_again
     assert is_advanced(plans)
 
 
+@pytest.mark.sampled(4)
+@either_entry
+@pytest.mark.parametrize("position", range(3))
+def test_an_input_that_is_updated_before_backward_raises_as_in_eager(entry, position):
+    args = head()
+    result = entry(loss)(*args)
+    args[position].detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.backward()
+
+
 class Clipped(torch.autograd.Function):
     @staticmethod
     def forward(ctx, z):

@@ -16,6 +16,7 @@ from torch import fx
 from tfuse.frontend import ops, torch_private, torch_tracing
 from tfuse.frontend.autograd.fleeting import FLEETING, PRODUCTS, count, made_of
 from tfuse.frontend.autograd.torch_wiring import GRADIENT_OF
+from tfuse.frontend.importing.checks import keep
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_shapes import likely
 from tfuse.graph.order import post_order
@@ -134,7 +135,18 @@ class _Part:
             copies[end].meta[ADVANCED] = True
             with graph.inserting_before(end):
                 end.replace_all_uses_with(self._scaled(copies[end], end))
+        self._keep_inputs([*moved, *self.nodes])
         graph.eliminate_dead_code()
+
+    def _keep_inputs(self, readers: list[fx.Node]) -> None:
+        """Backward is still given the inputs that these read, so that autograd refuses it if one was updated."""
+        operands = (own for node in readers if isinstance(_fake(node), torch.Tensor) for own in node.all_input_nodes)
+        viewed = post_order(operands, lambda node: node.all_input_nodes[:1] if ops.is_view(node.target) else [])
+        inputs = [node for node in viewed if node.op == "placeholder" and isinstance(_fake(node), torch.Tensor)]
+        with self.graph.inserting_before(self.graph.output_node()):
+            reader = self.graph.call_function(keep, ([self.scalar, *inputs],))
+        reader.meta["val"] = None
+        torch_tracing.hold_in("backward", reader)
 
     def _scaled(self, unit: fx.Node, end: fx.Node) -> fx.Node:
         """What nothing contributes to stays 0, whatever the scalar's gradient is."""
