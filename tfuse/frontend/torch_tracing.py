@@ -21,6 +21,11 @@ from tfuse.frontend.torch_private import OpOverload, diverted, faking, is_dense
 CUSTOM_BACKWARD = "tfuse_custom_backward"
 
 
+def fake_of(node: Any) -> Any:
+    """The value that tracing gave a node of an ATen graph."""
+    return node.meta.get("val")
+
+
 def nodes_of_backward(graph: fx.Graph) -> dict[fx.Node, None]:
     """In their order. Only a joint graph has tags, and the nodes of a custom `backward` have none even there."""
     tags = {node: node.meta.get("partitioner_tag", "") for node in graph.nodes if node.op != "output"}

@@ -19,6 +19,7 @@ from tfuse.frontend.autograd.torch_wiring import GRADIENT_OF
 from tfuse.frontend.importing.checks import keep
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_shapes import likely
+from tfuse.frontend.torch_tracing import fake_of
 from tfuse.graph.order import post_order
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -46,20 +47,20 @@ def advance_gradients(graph: fx.Graph, options: Options, least_bytes: float) -> 
     """Around each product of at least so many bytes."""
     backward = torch_tracing.nodes_of_backward(graph)
     tangents = [node for node in graph.find_nodes(op="placeholder") if "tangents" in node.name]
-    scalars = [node for node in tangents if isinstance(_fake(node), torch.Tensor) and not _fake(node).dim()]
+    scalars = [node for node in tangents if isinstance(fake_of(node), torch.Tensor) and not fake_of(node).dim()]
     for product in [node for node in graph.nodes if scalars and node.target in PRODUCTS and node not in backward]:
-        if _bytes(product) >= least_bytes and options.fuses_on(_fake(product).device) and FLEETING not in product.meta:
+        if (
+            _bytes(product) >= least_bytes
+            and options.fuses_on(fake_of(product).device)
+            and FLEETING not in product.meta
+        ):
             late = set(post_order(tangents, lambda node: node.users))
             if found := _Part.around(product, late, scalars):
                 found.advance()
 
 
-def _fake(node: Any) -> Any:
-    return node.meta.get("val")
-
-
 def _bytes(node: fx.Node) -> int:
-    return count(node) and count(node) * int(_fake(node).element_size())
+    return count(node) and count(node) * int(fake_of(node).element_size())
 
 
 class _Part:
@@ -88,7 +89,7 @@ class _Part:
         for node in self.nodes:
             given = {n for n, arg in enumerate(node.args) if isinstance(arg, fx.Node) and arg in varying}
             is_plain = not node.meta.get(GRADIENT_OF) and torch_tracing.CUSTOM_BACKWARD not in node.meta
-            if not is_plain or getattr(_fake(node), "dtype", None) not in _WIDE_RANGE:
+            if not is_plain or getattr(fake_of(node), "dtype", None) not in _WIDE_RANGE:
                 return False
             if len(varying.intersection(node.all_input_nodes)) != len({node.args[n] for n in given}):
                 return False  # It is in a list or a keyword.
@@ -101,7 +102,7 @@ class _Part:
     def is_by_rows(self, product: fx.Node) -> bool:
         """Whether no gradient waits for a sum over the product's rows, as that of a ranking of sequences does."""
         made = set(post_order([product], lambda node: (own for own in node.users if not _counts_labels(own))))
-        rows = count(product) // max(int(likely(_fake(product).size(-1))), 1)
+        rows = count(product) // max(int(likely(fake_of(product).size(-1))), 1)
         return all(not 0 < count(node) < rows // 2 for node in self._operands() if node in made)
 
     def _operands(self) -> Iterator[fx.Node]:
@@ -124,7 +125,7 @@ class _Part:
             else:
                 place.prepend(node)
             torch_tracing.move_to_forward(node)
-        like = {"dtype": _fake(self.scalar).dtype, "device": _fake(self.scalar).device}
+        like = {"dtype": fake_of(self.scalar).dtype, "device": fake_of(self.scalar).device}
         with graph.inserting_before(place):
             copies = {self.scalar: self._call(self.nodes[0], aten.ones.default, [], **like)}
             for node in self.nodes:
@@ -140,9 +141,9 @@ class _Part:
 
     def _keep_inputs(self, readers: list[fx.Node]) -> None:
         """Backward is still given the inputs that these read, so that autograd refuses it if one was updated."""
-        operands = (own for node in readers if isinstance(_fake(node), torch.Tensor) for own in node.all_input_nodes)
+        operands = (own for node in readers if isinstance(fake_of(node), torch.Tensor) for own in node.all_input_nodes)
         viewed = post_order(operands, lambda node: node.all_input_nodes[:1] if ops.is_view(node.target) else [])
-        inputs = [node for node in viewed if node.op == "placeholder" and isinstance(_fake(node), torch.Tensor)]
+        inputs = [node for node in viewed if node.op == "placeholder" and isinstance(fake_of(node), torch.Tensor)]
         with self.graph.inserting_before(self.graph.output_node()):
             reader = self.graph.call_function(keep, ([self.scalar, *inputs],))
         reader.meta["val"] = None

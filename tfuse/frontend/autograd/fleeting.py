@@ -15,6 +15,7 @@ from tfuse.frontend import ops, torch_tracing
 from tfuse.frontend.ops import norms
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_shapes import likely
+from tfuse.frontend.torch_tracing import fake_of
 from tfuse.runtime import torch_cuda
 from tfuse.sched.tma import LONGEST_SIDE
 
@@ -33,7 +34,7 @@ def mark_fleeting(graph: fx.Graph, options: Options) -> None:
     if options.form == "library" or options.eager_rounding or options.batch_invariant:
         return
     backward, reached = torch_tracing.nodes_of_backward(graph), set[fx.Node]()
-    for product in (node for node in graph.nodes if _is_shallow(node) and options.fuses_on(_fake(node).device)):
+    for product in (node for node in graph.nodes if _is_shallow(node) and options.fuses_on(fake_of(node).device)):
         large = made_of(product)
         if product in backward:
             is_fleeting = not reached.isdisjoint(large)
@@ -42,7 +43,7 @@ def mark_fleeting(graph: fx.Graph, options: Options) -> None:
             is_fleeting &= not any(looks_for_its_bits(node) for node in large if node in backward)
             is_chained = any(own.target in PRODUCTS and own not in backward for node in large for own in node.users)
             is_normalized = any(own.target in _NORMALIZING for node in large for own in node.users)
-            is_fleeting &= is_chained or likely(_fake(product.args[-1]).size(-2)) <= DEEPEST_ALONE
+            is_fleeting &= is_chained or likely(fake_of(product.args[-1]).size(-2)) <= DEEPEST_ALONE
             is_fleeting &= (is_chained and is_normalized) or _growth(product) >= LEAST_GROWTH
         for node in large if is_fleeting else ():
             node.meta[FLEETING] = True
@@ -51,19 +52,15 @@ def mark_fleeting(graph: fx.Graph, options: Options) -> None:
         _mark_positions(graph)
 
 
-def _fake(node: Any) -> Any:
-    return node.meta.get("val")
-
-
 def count(node: fx.Node) -> int:
-    return int(likely(_fake(node).numel())) if isinstance(_fake(node), torch.Tensor) else 0
+    return int(likely(fake_of(node).numel())) if isinstance(fake_of(node), torch.Tensor) else 0
 
 
 def _is_shallow(node: fx.Node) -> bool:
-    if node.target not in PRODUCTS or _fake(node).dtype not in (torch.bfloat16, torch.float16):
+    if node.target not in PRODUCTS or fake_of(node).dtype not in (torch.bfloat16, torch.float16):
         return False
-    is_large, depth = _growth(node) >= LEAST_GROWTH_OF_WEIGHTS, likely(_fake(node.args[-1]).size(-2))
-    return is_large and 0 < depth <= LONGEST_SIDE and torch_cuda.describe(_fake(node).device).has_dots
+    is_large, depth = _growth(node) >= LEAST_GROWTH_OF_WEIGHTS, likely(fake_of(node.args[-1]).size(-2))
+    return is_large and 0 < depth <= LONGEST_SIDE and torch_cuda.describe(fake_of(node).device).has_dots
 
 
 def _growth(product: Any) -> float:
@@ -89,7 +86,7 @@ def _may_go(node: fx.Node, large: set[fx.Node], backward: dict[fx.Node, None]) -
 
 def looks_for_its_bits(node: fx.Node) -> bool:
     """As the backward of a maximum does. Other tiles may give a product another last bit."""
-    operands = [_fake(own) for own in node.all_input_nodes]
+    operands = [fake_of(own) for own in node.all_input_nodes]
     return node.target in (aten.eq.Tensor, aten.ne.Tensor) and operands[0].is_floating_point()
 
 
@@ -101,7 +98,7 @@ def _mark_positions(graph: fx.Graph) -> None:
     """Masks that are made from positions alone. Saved, they would skip no tile in backward."""
     found: set[fx.Node] = set()
     for node in graph.nodes:
-        tensors = [own for own in node.all_input_nodes if isinstance(_fake(own), torch.Tensor)]
+        tensors = [own for own in node.all_input_nodes if isinstance(fake_of(own), torch.Tensor)]
         is_plain = (ops.is_view(node.target) or _is_a_map(node)) if tensors else ops.is_fusible(node.target)
         if is_plain and found.issuperset(tensors) and not node.is_impure():
             found.add(node)

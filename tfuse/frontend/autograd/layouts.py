@@ -16,15 +16,16 @@ from tfuse.frontend import ops, torch_private, torch_tracing
 from tfuse.frontend.autograd.torch_wiring import GRADIENT_OF
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_shapes import KEEP_STORAGE, hint_of, likely
+from tfuse.frontend.torch_tracing import fake_of
 
 aten = torch.ops.aten
 LEAST_BYTES = 1 << 20  # Converting less takes cuDNN no longer than a launch of ours would.
 _CONVOLUTIONS: dict[Any, int] = {aten.convolution.default: 2, aten.convolution_backward.default: 3}  # images it takes
 # The views that any strides allow, and the fused ops that depend on them.
 _VIEWS = "alias detach expand permute select slice split split_with_sizes squeeze transpose unsqueeze".split()  # noqa: SIM905
+_SEEING = "as_strided", "empty", "new_empty"
 # In the `meta` of a converted input. Backward converts it again, so that autograd still sees an update of it.
 OF_AN_INPUT = "tfuse_of_an_input"
-_SEEING = "as_strided", "empty", "new_empty"
 
 
 def plan_layouts(graph: fx.Graph, options: Options) -> None:
@@ -32,10 +33,6 @@ def plan_layouts(graph: fx.Graph, options: Options) -> None:
     is_free = options.settings().contract and options.memory_limit is None
     if is_free and any(graph.find_nodes(op="call_function", target=op) for op in _CONVOLUTIONS):
         _Twins(graph, options).run()
-
-
-def _fake(node: Any) -> Any:
-    return node.meta.get("val")
 
 
 def _strides(x: Tensor) -> list[str]:
@@ -92,7 +89,7 @@ class _Twins:
         """cuDNN's kernels for groups of several channels can be slower in this layout."""
         count = _CONVOLUTIONS[node.target]
         images: Any = node.args[:count]
-        fakes = [*map(_fake, images), *torch_private.leaves_of(Tensor, _fake(node))]
+        fakes = [*map(fake_of, images), *torch_private.leaves_of(Tensor, fake_of(node))]
         weight, groups = fakes[count - 1], node.args[count + 6]
         is_rounded = weight.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
         on_tensor_cores = torch.backends.cudnn.enabled and (weight.dtype.itemsize == 2 or is_rounded)
@@ -113,7 +110,7 @@ class _Twins:
 
     def _with_channels_last(self, node: fx.Node, reader: fx.Node) -> fx.Node:
         source = self._twins.get(node, node)
-        if _has_channels_last(_fake(source)):
+        if _has_channels_last(fake_of(source)):
             return source
         if source not in self._converted:
             self._converted[source] = self._call(reader, aten.clone.default, source, memory_format=torch.channels_last)
@@ -121,7 +118,7 @@ class _Twins:
         return self._converted[source]
 
     def _follows(self, node: fx.Node) -> bool:
-        op, results = node.target, torch_private.leaves_of(Tensor, _fake(node))
+        op, results = node.target, torch_private.leaves_of(Tensor, fake_of(node))
         if op is operator.getitem or (ops.is_view(op) and ops.name(op) in _VIEWS):
             return True
         if not ops.is_fusible(op) or ops.is_view(op) or op in KEEP_STORAGE or ops.name(op).startswith(_SEEING):
@@ -142,7 +139,7 @@ class _Twins:
 
     def _replace(self, node: fx.Node, twin: fx.Node) -> None:
         """The node becomes a copy of its twin."""
-        old, new = _fake(node), _fake(twin)
+        old, new = fake_of(node), fake_of(twin)
         self._spare.add(node)
         if not isinstance(old, Tensor):
             self._twins[node] = twin
@@ -152,6 +149,8 @@ class _Twins:
             self._twins[copy] = twin
         else:
             node.replace_all_uses_with(twin)
-            images = [own for own in map(_fake, twin.all_input_nodes) if _has_channels_last(own) and not _is_plain(own)]
+            images = [
+                own for own in map(fake_of, twin.all_input_nodes) if _has_channels_last(own) and not _is_plain(own)
+            ]
             if new.dim() == 4 and any(hint_of(own.size(1)) == hint_of(new.size(1)) for own in images):
                 self._twins[twin] = self._with_channels_last(twin, node)

@@ -22,6 +22,7 @@ from tfuse.frontend.importing import rehearsal
 from tfuse.frontend.ops.counting import SHORT_ROW
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_shapes import hint_of, likely
+from tfuse.frontend.torch_tracing import fake_of
 from tfuse.runtime import torch_cuda
 from tfuse.sched.device import VECTOR_BYTES
 
@@ -58,10 +59,6 @@ def rewrite_around_calls(module: fx.GraphModule, options: Options) -> None:
     module.recompile()
 
 
-def _fake(node: Any) -> Any:
-    return node.meta["val"]
-
-
 class _Rewriter:
     """Each rule returns the node that takes the place of the old one, or None."""
 
@@ -72,7 +69,7 @@ class _Rewriter:
 
     def apply(self, rules: Mapping[Any, Callable[[fx.Node], Any]], options: Options) -> None:
         for node in [node for node in self.graph.nodes if node.target in rules]:
-            operands = [own for own in map(_fake, node.all_input_nodes) if isinstance(own, torch.Tensor)]
+            operands = [own for own in map(fake_of, node.all_input_nodes) if isinstance(own, torch.Tensor)]
             if all(own.layout == torch.strided for own in operands) and options.fuses_on(operands[0].device):
                 self.origin = node
                 with self.graph.inserting_before(node):
@@ -92,9 +89,9 @@ class _Rewriter:
         if any(own.meta.get(FLEETING) for own in (node, *node.all_input_nodes)):
             return None
         *bias, a, b = node.args
-        left, right, result = _fake(a), _fake(b), _fake(node)
+        left, right, result = fake_of(a), fake_of(b), fake_of(node)
         rounded = result.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        if not (rounded or result.dtype in (torch.bfloat16, torch.float16)) or any(_fake(x).dim() != 1 for x in bias):
+        if not (rounded or result.dtype in (torch.bfloat16, torch.float16)) or any(fake_of(x).dim() != 1 for x in bias):
             return None
         sizes = {"m": left.size(-2), "k": left.size(-1), "n": right.size(-1)}
         contiguous = {"n", "km"[hint_of(left.stride(-1)) != 1], "nk"[hint_of(right.stride(-1)) != 1]}
@@ -105,7 +102,7 @@ class _Rewriter:
         cost = sum(2 * likely(t.numel()) * t.element_size() + device.launch_seconds * device.bandwidth for t in copied)
         if not copied or 2 * likely(result.numel()) * likely(sizes["k"]) < cost * WASTE_PER_BYTE:
             return None
-        if bias and hint_of(_fake(bias[0]).size(0)) != hint_of(sizes["n"]):
+        if bias and hint_of(fake_of(bias[0]).size(0)) != hint_of(sizes["n"]):
             return None
         is_linear = result.dim() == 2 and contiguous == {"k", "n"} and hint_of(right.stride(0)) == 1 and not node.kwargs
         if is_linear and not k and _is_returned(node) and min(map(likely, result.shape)) >= LEAST_PEELED:
@@ -120,7 +117,7 @@ class _Rewriter:
         """Padded in its own layout, and once for all the products that take it or its transpose."""
         if not any(widths):
             return x
-        fake = _fake(x)
+        fake = fake_of(x)
         if fake.dim() > 1 and hint_of(fake.stride(-1)) != 1 and hint_of(fake.stride(-2)) == 1:
             source = x.args[0] if x.target is aten.t.default else self.call(aten.transpose.int, x, -1, -2)
             return self.call(aten.transpose.int, self.padded(source, (*widths[2:], *widths[:2])), -1, -2)
@@ -133,26 +130,28 @@ class _Rewriter:
     def convolution(self, node: fx.Node) -> fx.Node | None:
         """PyTorch adds a convolution's bias in a kernel of its own."""
         x, weight, bias, *rest = node.args
-        if bias is None or _fake(bias).dtype != _fake(node).dtype:
+        if bias is None or fake_of(bias).dtype != fake_of(node).dtype:
             return None
         plain = self.call(node.target, x, weight, None, *rest)
-        return self.call(aten.add.Tensor, plain, self.call(aten.view.default, bias, [-1] + [1] * (_fake(x).dim() - 2)))
+        return self.call(
+            aten.add.Tensor, plain, self.call(aten.view.default, bias, [-1] + [1] * (fake_of(x).dim() - 2))
+        )
 
     def convolution_backward(self, node: fx.Node) -> None:
         arguments: Any = node.args
         *rest, wanted = arguments
         for user in [user for user in node.users if wanted[2] and user.args[1:] == (2,)]:
-            dims = [0, *range(2, _fake(rest[0]).dim())]
+            dims = [0, *range(2, fake_of(rest[0]).dim())]
             user.replace_all_uses_with(self.call(aten.sum.dim_IntList, rest[0], dims))
             self.graph.erase_node(user)
             node.args = (*rest, [*wanted[:2], False])
-            node.meta["val"] = (*_fake(node)[:2], None)
+            node.meta["val"] = (*fake_of(node)[:2], None)
 
     def sort(self, node: fx.Node) -> fx.Node | None:
         """PyTorch sorts all 64 bits of its keys. Those with few values, as a router's experts have, can be counted."""
         x = node.all_input_nodes[0]
         descending = node.kwargs.get("descending") or any(node.args[2:])
-        if descending or _fake(x).dim() != 1 or _fake(x).dtype != torch.int64 or not hint_of(_fake(x).numel()):
+        if descending or fake_of(x).dim() != 1 or fake_of(x).dtype != torch.int64 or not hint_of(fake_of(x).numel()):
             return None
         bound = bound_of(x)
         return self.call(torch.ops.tfuse.sort_positions.default, x, bound) if bound <= MAX_COUNTED else None
@@ -161,20 +160,20 @@ class _Rewriter:
         given: Any = {"dim": -1, "largest": True, "sorted": True} | torch_tracing.by_name(
             aten.topk.default, node.args, node.kwargs
         )
-        x, k = _fake(given["self"]), given["k"]
+        x, k = fake_of(given["self"]), given["k"]
         length = x.size(given["dim"]) if x.dim() else 0
         if not (given["sorted"] and type(k) is int and k and hint_of(length)) or x.dtype == torch.bool:
             return None
         if k > MAX_TAKEN or not SHORT_ROW < length <= MAX_TAKEN_FROM:
             return None
-        if rehearsal.is_refused(node.target, *fx.map_arg((node.args, node.kwargs), _fake)):
+        if rehearsal.is_refused(node.target, *fx.map_arg((node.args, node.kwargs), fake_of)):
             return None
         return self.call(torch.ops.tfuse.selected.default, given["self"], k, given["dim"], given["largest"])
 
     def depthwise(self, node: Any) -> fx.Node | None:
         is_forward = node.target is aten.convolution.default
         *tensors, _, step, padding, dilation, transposed, _, groups = node.args[: 9 if is_forward else 10]
-        x, weight = map(_fake, tensors[-2:])
+        x, weight = map(fake_of, tensors[-2:])
         numbers = [*step, *padding, *dilation, groups]
         if (
             transposed
@@ -202,7 +201,7 @@ class _Rewriter:
         source = base = node.args[0]
         while ops.is_alias(base.target):  # type: ignore[union-attr]
             base = base.args[0]  # type: ignore[union-attr]
-        old, new = (_fake(x) for x in (source, node))
+        old, new = (fake_of(x) for x in (source, node))
         same = [*map(str, old.stride()), str(old.storage_offset())] == [*map(str, new.stride()), "0"]
         return source if same and ops.is_library(base.target) and _only_read(node) else None  # type: ignore[union-attr]
 
