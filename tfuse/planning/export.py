@@ -29,6 +29,7 @@ from tfuse.runtime import (
     triton_corrections,
     triton_standalone,
     triton_target,
+    triton_wgmma,
 )
 from tfuse.segment.steps import Step
 from tfuse.triton_gen import launcher
@@ -58,7 +59,7 @@ LARGEST_SIZE = 2**31 - 1
 MAX_CONSTANT_ELEMENTS = 4096
 LEAST_SHARED_BYTES = 64 << 10  # sm_75's
 _PEELED_PRODUCT = "tfuse.peeled_product.default"
-_SUPPORT = triton_target, triton_standalone, expecting, standalone_op, overlap, support
+_SUPPORT = triton_target, triton_wgmma, triton_standalone, expecting, standalone_op, overlap, support
 
 
 class Programs:
@@ -164,7 +165,7 @@ def _has_a_probability(call: Call) -> bool:
 
 def _is_demanding(kernel: Kernel) -> bool:
     """The estimate is for aligned pointers, and others can take more shared memory."""
-    return triton_standalone.needs_alignment(kernel.source) or kernel.shared > LEAST_SHARED_BYTES / 4
+    return "tl.dot(" in kernel.source or kernel.shared > LEAST_SHARED_BYTES / 4
 
 
 def _decorated(kernel: Kernel) -> Kernel:

@@ -22,6 +22,7 @@ from triton.runtime.cache import triton_key
 from tfuse.errors import OptionError
 from tfuse.runtime import listing
 from tfuse.runtime.triton_target import OPTIONS
+from tfuse.runtime.triton_wgmma import correct_wgmma
 from tfuse.sched.device import VECTOR_BYTES, WARP
 
 log = logging.getLogger(__name__)
@@ -132,6 +133,7 @@ def is_watched() -> bool:
 
 def compile_kernel(function: Any, job: Job, with_tritons_cache: bool = False) -> Assembled:
     """That cache first hashes all of Triton, and writes out each stage, so it is not for what tfuse's own will keep."""
+    correct_wgmma()
     attrs = {(n,): [["tt.divisibility", 16]] for n, is_aligned in enumerate(job.aligned) if is_aligned}
     source = ASTSource(function, dict(zip(function.arg_names, job.types, strict=True)), {}, attrs)
     assemble = _with_tritons_cache if with_tritons_cache or is_watched() else _without_tritons_cache

@@ -15,6 +15,7 @@ import triton
 
 from tfuse.runtime.triton_corrections import run_corrected
 from tfuse.runtime.triton_target import OPTIONS
+from tfuse.runtime.triton_wgmma import correct_wgmma
 
 DEVICE = "cpu" if triton.knobs.runtime.interpret else "cuda"
 
@@ -59,10 +60,11 @@ class launchable:
 
 
 class demanding(launchable):
-    """For a kernel that uses the copy engine, or much shared memory."""
+    """For a kernel that uses tensor cores, the copy engine, or much shared memory."""
 
     def __init__(self, types: str, **options: Any) -> None:
         super().__init__(types, **options)
+        correct_wgmma()
         self.fitting: dict[int, bool] = {}
 
     def start(self, binary: Any, programs: int, addresses: Sequence[int], args: Sequence[Any]) -> None:
