@@ -90,7 +90,8 @@ def planned(workload: Workload) -> tuple[list[Schedule], list[library.Product]]:
     chosen = {stage.nest.schedule.reset(): stage for stage in stages}
     longest = sorted(chosen.values(), key=lambda stage: -stage.cost.seconds)[:MOST_KERNELS]
     least = LEAST_SHARE * longest[0].cost.seconds if products and longest else 0
-    return [stage.nest.schedule for stage in longest if stage.cost.seconds >= least], products
+    schedules = (stage.nest.schedule for stage in longest if stage.cost.seconds >= least)
+    return [own for own in schedules if not own.skipped], products  # Made-up data would decide what is skipped.
 
 
 def compiled(entry: Entry, count: int, seed: int, arch: int) -> tuple[list[list[Timing]], list[library.Product]]:

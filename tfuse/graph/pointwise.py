@@ -151,6 +151,7 @@ OPS = {
     "fast_sigmoid": Op(
         f"fast_reciprocal(1.0 + fast_exp2({{0}} * -{_LOG2_E}))", 12, doubles="1.0 / (1.0 + libdevice.exp({0} * -1.0))"
     ),
+    "rough_tanh": Op("rough_tanh({0})", 4),  # good to 2**-11
     "logb": _libdevice("logb", 10, jumps=True),
     "exact_div": Op("libdevice.div_rn({0}, {1})", 12),
     "reaches": Op("({0} == {1}) | ({0} != {0})", 2, "{0} == {1}", predicate=True),

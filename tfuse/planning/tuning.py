@@ -42,6 +42,8 @@ def tuned(
         return chosen
     if sum(stage.cost.seconds for stage in chosen) < device.launch_seconds:
         return chosen
+    if chosen[0].nest.schedule.skipped:  # Its time depends on masks that made-up data does not have.
+        return chosen
     domain = chosen[0].nest.schedule.reset().domain
     candidates = best_few(domain, device, CANDIDATES)
     kernels = [[kernel([stage], "tuned", lambda _, b: b, contract) for stage in stages] for stages in candidates]
@@ -100,7 +102,8 @@ def _filled(buffer: Buffer, domain: Domain, generator: torch.Generator) -> torch
     narrow = buffer.dtype.is_floating_point and buffer.dtype.itemsize == 1
     tensor = torch.empty(hint(buffer.span), dtype=torch.uint8 if narrow else buffer.dtype, device=generator.device)
     if tensor.is_floating_point():
-        return tensor.uniform_(0.1, 1.1, generator=generator)
+        # Tensor cores draw more power for mixed signs, and the clock then falls.
+        return tensor.uniform_(-1.1 if domain.products else 0.1, 1.1, generator=generator)
     if tensor.element_size() < 4:
         return tensor.random_(2, generator=generator)
     limit = min((hint(value.arg_as(Check).extent) for value in domain.values if value.op == "checked"), default=2)

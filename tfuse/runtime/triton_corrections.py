@@ -142,6 +142,7 @@ _ASSEMBLY["cvt.rna.tf32.f32"] = lambda x: tl.where(
     x != x, x, ((x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13).to(tl.float32, bitcast=True)
 )
 _ASSEMBLY["rcp.approx.ftz.f32"] = lambda x: 1.0 / x
+_ASSEMBLY["tanh.approx.f32"] = lambda x: _elementwise(torch.tanh)(x)
 _ASSEMBLY["ex2.approx.ftz.f32"] = lambda x: tl.exp2(x)
 
 _LIBDEVICE: dict[str, Any] = {name: vars(torch).get(name) for name in vars(libdevice) if name[0] != "_"}

@@ -23,7 +23,7 @@ from tfuse.sched.axes import Inference, ordered_axes, within_fold
 from tfuse.sched.fragment import Fragment, Output, target, window
 from tfuse.sched.masks import with_guards
 from tfuse.sched.monoids import MONOIDS
-from tfuse.sched.products import Matrices, matrices
+from tfuse.sched.products import Matrices, has_a_products_digits, matrices
 from tfuse.sched.sums import simpler_sum
 from tfuse.sched.values import Buffer, Check, Value
 
@@ -277,6 +277,8 @@ def _map(node: Node, operands: list[Value]) -> Value:
     if node.attr in ("copy", "cast"):
         value = values.convert(operands[0], node.dtype)
         return values.rounded(value, node.dtype) if node.attr == "cast" else value
+    if node.attr == "tanh" and node.dtype == torch.bfloat16 and has_a_products_digits(operands[0]):
+        return values.apply("rough_tanh", *operands)
     return values.apply(node.attr_as(str), *operands)
 
 

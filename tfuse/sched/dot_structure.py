@@ -70,7 +70,9 @@ def _modes(arranged: Schedule, kinds: list[object], kind: object, device: Device
     if isinstance(kind, Leaf):
         # A loop over rows keeps a small operand where it is.
         is_narrow = all(size_of(own.depth) <= LONGEST_SIDE >= size_of(own.columns) for own in products)
-        return ["grid", "shared"] if is_narrow and size_of(roots) > LONGEST_SIDE * device.processors else ["grid"]
+        is_a_batch = all(roots.isdisjoint(side) for own in products for side in own)
+        is_long = size_of(roots) > (FEW_WAVES if is_a_batch else LONGEST_SIDE) * device.processors
+        return ["grid", "shared"] if is_narrow and is_long else ["grid"]
     whole: list[Mode] = ["resident"] * (math.prod(map(_most, leaves)) <= LONGEST_SIDE)
     if any(fold.arg == IN_ORDER and fold.over & roots for fold in domain.products):
         return ["loop"]
@@ -160,6 +162,7 @@ class DotStructure(Structure):
             seeds = banded
         if self.device.has_tma and any(access.is_box for access in work.accesses):
             seeds += [seed._replace(copied=copied) for seed in seeds[:2] for copied in (1, 2)]
+            seeds.append(seeds[1]._replace(copied=1, warps=4, resident=2))
         return min(seeds, key=self.estimate)
 
     def _seeded(self, rows: int, columns: int, depth: int, warps: int) -> Tiling:
@@ -187,6 +190,7 @@ class DotStructure(Structure):
             yield from [tiling._replace(programs=programs)] * (1 <= programs / self.device.processors <= 16)
         yield from (tiling._replace(band=band) for band in (4, 16, 32) if tiling.band > 1)
         yield from (tiling._replace(copied=copied) for copied in range(3) if tiling.copied)
+        yield from [tiling._replace(resident=3 - tiling.resident)] * bool(tiling.copied)
 
     def _band(self, tiling: Tiling) -> tuple[int, int]:
         """How many bands the rows of tiles are cut into, and the rows in each. Few programs are then left over."""
@@ -231,7 +235,8 @@ class DotStructure(Structure):
         geometry = Geometry(extents, tiling.warps, tiling.stages if pipelined else 1, pipelined=pipelined)
         if tiling.copied:
             copied = frozenset(("load", "store")[: tiling.copied])
-            geometry = geometry._replace(copied=copied, programs=self.device.processors, flatten=self._flattens(tiling))
+            programs = tiling.resident * self.device.processors
+            geometry = geometry._replace(copied=copied, programs=programs, flatten=self._flattens(tiling))
         return dot_price(work, geometry, self.device)
 
     def schedule(self, tiling: Tiling, typical: bool = False) -> Schedule:
@@ -254,7 +259,7 @@ class DotStructure(Structure):
             schedule = schedule.pipeline(loop, tiling.stages)
         if tiling.copied:
             schedule = schedule.tma(stores=tiling.copied > 1)
-            schedule = schedule.persist(self.device.processors, flatten=self._flattens(tiling))
+            schedule = schedule.persist(tiling.resident * self.device.processors, flatten=self._flattens(tiling))
         return schedule.warps(tiling.warps)
 
     def _split(self, tiling: Tiling, typical: bool) -> tuple[Schedule, dict[str, Role], dict[int, str]]:

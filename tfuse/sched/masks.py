@@ -12,7 +12,7 @@ import sympy
 import torch
 
 from tfuse.graph.extents import bounds, hint
-from tfuse.graph.index import ALWAYS, Atom, Axis, Guard, Guards, Index, guard
+from tfuse.graph.index import ALWAYS, Atom, Axis, Guard, Guards, Index, conjunction, guard
 from tfuse.sched import values
 from tfuse.sched.products import Matrices
 from tfuse.sched.values import Value, is_const
@@ -29,11 +29,39 @@ Facts = frozenset[Guard | tuple[Value, bool]]  # guards, and conditions with the
 
 
 def with_guards(stores: list[Value]) -> list[Value]:
-    """Each comparison of positions becomes a test."""
+    """Each comparison of positions becomes a test, and each mask that is made of them one test that lets through."""
     new: dict[Value, Value] = {}
     for value in values.in_order(stores):
-        new[value] = _as_a_test(value) or values.rebuild(value, new.__getitem__, {})
+        new[value] = _as_a_test(value) or _as_a_mask(values.rebuild(value, new.__getitem__, {}))
     return [new[store] for store in stores]
+
+
+def _as_a_mask(value: Value) -> Value:
+    if value.op == "map" and value.arg == "where":
+        condition, *pair = value.sources
+        for truth, (kept, filling) in ((True, pair), (False, pair[::-1])):
+            if filling.op == "const" and (guards := _equivalent(condition, truth, MAX_DEPTH)):
+                return values.select(guards, kept, filling)
+    return value
+
+
+def _equivalent(condition: Value, truth: bool, depth: int) -> Guards | None:
+    """Guards that hold just where the condition has this truth."""
+    if condition.op == "test":
+        return condition.guards if truth else _opposite(condition.guards)
+    if condition.op == "map" and condition.dtype == torch.bool and depth:
+        if condition.arg == "bitwise_not":
+            return _equivalent(condition.sources[0], not truth, depth - 1)
+        if condition.arg == ("bitwise_and" if truth else "bitwise_or"):
+            a, b = (_equivalent(own, truth, depth - 1) for own in condition.sources)
+            return a and b and conjunction([a, b])
+    return None
+
+
+def _opposite(guards: Guards) -> Guards | None:
+    if len(guards) != 1 or (own := next(iter(guards))).relation == "==":
+        return None
+    return guard(own.index, ">=" if own.relation == "<" else "<", own.bound)
 
 
 def _as_a_test(value: Value) -> Value | None:
@@ -137,11 +165,8 @@ class _Support:
 
     def implied(self, condition: Value, truth: bool, depth: int) -> Facts:
         """What holds wherever the condition has this truth."""
-        if condition.op == "test" and truth:
-            return condition.guards
-        if condition.op == "test" and len(condition.guards) == 1:
-            ((index, relation, bound, _),) = condition.guards
-            return ALWAYS if relation == "==" else guard(index, ">=" if relation == "<" else "<", bound)
+        if condition.op == "test":
+            return _equivalent(condition, truth, depth) or ALWAYS
         if condition.op != "map" or not depth:
             return frozenset([(condition, truth)] if condition.op == "load" else [])
         first, *others = condition.sources

@@ -287,12 +287,16 @@ def _unswitch(block: Block, fixed: frozenset[Axis]) -> None:
     for inner in block.blocks():
         for prefetch in inner.prefetched.values():
             inside += [prefetch.ahead, *(prefetch.first if inner is not block else ())]
-    conditions = {}
-    for tail in {g for value in inside for g in value.guards if g.tail}:
-        worst = _extreme(tail.index, fixed, greatest=tail.relation == "<")
-        if worst is not None and worst.terms and (condition := guard(worst, tail.relation, tail.bound)) != NEVER:
-            conditions[tail] = condition
+    tails = {g for value in inside for g in value.guards if g.tail}
+    conditions = {tail: condition for tail in tails if (condition := throughout(tail, fixed)) != NEVER}
     block.interior, block.implied = conjunction(conditions.values()), frozenset(conditions)
+
+
+def throughout(condition: Guard, fixed: frozenset[Axis]) -> Guards:
+    """Guards on the `fixed` axes, under which the condition holds for all values of the others."""
+    worst = _extreme(condition.index, fixed, greatest=condition.relation == "<")
+    is_known = condition.relation != "==" and worst is not None and worst.terms
+    return guard(worst, condition.relation, condition.bound) if worst and is_known else NEVER
 
 
 def _extreme(index: Index, fixed: frozenset[Axis], greatest: bool) -> Index | None:

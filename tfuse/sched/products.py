@@ -39,6 +39,12 @@ def matrices(fold: Value) -> Matrices | None:
     return found if (any(found[:2]) and fold.over & a & b) or (fold.arg == IN_ORDER and fold.over) else None
 
 
+def has_a_products_digits(value: Value) -> bool:
+    """Whether it is made of a product that adds in any order, and is not rounded: it lacks eager's bits anyway."""
+    products = (own for own in values.in_order([value]) if own.arg != IN_ORDER and matrices(own))
+    return not values.fits(value, torch.bfloat16) and any(products)
+
+
 def factor_dtype(product: Value) -> torch.dtype:
     return product.sources[-1].sources[0].arg_as(torch.dtype)
 

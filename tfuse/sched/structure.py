@@ -46,6 +46,7 @@ class Tiling(NamedTuple):
     # Only dots have these.
     band: int = 1  # rows of tiles that are walked together, column by column, so that their operands stay in L2
     copied: int = 0  # the copy engine makes nothing, loads, or stores too
+    resident: int = 1  # programs on each processor that take the tiles in turns, if it makes any
 
 
 def unrolling(extent: int) -> tuple[int, int]:

@@ -254,13 +254,17 @@ class Printer:
 
     def condition(self, guards: Guards) -> Term:
         """The guards that are not proven, as one mask. The text is empty if there are none."""
+        test = self.test(guards)
+        return self.let("mask", *test) if test.text else test
+
+    def test(self, guards: Guards) -> Term:
         tests = []
         for index, relation, bound, _ in sorted(guards - self.proven, key=str):
             term = self.index(index)
             tests.append(Term(f"{term.text} {relation} {self.writer.size(bound)}", term.lanes))
         texts, lanes = self.together(tests)
         text = " & ".join(f"({text})" if len(tests) > 1 and text[-1] != "]" else text for text in texts)
-        return self.let("mask", text, lanes) if tests else Term("")
+        return Term(text, lanes)
 
     def pointer(self, access: Value) -> str:
         buffer = access.buffer

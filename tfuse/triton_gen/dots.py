@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import torch
 
 from tfuse.graph.extents import product
-from tfuse.graph.index import Axis
+from tfuse.graph.index import NEVER, Axis, Guards, conjunction
+from tfuse.sched.nest import throughout
 from tfuse.sched.tma import Box
-from tfuse.sched.values import Value
+from tfuse.sched.values import NO_AXES, Value
 from tfuse.triton_gen.body import Lanes, Printer, Term, narrowed, type_name
 
 
@@ -68,11 +69,31 @@ class DotPrinter(Printer):
                     return self.let("factor", f"rounded_to_tf32({term.text})", term.lanes)
                 text = term.text if source.dtype == value.dtype else self.narrowed(term.text, value.dtype)
                 return self.let("factor", text, term.lanes)
+            case "test" if (test := self.test(value.guards)).text:  # Printed where it is used, which may be a branch.
+                return Term(f"({test.text})", test.lanes)
+            case "map" if value.arg == "where" and (interior := self.interior(value)):
+                return self.masked_on_its_edge(value, interior)
             case "dot":
                 return self.variable("dot", self.dot(value))
             case "regroup":
                 return self.variable("tile", self.regrouped(value))
         return super().value(value)
+
+    def interior(self, choice: Value) -> Guards | None:
+        """Where a mask on positions lets a whole tile through. Most of a loop's tiles are such."""
+        test, kept, _ = choice.sources
+        lanes, looped = self.terms[kept].lanes or NO_AXES, test.axes.difference(self.nest.lanes, self.nest.grid)
+        if test.op != "test" or not looped or len(lanes) < 2 or not lanes >= (self.lanes(choice.axes) or NO_AXES):
+            return None
+        found = conjunction([throughout(own, test.axes.difference(self.nest.lanes)) for own in test.guards])
+        return None if found == NEVER or not self.test(found).text else found
+
+    def masked_on_its_edge(self, choice: Value, interior: Guards) -> Term:
+        """The branch holds no load, so the loop stays one pipeline."""
+        result = self.variable("masked", self.terms[choice.sources[1]])
+        with self.scope(f"if not ({self.test(interior).text}):"):
+            self.writer.line(f"{result.text} = {self.map(choice).text}")
+        return result
 
     def map(self, value: Value) -> Term:
         """Triton keeps a join in registers. A choice between two broadcasts it takes through shared memory."""

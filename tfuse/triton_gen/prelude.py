@@ -70,6 +70,9 @@ def fast_reciprocal(x):
     # A division takes four more, to keep subnormal results.
     return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 
+def rough_tanh(x):
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
 def rounded_to_bfloat16(x):
     if compiles_for(80):
         # Paired with a zero, the result is a float32 already. A lone conversion issues at a quarter of this rate.
