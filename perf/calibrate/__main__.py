@@ -36,7 +36,7 @@ def main() -> None:
 
 def print_fit(measured: timings.Measured, steps: int) -> None:
     kernels = [fitting.priceable(kernel) for kernel in measured.kernels]
-    calls = [(segment, us) for product, us in measured.products.items() if (segment := product.segment())]
+    calls = [(matmul, us) for product, us in measured.products.items() if (matmul := product.matmul())]
 
     def having(dots: bool) -> list[list[fitting.Point]]:
         return [own for points in kernels if (own := [p for p in points if bool(p.profile.dots) == dots])]
@@ -52,9 +52,9 @@ def print_fit(measured: timings.Measured, steps: int) -> None:
 
     plain = fitted("kernels without dots", having(False), fitting.CONSTANTS, fitting.judge, fitting.fit)
     dotted = fitted("kernels with dots", having(True), fitting.DOT_CONSTANTS, fitting.judge, fitting.fit)
-    dotted = fitted("library products", calls, dotted, fitting.judge_library, fitting.fit_library)
-    for constants in (plain, dotted):
-        if constants not in (fitting.CONSTANTS, fitting.DOT_CONSTANTS):
+    library = fitted("library products", calls, fitting.LIBRARY_CONSTANTS, fitting.judge_library, fitting.fit_library)
+    for constants in (plain, dotted, library):
+        if constants not in (fitting.CONSTANTS, fitting.DOT_CONSTANTS, fitting.LIBRARY_CONSTANTS):
             print(f"class {type(constants).__name__}:")
             print(*(f"    {name}: float = {value:.3g}" for name, value in asdict(constants).items()), sep="\n")
 

@@ -6,31 +6,37 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from typing import NamedTuple, TypeVar
-from unittest import mock
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
-from tfuse import Segment
-from tfuse.sched import dot_cost
 from tfuse.sched.cost import CONSTANTS, Constants, Cost, Geometry, geometry_of, price
 from tfuse.sched.device import H100
 from tfuse.sched.dot_cost import DOT_CONSTANTS, DotConstants, dot_price
+from tfuse.sched.library_cost import LIBRARY_CONSTANTS, LibraryConstants, Matmul, library_seconds
 from tfuse.sched.nest import lower
 from tfuse.sched.profile import Profile, profile
 
 from .timings import Timing
 
-__all__ = ["CONSTANTS", "DOT_CONSTANTS", "fit", "fit_library", "judge", "judge_library", "priceable"]
+__all__ = [
+    "CONSTANTS",
+    "DOT_CONSTANTS",
+    "LIBRARY_CONSTANTS",
+    "fit",
+    "fit_library",
+    "judge",
+    "judge_library",
+    "priceable",
+]
 
 Vector = NDArray[np.float64]
 Fitted = TypeVar("Fitted", Constants, DotConstants)
-Calls = Sequence[tuple[Segment, float]]  # of the library, with their microseconds
+Solved = TypeVar("Solved", Constants, DotConstants, LibraryConstants)
+Calls = Sequence[tuple[Matmul, float]]  # of the library, with their microseconds
 
 EVENT_MICROSECONDS = 3.0  # what the events measure around a kernel that does nothing
-REGISTERS = ("base_registers", "register_factor", "scalar_registers", "pointer_registers")
-LIBRARY = "library"  # is in the names of its constants
 # The timings cannot tell these from others, so they keep their physical values.
 FIXED = (
     "l2_usable",
@@ -40,6 +46,7 @@ FIXED = (
     "shuffle_instructions",
     "spill_instructions",
     "dram_latency",
+    "dot_slowdown",
 )
 PULL_TO_PRESENT = 0.08
 
@@ -76,10 +83,12 @@ def judge(kernels: Sequence[Sequence[Point]], constants: Constants | DotConstant
 
 def fit(kernels: Sequence[Sequence[Point]], start: Fitted, steps: int) -> Fitted:
     """The points all have dots, or none has, and `start` is of their model."""
-    unspilled = [point for points in kernels for point in points if not point.timing.spills]
+    every = [point for points in kernels for point in points]
 
     def register_errors(constants: Fitted) -> Vector:
-        return np.log([p.cost(constants).registers / p.timing.registers for p in unspilled])
+        """A kernel that spills only tells that it needs more than it got."""
+        errors = np.log([p.cost(constants).registers / (p.timing.registers + bool(p.timing.spills)) for p in every])
+        return np.where([p.timing.spills for p in every], np.minimum(errors, 0), errors)
 
     def time_errors(constants: Fitted) -> Vector:
         errors = []
@@ -92,31 +101,30 @@ def fit(kernels: Sequence[Sequence[Point]], start: Fitted, steps: int) -> Fitted
             errors.append(weights * (gaps - np.average(gaps, weights=weights) / 2))
         return np.concatenate(errors)
 
-    counted = _solve(start, lambda name: name in REGISTERS, register_errors, steps)
-    return _solve(counted, lambda name: name not in REGISTERS + FIXED and LIBRARY not in name, time_errors, steps)
+    counted = _solve(start, lambda name: "register" in name, register_errors, steps)
+    return _solve(counted, lambda name: "register" not in name and name not in FIXED, time_errors, steps)
 
 
-def _library_errors(calls: Calls, constants: DotConstants) -> Vector:
-    with mock.patch.object(dot_cost, "DOT_CONSTANTS", constants):
-        busy = np.array([segment.predicted_seconds - H100.launch_seconds for segment, _ in calls])
+def _library_errors(calls: Calls, constants: LibraryConstants) -> Vector:
+    busy = np.array([library_seconds(product, H100, constants) - H100.launch_seconds for product, _ in calls])
     errors: Vector = np.log((busy * 1e6 + EVENT_MICROSECONDS) / [measured for _, measured in calls])
     return errors
 
 
-def judge_library(calls: Calls, constants: DotConstants) -> str:
+def judge_library(calls: Calls, constants: LibraryConstants) -> str:
     typical, most = np.percentile(abs(np.expm1(_library_errors(calls, constants))), [50, 90])
     return f"median error {typical:.1%}; nine in ten are within {most:.1%}"
 
 
-def fit_library(calls: Calls, start: DotConstants, steps: int) -> DotConstants:
-    return _solve(start, lambda name: LIBRARY in name, lambda own: _library_errors(calls, own), steps)
+def fit_library(calls: Calls, start: LibraryConstants, steps: int) -> LibraryConstants:
+    return _solve(start, lambda name: True, lambda own: _library_errors(calls, own), steps)
 
 
-def _solve(start: Fitted, is_free: Callable[[str], bool], errors: Callable[[Fitted], Vector], steps: int) -> Fitted:
+def _solve(start: Solved, is_free: Callable[[str], bool], errors: Callable[[Solved], Vector], steps: int) -> Solved:
     names = [field.name for field in fields(start) if is_free(field.name) and getattr(start, field.name) > 0]
     origin = np.log([getattr(start, name) for name in names])
 
-    def constants(logarithms: Vector) -> Fitted:
+    def constants(logarithms: Vector) -> Solved:
         return replace(start, **dict(zip(names, map(float, np.exp(logarithms)), strict=True)))
 
     def residuals(logarithms: Vector) -> Vector:

@@ -12,6 +12,8 @@ from torch import Tensor
 import tfuse
 from tfuse.graph.extents import hint
 from tfuse.graph.node import Call, Node, Operand
+from tfuse.graph.variants import Variant
+from tfuse.sched.library_cost import Matmul, matmul_of
 
 from ..measure.gpu import Instruments
 
@@ -44,11 +46,12 @@ class Product(NamedTuple):
         args = self.arguments(instruments.device)
         return statistics.median(instruments.gpu_us(lambda: self(*args), SAMPLES))
 
-    def segment(self) -> tfuse.Segment | None:
-        """Its price follows the present constants. None if tfuse would now pad it or cut it up."""
+    def matmul(self) -> Matmul | None:
+        """None if tfuse would now pad it or cut it up."""
         (plan,) = tfuse.explain(lambda *args: self(*args), *self.arguments("meta"), products="library").plans
         working = [segment for segment in plan.segments if segment.kind != "no_op"]
-        return working[0] if [segment.kind for segment in working] == ["library"] else None
+        calls = [step.call for step in plan._program.steps if step.call and step.call.product]
+        return matmul_of(calls[0], Variant({})) if [segment.kind for segment in working] == ["library"] else None
 
 
 def products(plan: tfuse.Plan) -> Iterator[Product]:

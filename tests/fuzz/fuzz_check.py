@@ -195,9 +195,7 @@ def check(case, also_compile=False):
 
 def uses(plans):
     source = "".join(segment.source for plan in plans for segment in plan.segments if segment.launches)
-    return [
-        name for name, call in {"dot": "tl.dot(", "descriptor": "tl.make_tensor_descriptor("}.items() if call in source
-    ]
+    return [name for name, call in {"dot": "tl.dot(", "descriptor": "tensordesc"}.items() if call in source]
 
 
 def shrunk(case, fails):

@@ -15,6 +15,7 @@ from perf.suites.product_functions import linear_gelu
 from perf.workload import Workload
 from tfuse.sched.cost import price
 from tfuse.sched.device import H100
+from tfuse.sched.library_cost import library_seconds
 
 
 def test_a_fit_recovers_the_bandwidth_of_a_slower_device(tmp_path):
@@ -60,10 +61,11 @@ def test_a_fit_follows_slower_tensor_cores():
 def test_a_fit_follows_a_slower_library():
     _, (product,) = timings.planned(layer(4096, 4096, 4096))
     assert [arg.strides for arg in product.args[-2:]] == [(4096, 1), (1, 4096)]
-    segment = pickle.loads(pickle.dumps(product)).segment()
-    calls = [(segment, 1.3e6 * segment.predicted_seconds)]
-    fitted = fitting.fit_library(calls, fitting.DOT_CONSTANTS, steps=10)
-    assert fitting.judge_library(calls, fitting.DOT_CONSTANTS).startswith("median error 2")
+    matmul = pickle.loads(pickle.dumps(product)).matmul()
+    assert matmul[:4] == (1, 4096, 4096, 4096)
+    calls = [(matmul, 1.3e6 * library_seconds(matmul, H100))]
+    fitted = fitting.fit_library(calls, fitting.LIBRARY_CONSTANTS, steps=10)
+    assert fitting.judge_library(calls, fitting.LIBRARY_CONSTANTS).startswith("median error 2")
     assert fitting.judge_library(calls, fitted).startswith("median error 0.")
 
 

@@ -53,13 +53,13 @@ def test_the_copy_engine_takes_ragged_tiles(layouts):
         for how, shape in zip(layouts, [(40, 56), (56, 24)], strict=True)
     )
     source = scheduled(lambda s: tiled(s).tma().persist(4, flatten=True), lambda a, b: (a @ b).relu(), a, b)
-    assert source.count("make_tensor_descriptor") == 3
+    assert source.count("tensordesc") == 3
     assert "tl.load" not in source
 
 
 def test_a_misaligned_matrix_gets_pointers():
     source = scheduled(lambda s: tiled(s).tma(), lambda a, b: a[:, 3:43] @ b[8:], half(20, 48), half(48, 24))
-    assert (source.count("make_tensor_descriptor"), source.count("tl.load")) == (2, 1)
+    assert (source.count("tensordesc"), source.count("tl.load")) == (2, 1)
 
 
 def test_a_sum_that_is_split_over_the_grid():

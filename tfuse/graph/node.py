@@ -244,7 +244,7 @@ class Product(NamedTuple):
     flops: Extent
     stored: Extent  # bytes
     factor_bytes: int  # of an element, if the library may use tensor cores; or else 0
-    is_aligned: bool  # whether the rows of its matrices start at multiples of 16 bytes
+    first: int  # the position of its first matrix among the call's tensors
 
 
 class Call(NamedTuple):

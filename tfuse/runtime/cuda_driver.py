@@ -10,21 +10,22 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
-import torch
-
-from tfuse.runtime.torch_cuda import current_device, empty_on_current_device, raw_stream
-from tfuse.runtime.triton_compiler import Binary
+from tfuse.runtime.torch_cuda import current_device, raw_stream
+from tfuse.runtime.triton_compiler import Binary, BoxFormat
 
 Launch = Callable[..., None]  # of the number of programs, the tensors and the scalars
+# From a kernel's pointers and scalars: for each descriptor, its pointer, start, height, width, stride and block.
+Matrices = Callable[..., Sequence[tuple[Any, ...]]]
 
 _CODES = {"i32": "i", "i64": "q", "fp64": "d"}
 _MAX_DYNAMIC_SHARED_BYTES, _INVALID_CONTEXT = 8, 201  # an attribute and an error of cuda.h
 # CUlaunchConfig: grid, block, shared bytes, stream, and no attributes. The parameters follow it in one buffer.
 _CONFIG = "@7IPPQ"
-_MOST_PARAMETER_BYTES = 32764
+_MAP_BYTES, _MAP_ALIGNMENT = 128, 64  # of a CUtensorMap
+_DESCRIPTOR = [f"{_MAP_BYTES}s", "i", "i", "q", "q"]  # Triton passes the shape and the strides after it.
 
 
 @cache
@@ -55,17 +56,33 @@ def _ensure_a_context(index: int) -> None:
         _check(_driver().cuCtxSetCurrent(context), "entering the context")
 
 
+@lru_cache(maxsize=1 << 12)
+def _tensor_map(box: BoxFormat, index: int, address: int, start: int, height: int, width: int, stride: int) -> bytes:
+    """It only moves bits, so its elements are unsigned integers. L2 fetches whole lines for it."""
+    size, room = box.element_bytes, ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
+    made = (ctypes.c_uint64 * (_MAP_BYTES // 8)).from_buffer(room, -ctypes.addressof(room) % _MAP_ALIGNMENT)
+    longs, words, version = ctypes.c_uint64 * 2, ctypes.c_uint32 * 2, ctypes.c_int()
+    matrix = ctypes.c_void_p(address + start * size), longs(width, height), longs(stride * size)
+    kind, steps = {1: 0, 2: 1, 4: 2, 8: 4}[size], (words(box.columns, box.rows), words(1, 1))
+    _ensure_a_context(index)
+    _check(
+        _driver().cuTensorMapEncodeTiled(made, kind, 2, *matrix, *steps, 0, box.swizzle, 2, 0), "describing a matrix"
+    )
+    _check(_driver().cuDriverGetVersion(ctypes.byref(version)), "finding the driver's version")
+    # Drivers up to CUDA 13.1 may mark a small matrix as large, and reads then stray. CUTLASS clears this bit too.
+    if version.value <= 13010 and ((height - 1) * stride + width) * size < 128 << 10:
+        made[1] &= ~(1 << 21)
+    return bytes(made)
+
+
 class _Staging(threading.local):
-    """Each thread's own place for the configuration and the parameters of a launch."""
+    """Each thread's own place for the configuration and the parameters of a kernel's launch."""
 
-    def __init__(self) -> None:
-        start = struct.calcsize(_CONFIG)
-        buffer, size = ctypes.create_string_buffer(start + _MOST_PARAMETER_BYTES), ctypes.c_size_t()
-        extra = (ctypes.c_void_p * 5)(1, ctypes.addressof(buffer) + start, 2, ctypes.addressof(size), 0)
-        self.parts = buffer, size, extra
-
-
-_staging = _Staging()
+    def __init__(self, codes: Sequence[str]) -> None:
+        ends = (struct.calcsize(_CONFIG + "".join(codes[: n + 1])) for n in range(len(codes)))
+        offsets = [end - struct.calcsize(code) for end, code in zip(ends, codes, strict=True)]
+        buffer = ctypes.create_string_buffer(offsets[-1] + struct.calcsize(codes[-1]))
+        self.parts = buffer, (ctypes.c_void_p * len(codes))(*(ctypes.addressof(buffer) + own for own in offsets))
 
 
 _LAUNCHER = """
@@ -73,19 +90,25 @@ def launch({parameters}):
     {reads}
     if programs < 1 or ({aligned}) & 15 or not tensor_0.get_device() == {index} == current_device():
         return otherwise({parameters})
-    buffer, size, extra = staging.parts
-    {allocation}
+    {descriptions}
+    buffer, places = staging.parts
     try:
         pack(buffer, 0, programs, 1, 1, {threads}, 1, 1, {shared}, raw_stream({index}), 0, 0, {values})
     except struct.error as error:
         raise OverflowError("an int is too big for a kernel's argument") from error
-    size.value = {size}
-    if status := driver_launch(buffer, handle, None, extra):
+    if status := driver_launch(buffer, handle, places, None):
         recover(status)
 """
 
 
-def loaded(binary: Binary, types: Sequence[str], aligned: Sequence[bool], index: int, otherwise: Launch) -> Launch:
+def loaded(
+    binary: Binary,
+    types: Sequence[str],
+    matrices: Matrices | None,
+    aligned: Sequence[bool],
+    index: int,
+    otherwise: Launch,
+) -> Launch:
     """The function that launches a binary on device `index`, and passes to `otherwise` a call that it does not fit.
 
     It is written out for these arguments, which takes a tenth off the host's time for a small kernel.
@@ -100,26 +123,29 @@ def loaded(binary: Binary, types: Sequence[str], aligned: Sequence[bool], index:
     def recover(status: int) -> None:
         if status == _INVALID_CONTEXT:
             _ensure_a_context(index)
-            status = driver.cuLaunchKernelEx(_staging.parts[0], handle, None, _staging.parts[2])
+            status = driver.cuLaunchKernelEx(staging.parts[0], handle, staging.parts[1], None)
         _check(status, f"launching {binary.name}")
 
-    pointers, scratch = range(len(aligned)), binary.parameters - len(types)
-    scalars = [f"scalar_{n}" for n in range(len(types) - len(aligned))]
-    layout = struct.Struct(_CONFIG + "".join(_CODES.get(kind, "P") for kind in types) + "P" * scratch)
-    # Global scratch memory comes first. The allocator gives it to no other stream, and aligns it to 512 bytes.
-    appended = ["memory.data_ptr()", *"0" * (scratch - 1)] if binary.scratch else "0" * scratch
+    pointers, described = range(len(aligned)), range(len(binary.boxes))
+    scalars = [f"scalar_{n}" for n in range(len(types) - len(aligned) - len(described))]
+    values = [*(f"address_{n}" for n in pointers), *scalars]
+    codes = [*(_CODES.get(kind, "P") for kind in types[: len(values)]), *_DESCRIPTOR * len(described)]
+    descriptions = f"described = matrices({', '.join(values)})" * bool(described)
+    values += [f"tensor_map(boxes[{n}], {index}, *described[{n}][:5]), *described[{n}][2:5], 1" for n in described]
+    unused = binary.parameters - len(codes)
+    staging = _Staging([*codes, *"P" * unused])
     source = _LAUNCHER.format(
-        allocation=f"memory = empty((programs * {binary.scratch},), (1,), uint8)" * bool(binary.scratch),
         parameters=", ".join(["programs", *(f"tensor_{n}" for n in pointers), *scalars]),
         reads="; ".join(f"address_{n} = tensor_{n}.data_ptr()" for n in pointers),
         aligned=" | ".join(f"address_{n}" for n in pointers if aligned[n]) or 0,
-        values=", ".join([*(f"address_{n}" for n in pointers), *scalars, *appended]),
-        size=layout.size - struct.calcsize(_CONFIG), index=index, threads=binary.threads, shared=binary.shared,
+        descriptions=descriptions, values=", ".join([*values, *"0" * unused]),
+        index=index, threads=binary.threads, shared=binary.shared,
     )  # fmt: skip
     names: dict[str, Any] = {
-        "otherwise": otherwise, "recover": recover, "handle": handle, "pack": layout.pack_into, "staging": _staging,
+        "otherwise": otherwise, "recover": recover, "handle": handle, "staging": staging, "struct": struct,
+        "pack": struct.Struct(_CONFIG + "".join(codes) + "P" * unused).pack_into,
         "driver_launch": driver.cuLaunchKernelEx, "raw_stream": raw_stream, "current_device": current_device,
-        "struct": struct, "empty": empty_on_current_device, "uint8": torch.uint8,
+        "matrices": matrices, "tensor_map": _tensor_map, "boxes": binary.boxes,
     }  # fmt: skip
     exec(source, names)
     launch: Launch = names["launch"]

@@ -16,10 +16,10 @@ import torch
 
 from tfuse.runtime import cache as disk
 from tfuse.runtime import progress, torch_cuda, triton_compiler, workers
-from tfuse.runtime.cuda_driver import Launch, loaded
+from tfuse.runtime.cuda_driver import Launch, Matrices, loaded
 from tfuse.runtime.triton_compiler import Assembled, Binary, Job, KernelReport
 from tfuse.runtime.triton_interpreter import LOCK, interpret
-from tfuse.runtime.triton_standalone import needs_alignment, on_aligned_copies
+from tfuse.runtime.triton_standalone import on_aligned_copies
 from tfuse.triton_gen import prelude
 
 Aligned = tuple[bool, ...] | None  # for each pointer, whether it is a multiple of 16; None if all are
@@ -54,6 +54,7 @@ class Launchable:
     text: str  # the function's definition
     types: Sequence[str]
     options: dict[str, Any]  # of Triton's compiler
+    matrices: Matrices | None = None
     _binaries: dict[tuple[int, Aligned], Future[Binary]] = field(default_factory=dict, init=False)
     _loaded: dict[tuple[int, Aligned], Launch] = field(default_factory=dict, init=False)
 
@@ -83,7 +84,7 @@ class Launchable:
         if index < 0:
             with LOCK:
                 wait([binary for binary in _compiling if not binary.done()])
-                return interpret(self.function, self.types, programs, args)
+                return interpret(self.function, self.types, self.matrices, programs, args)
         aligned = tuple(not tensor.data_ptr() & 15 for tensor in args[: self._pointers])
         with torch.cuda.device(index):
             if (index, aligned) not in self._loaded:
@@ -92,10 +93,10 @@ class Launchable:
             self._loaded[index, aligned](programs, *args)
 
     def _load(self, index: int, aligned: tuple[bool, ...]) -> Launch:
-        if all(aligned) or not needs_alignment(self.text):
+        if all(aligned) or not self.matrices:  # The copy engine takes no matrix off a 16-byte boundary.
             binary = _awaited(self.binary(torch_cuda.architecture(index), None if all(aligned) else aligned))
             if all(aligned) or binary.shared <= torch_cuda.describe(torch.device("cuda", index)).shared_bytes:
-                return loaded(binary, self.types, aligned, index, self._launch)
+                return loaded(binary, self.types, self.matrices, aligned, index, self._launch)
         return partial(on_aligned_copies, self._launch, self.function.arg_names)
 
     def binary(self, arch: int, aligned: Aligned = None) -> Future[Binary]:
@@ -162,12 +163,12 @@ def shared_bytes(kernels: Sequence[Launchable], arch: int) -> int:
 _kernels: WeakValueDictionary[str, Launchable] = WeakValueDictionary()
 
 
-def launchable(types: str, **options: Any) -> Callable[[Any], Launchable]:
+def launchable(types: str, matrices: Matrices | None = None, **options: Any) -> Callable[[Any], Launchable]:
     """Decorates a Triton function, or the text that defines one."""
 
     def shared(function: Any) -> Launchable:
         text = function if isinstance(function, str) else function.src
         name = text[len("def ") : text.index("(")]
-        return _kernels.setdefault(name, Launchable(name, text, types.split(), options))
+        return _kernels.setdefault(name, Launchable(name, text, types.split(), options, matrices))
 
     return shared

@@ -51,13 +51,22 @@ class Job(NamedTuple):
     arch: int
 
 
+class BoxFormat(NamedTuple):
+    """How a kernel expects the copy engine to lay a box out in shared memory."""
+
+    element_bytes: int
+    swizzle: int
+    rows: int
+    columns: int
+
+
 class Binary(NamedTuple):
     name: str
     cubin: bytes
     threads: int
     shared: int  # bytes
     parameters: int  # with the pointers to scratch memory that Triton appends
-    scratch: int  # bytes of it that each program needs, for its descriptors
+    boxes: tuple[BoxFormat, ...]  # for each descriptor
 
 
 class Assembled(NamedTuple):
@@ -182,7 +191,9 @@ def binary(compiled: Assembled) -> Binary:
         metadata["num_warps"] * WARP,
         metadata["shared"],
         parameters,
-        metadata["global_scratch_size"],
+        tuple(
+            BoxFormat(own["elem_size"], own["swizzle"], *own["block_size"]) for own in metadata["tensordesc_meta"] or ()
+        ),
     )
 
 

@@ -22,7 +22,9 @@ _NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torc
 _FIXES: dict[str, list[tuple[Any, str, Any]]] = {}  # each an owner, the name of its attribute, and a new value
 
 
-def run_corrected(function: Any, types: Sequence[str], programs: int, args: Sequence[Any], watch: Any = None) -> None:
+def run_corrected(
+    function: Any, types: Sequence[str], matrices: Any, programs: int, args: Sequence[Any], watch: Any = None
+) -> None:
     """Leaves no patch behind. `watch` gets a scope for patches of its own, and the kernel's arguments."""
     scope = interpreter._LangPatchScope()
     try:
@@ -31,6 +33,8 @@ def run_corrected(function: Any, types: Sequence[str], programs: int, args: Sequ
         arguments = list(map(_typed, args, types))
         if watch:
             watch(scope, arguments)
+        for pointer, start, height, width, stride, block in matrices(*arguments) if matrices else ():
+            arguments.append(tl.make_tensor_descriptor(pointer + start, [height, width], [stride, 1], block))
         _BUILDER.set_grid_dim(programs, 1, 1)
         with np.errstate(all="ignore"):
             for program in range(programs):
@@ -68,7 +72,7 @@ def _changes() -> list[tuple[Any, str, Any]]:
     ]
 
 
-def _range(*ends: Any, num_stages: int = 1, flatten: bool = False) -> Iterator[Any]:
+def _range(*ends: Any, **options: Any) -> Iterator[Any]:
     """Loop variables are tensors, as in compiled code: they truncate on `//`, and have `.to`."""
     return (_typed(n, "i32") for n in range(*ends))
 
@@ -166,4 +170,4 @@ _FIXES["tl.range"] = [(tl, "range", _range)]
 _FIXES["tl.dot"] = [(_BUILDER, "create_dot", _dot)]
 _FIXES["tl.associative_scan"] = [(interpreter.ScanOps, "generic_scan", _scan)]
 # On a GPU, a misaligned tensor is copied.
-_FIXES["tl.make_tensor_descriptor"] = [(interpreter.TensorDescHandle, "validate", lambda self: None)]
+_FIXES["tensordesc"] = [(interpreter.TensorDescHandle, "validate", lambda self: None)]

@@ -27,11 +27,11 @@ _BUILDER = interpreter.interpreter_builder
 _Handle = interpreter.TensorHandle
 
 
-def interpret(function: Any, types: Sequence[str], programs: int, args: Sequence[Any]) -> None:
-    named = zip(function.arg_names, args, strict=True)
+def interpret(function: Any, types: Sequence[str], matrices: Any, programs: int, args: Sequence[Any]) -> None:
+    named = zip(function.arg_names, args, strict=False)
     ledger = Ledger(function.__name__, {name: arg for name, arg in named if isinstance(arg, torch.Tensor)})
     with LOCK:
-        run_corrected(function, types, programs, args, partial(_audit, ledger, function.arg_names))
+        run_corrected(function, types, matrices, programs, args, partial(_audit, ledger, function.arg_names))
 
 
 def _assert(condition: Any, message: str) -> None:
@@ -83,7 +83,7 @@ def _audit(ledger: Ledger, names: Sequence[str], scope: Any, arguments: Sequence
 
     materialize = interpreter.TensorDescHandle.materialize_pointers
     scope.set_attr(interpreter.TensorDescHandle, "materialize_pointers", in_matrix)
-    for name, argument in zip(names, arguments, strict=True):
+    for name, argument in zip(names, arguments, strict=False):
         argument.handle.attr["owner"] = ledger.accounts.get(name)
     for method in ("addptr", "splat", "broadcast", "bitcast", "expand_dims"):
         inherit(f"create_{method}", int(method == "splat"))

@@ -6,12 +6,12 @@ constant of an int that is 1, and a float32 of a float.
 
 from __future__ import annotations
 
-import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tfuse.runtime.triton_corrections import run_corrected
 from tfuse.runtime.triton_target import OPTIONS
@@ -23,8 +23,8 @@ DEVICE = "cpu" if triton.knobs.runtime.interpret else "cuda"
 class launchable:
     """Decorates a Triton function, so that `kernel(programs, *tensors, *scalars)` compiles and launches it."""
 
-    def __init__(self, types: str, **options: Any) -> None:
-        self.types, self.pointers = types.split(), types.count("*")
+    def __init__(self, types: str, matrices: Any = None, **options: Any) -> None:
+        self.types, self.pointers, self.matrices = types.split(), types.count("*"), matrices
         self.options = OPTIONS | options
         self.binaries: dict[tuple[int, ...], Any] = {}
 
@@ -36,7 +36,7 @@ class launchable:
         if programs <= 0:
             return
         if DEVICE == "cpu":
-            return run_corrected(self.function, self.types, programs, args)
+            return run_corrected(self.function, self.types, self.matrices, programs, args)
         addresses = [tensor.data_ptr() for tensor in args[: self.pointers]]
         key = args[0].get_device(), *[not address & 15 for address in addresses]
         if key not in self.binaries:
@@ -70,10 +70,9 @@ class demanding(launchable):
     def start(self, binary: Any, programs: int, addresses: Sequence[int], args: Sequence[Any]) -> None:
         if binary is None:
             on_aligned_copies(self.launch, self.function.arg_names, programs, *args)
-        elif binary.metadata.global_scratch_size:
-            contextvars.copy_context().run(_with_scratch, super().start, binary, programs, addresses, args)
         else:
-            super().start(binary, programs, addresses, args)
+            described = [_descriptor(*own) for own in self.matrices(*args)] if self.matrices else []
+            super().start(binary, programs, addresses, [*args, *described])
 
     def fits(self, gpu: int) -> bool:
         if gpu not in self.fitting:
@@ -84,20 +83,14 @@ class demanding(launchable):
         """None if it is the misaligned pointers that keep it from running."""
         if all(aligned):
             return super().load(aligned)
-        if needs_alignment(self.function.src) or self.compile(aligned).metadata.shared > _shared_bytes():
+        if self.matrices or self.compile(aligned).metadata.shared > _shared_bytes():
             return None
         return super().load(aligned)
 
 
-def _with_scratch(launch: Callable[..., None], *args: Any) -> None:
-    """Descriptors are made in global memory. The caller's own allocator for that stays as it is."""
-    triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.uint8, device=DEVICE))
-    launch(*args)
-
-
-def needs_alignment(source: str) -> bool:
-    """The copy engine takes no matrix that starts off a 16-byte boundary."""
-    return "tl.make_tensor_descriptor" in source
+def _descriptor(tensor: torch.Tensor, start: int, height: int, width: int, stride: int, block: list[int]) -> Any:
+    first = tensor.data.as_strided([1], [1], tensor.storage_offset() + start)
+    return TensorDescriptor(first, [height, width], [stride, 1], block)
 
 
 def _shared_bytes() -> int:
@@ -117,7 +110,7 @@ def on_aligned_copies(launch: Callable[..., None], names: Sequence[str], program
     """
     written: list[torch.Tensor] = []
     copies: dict[int, torch.Tensor] = {}  # by address, since a result may take the place of an operand
-    for name, tensor in zip(names, args, strict=True):
+    for name, tensor in zip(names, args, strict=False):
         if isinstance(tensor, torch.Tensor) and (address := tensor.data_ptr()) & 15 and tensor.numel():
             span = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
             if address not in copies or len(copies[address]) < span * tensor.element_size():

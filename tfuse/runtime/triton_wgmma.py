@@ -3,8 +3,8 @@
 Triton 3.6 brings ptxas 12.8, which has both. Exported files get a copy, and workers import this without torch.
 """
 
+import functools
 import re
-from functools import cache
 from typing import Any
 
 from triton.backends.nvidia.compiler import CUDABackend
@@ -38,7 +38,7 @@ def corrected(ptx: str) -> str:
     return "".join(map(_awaited, re.split(r"(\bbra\b|\$L__BB\w+:)", _in_words(ptx))))
 
 
-@cache
+@functools.cache
 def correct_wgmma() -> None:
     """From now on. Other kernels than tfuse's stay as they are."""
     make_ptx = CUDABackend.make_ptx

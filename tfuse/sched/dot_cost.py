@@ -1,12 +1,13 @@
-"""The cost model's part for tensor cores: the time of a profile with dots, and that of a library's product.
+"""The cost model's part for tensor cores: the time of a profile with dots.
 
-A processor works on about one tile at a time. While it multiplies it also loads, but its other instructions and its
-stores take turns with the dots.
+While a program multiplies it also loads, but its other instructions and its stores take turns with the dots. Programs
+that share a processor fill each other's gaps, until one of its units is always busy.
 """
 
 from __future__ import annotations
 
 import math
+import operator
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -16,51 +17,57 @@ from tfuse.sched.dots import GROUP_ROWS, SPARE_COLUMNS, SPARE_ROWS, WARP_GROUP
 from tfuse.sched.profile import Access, Dot, Names, Profile
 
 REDUCTION_BYTES = 2048  # of shared memory, through which warps exchange their results
+LONG_STRETCH = 24  # instructions for each element, beyond which no more values are alive at once
+LINE_BYTES, SECTOR_BYTES = 128, 32
 
 
 @dataclass(frozen=True)
 class DotConstants:
-    """Fitted to 42 timings of hand-written Triton products on an H100 (9% rms) and 4 of cuBLAS, unless marked."""
+    """Fitted to timings on an H100 by `perf.calibrate`."""
 
-    dot_slowdown: float = 0.987  # over the data sheet's rate
-    warp_slowdown: float = 1.6  # not fitted: of the older instructions, by which each warp multiplies on its own
-    fed_bytes: float = 62.8  # that a processor can load in a cycle
-    stored_bytes: float = 24.2
-    instruction_rate: float = 165.0  # a cycle, of which some fuse a multiply and an add
-    stalling_warps: float = 2.22  # with this many resident, a processor issues at half that rate
-    dram_speedup: float = 1.1  # not fitted: makes up for what the smooth maximum adds
-    copy_instructions: float = 2.21  # for each vector that a thread moves by pointer
-    scalar_instructions: float = 6.0  # not fitted: for each narrower access
-    exchange_instructions: float = 97.2  # the time that a reduction waits for other threads
-    shuffle_instructions: float = 6.0  # not fitted: for each result of a reduction that a thread has a part of
-    filling: float = 1.31e-06  # seconds to start a pipeline
-    waiting: float = 1.04e-08  # for a dot whose result is needed at once
-    describing: float = 1.0e-6  # not fitted: to make a program's descriptors
-    base_registers: float = 26.0
-    pointer_registers: float = 2.0  # for each vector that a thread loads by pointer
-
-    # Of cuBLAS
-    library_share: float = 0.895  # of the data sheet's rate
-    library_loading: float = 0.15  # the share of those bytes' time that its arithmetic does not hide
-    library_storing: float = 0.55
-    library_streaming: float = 1.08  # not fitted, nor are the next two
-    library_misaligned: float = 2.7
-    library_latency: float = 1.0e-6
+    dot_slowdown: float = 1.0  # over the data sheet's rate
+    warp_slowdown: float = 1.59  # of the older instructions, by which each warp multiplies on its own
+    shared_rate: float = 99.0  # bytes of operands that a processor reads from shared memory in a cycle
+    fed_bytes: float = 55.3  # that it can load in a cycle
+    gulped_bytes: float = 53.6  # the same, where no pipeline asks for them ahead
+    stored_bytes: float = 32.7
+    copied_bytes: float = 45.1  # the same, by the copy engine
+    line_waste: float = 0.392  # what the bytes of a cache line cost that a row leaves unused
+    sector_waste: float = 1.41
+    instruction_rate: float = 146.0  # a cycle, of which some fuse a multiply and an add
+    stalling_warps: float = 1.4  # with this many, a program issues at half that rate
+    copy_instructions: float = 0.185  # for each vector that a thread moves by pointer
+    scalar_instructions: float = 8.96  # for each narrower access
+    layout_instructions: float = 0.288  # for each element that goes between a dot's layout and memory's
+    operand_instructions: float = 1.18  # for each computed element that a dot needs in shared memory
+    exchange_instructions: float = 33.2  # the time that a reduction waits for other threads
+    shuffle_instructions: float = 6.0  # for each result of a reduction that a thread has a part of
+    loop_instructions: float = 1.39
+    fetching: float = 8.2e-07  # seconds for a load in a pipeline
+    loading: float = 5.15e-07  # and for one that is waited for
+    filling: float = 8.66e-07  # to start a pipeline
+    waiting: float = 3.94e-08  # for a dot whose result is needed at once
+    describing: float = 0.4e-06  # to fetch the copy engine's descriptors
+    starting: float = 1.44e-06  # for the whole kernel
+    turning: float = 1.88e-07  # between two tiles
+    unevenness: float = 0.172  # by which masks slow programs that take the tiles in fixed turns
+    gap_filling: float = 1.52  # each further resident program, beside the first
+    unit_smoothness: float = 2.84  # of the maximum over a processor's units
+    pipeline_smoothness: float = 4.47  # over dots and loads
+    dram_smoothness: float = 2.39  # over processors and DRAM
+    dram_speedup: float = 1.04
+    spill_share: float = 0.00162  # of the time, for each register too many
+    crowding: float = 0.759  # the share of the allowed registers from which the assembler is short of them
+    base_registers: float = 26.6
+    register_factor: float = 1.03
+    pointer_registers: float = 0.761  # for each vector that a thread loads by pointer
+    scalar_registers: float = 0.3  # more, for each narrow access
+    loaded_registers: float = 0.00462  # more, for each element that it loads past the dots
+    converted_registers: float = 0.55  # more, where much is computed from it
+    temporary_registers: float = 0.175  # for each element in its longest stretch of arithmetic
 
 
 DOT_CONSTANTS = DotConstants()
-
-
-def library_seconds(
-    flops: float, loaded: float, stored: float, factor_bytes: int, is_aligned: bool, device: Device
-) -> float:
-    """Launch included."""
-    k, loading, storing = DOT_CONSTANTS, loaded / device.bandwidth, stored / device.bandwidth
-    computing = flops / (device.flops(factor_bytes) * device.processors * device.clock * k.library_share)
-    computing *= 1 if is_aligned or not factor_bytes else k.library_misaligned
-    computing += k.library_loading * loading + k.library_storing * storing
-    busy = max(computing, k.library_streaming * (loading + storing))
-    return busy + k.library_latency + device.launch_seconds
 
 
 class _Tiles:
@@ -71,8 +78,11 @@ class _Tiles:
         self.extents: dict[str, float] = dict(geometry.extents)
         self.extents |= {name: self.elements(parts) for name, parts in work.flats}
         self.extents |= dict([SPARE_ROWS, SPARE_COLUMNS])
-        # A tile on the edge of a mask is computed whole.
-        self.extents |= {name: min(share * (n := self.extents[name]) + 1, n) for name, share in work.densities}
+        for loop, share in work.densities:
+            # The tiles on a mask's edges are computed whole. One that leaves less than half has two.
+            slope = self.extents[work.dots[0].rows] / self.extents.get(f"{loop.partition('.')[0]}.inner", math.inf)
+            edges = max(slope, 1) / (2 if share > 0.4 else 1)
+            self.extents[loop] = min(share * self.extents[loop] + edges, self.extents[loop])
         self.rows = {dot.rows for dot in work.dots}
         self.rows |= {part for name, parts in work.flats if name in self.rows for part in parts}
 
@@ -99,7 +109,27 @@ class _Tiles:
         else:
             multiplying *= k.warp_slowdown if self.device.architecture >= 90 else 1
             reread = 2 * math.sqrt(rows * columns * self.geometry.warps)
-        return max(multiplying, reread * depth * dot.size / 128)
+        return max(multiplying, reread * depth * dot.size / k.shared_rate)
+
+    def put_in_shared(self, dot: Dot) -> float:
+        """The elements of its computed operands. Only Hopper's rows are sure to stay in registers."""
+        stays = dot.is_loaded[0] or (self.in_groups(dot) and self.device.architecture == 90), dot.is_loaded[1]
+        sides = (side for side, is_spared in zip((dot.rows, dot.columns), stays, strict=True) if not is_spared)
+        return sum(self.elements((side, dot.depth)) for side in sides)
+
+    def of_a_thread(self, access: Access) -> float:
+        return self.elements(tuple(lane for _, lane in access.strides)) / self.threads
+
+    def requested(self, access: Access, k: DotConstants) -> float:
+        """Its bytes, and more for rows that fill no whole lines or sectors."""
+        size = self.elements(tuple(lane for _, lane in access.strides)) * access.size
+        if len(access.strides) < 2 or access.strides[0][0] != 1:
+            return size
+        (_, lane), (pitch, _) = access.strides[:2]
+        run, aligned = self.extents[lane] * access.size, math.gcd(pitch * access.size, LINE_BYTES)
+        unused = (max(unit - min(run, aligned), 0) for unit in (LINE_BYTES, SECTOR_BYTES))
+        waste = sum(map(operator.mul, unused, (k.line_waste, k.sector_waste)))
+        return size * (1 + waste / run * (pitch > self.extents[lane]))
 
     def is_copied(self, access: Access) -> bool:
         return access.is_box and ("store" if access.is_store else "load") in self.geometry.copied
@@ -126,8 +156,9 @@ def dot_price(work: Profile, geometry: Geometry, device: Device, k: DotConstants
     )
     slots = max(int(slots), 1)
     working = each * _tile_seconds(work, tiles, slots, k)
-    working += k.filling * geometry.flatten + k.describing * bool(geometry.copied) * (1 if geometry.programs else each)
-    working *= 1 + max(registers - allowed, 0) / 8  # It spills.
+    working += k.filling * geometry.flatten + k.describing * bool(geometry.copied)
+    working *= 1 + k.unevenness * bool(geometry.programs and work.densities)
+    working *= 1 + k.spill_share * max(registers - allowed * k.crowding, 0)
 
     left, abreast = float(slots * device.processors), {}
     for name in reversed(work.grid):
@@ -135,50 +166,69 @@ def dot_price(work: Profile, geometry: Geometry, device: Device, k: DotConstants
         left /= abreast[name]
     running = min(slots * device.processors / count, 1)
     moved, _ = dram_bytes(work, geometry, running, device, CONSTANTS, defaultdict(float), abreast)
-    seconds = smoothly(working, moved / (device.bandwidth * k.dram_speedup))
-    return Cost(seconds, seconds, moved, registers, allowed, False, shared)
+    seconds = smoothly(k.dram_smoothness, working, moved / (device.bandwidth * k.dram_speedup))
+    return Cost(seconds + k.starting, seconds, moved, registers, allowed, False, shared)
 
 
-def smoothly(*limits: float) -> float:
-    return float(sum(limit**CONSTANTS.smoothness for limit in limits) ** (1 / CONSTANTS.smoothness))
+def smoothly(power: float, *limits: float) -> float:
+    """A maximum that is a little more where the limits are close."""
+    return float(sum(limit**power for limit in limits) ** (1 / power))
 
 
 def _tile_seconds(work: Profile, tiles: _Tiles, slots: int, k: DotConstants) -> float:
-    """What one tile takes of its processor. Those that are resident with it hide only its waits."""
+    """What one tile takes of a processor that has `slots` of them at a time."""
     geometry, clock = tiles.geometry, tiles.device.clock
-    # Of one iteration of each set of loops: cycles, a thread's instructions, and seconds.
-    multiplying, loading, storing, instructions = (defaultdict[Names, float](float) for _ in range(4))
-    waiting, latency, unhidden = (defaultdict[Names, float](float) for _ in range(3))
+    # Of one iteration of each set of loops: cycles, and then seconds.
+    multiplying, feeding, moving, waiting, latency, unhidden = (defaultdict[Names, float](float) for _ in range(6))
     for dot in work.dots:
         multiplying[dot.loops] += tiles.cycles(dot, k)
         waiting[dot.loops] += k.waiting * (not (dot.accumulates and all(dot.is_loaded)))
+    traffic = 0.0
+    for access, count in work.accesses.items():
+        size, loops = count * tiles.requested(access, k), access.loops
+        traffic += tiles.elements(loops) * size
+        if access.is_store:
+            moving[loops] += size / (k.copied_bytes if tiles.is_copied(access) else k.stored_bytes)
+        elif tiles.is_staged(access):
+            feeding[loops] += size / k.fed_bytes
+            latency[loops] = k.fetching / (geometry.stages - 1)
+        else:
+            moving[loops] += size / k.gulped_bytes
+            unhidden[loops] = max(unhidden[loops], k.loading * (not access.cached))
+    instructions = _instructions(work, tiles, k)
+    alone, dots, issued = k.turning * (not geometry.flatten), 0.0, 0.0
+    for loops in work.loop_nests:
+        trips, issuing = tiles.elements(loops), instructions[loops] * tiles.threads / k.instruction_rate / clock
+        piped = smoothly(k.pipeline_smoothness, multiplying[loops] / clock, feeding[loops] / clock, latency[loops])
+        in_turn = issuing * (1 + k.stalling_warps / geometry.warps) + moving[loops] / clock
+        alone += trips * (piped + in_turn + waiting[loops] + unhidden[loops])
+        if loops[-1:] == (geometry.pipelined,) and not geometry.flatten:
+            alone += tiles.elements(loops[:-1]) * k.filling
+        dots, issued = dots + trips * multiplying[loops] / clock, issued + trips * issuing
+    busiest = min(smoothly(k.unit_smoothness, dots, issued, traffic / k.fed_bytes / clock), alone)
+    return busiest + (alone - busiest) / (1 + k.gap_filling * (slots - 1))
+
+
+def _instructions(work: Profile, tiles: _Tiles, k: DotConstants) -> dict[Names, float]:
+    """Of a thread, in one iteration of each set of loops."""
+    counts = dict.fromkeys(work.loop_nests, k.loop_instructions)
     for lanes, loops, count in work.work:
-        instructions[loops] += count * tiles.held(lanes)
+        counts[loops] += count * tiles.held(lanes)
+    for dot in work.dots:
+        counts[dot.loops] += k.operand_instructions * tiles.put_in_shared(dot) / tiles.threads
     outer = {part for _, parts in work.flats for part in parts[:-1]}
     for (over, kept, loops, _), count in work.reductions.items():
         # A thread has all of an outer part of the columns. Rows also lie in several warps.
         exchanges = 2 if tiles.rows.intersection(over) else not outer.issuperset(over)
         shuffles = (k.exchange_instructions + tiles.held(kept) * k.shuffle_instructions) * exchanges
-        instructions[loops] += count * (tiles.held(over + kept) + shuffles)
+        counts[loops] += count * (tiles.held(over + kept) + shuffles)
     for access, count in work.accesses.items():
-        lanes = tuple(lane for _, lane in access.strides)
-        (storing if access.is_store else loading)[access.loops] += count * tiles.elements(lanes) * access.size
         if not tiles.is_copied(access):
-            is_vector = access.vector * access.size >= VECTOR_BYTES
-            each = k.copy_instructions if is_vector else k.scalar_instructions
-            instructions[access.loops] += count * each * max(tiles.elements(lanes) / tiles.threads / access.vector, 1)
-        if access.is_operand:
-            own, ahead = (latency, geometry.stages - 1) if tiles.is_staged(access) else (unhidden, 1)
-            own[access.loops] = CONSTANTS.dram_latency / ahead
-    total, issuing = 0.0, k.instruction_rate / (1 + k.stalling_warps / (slots * geometry.warps))
-    for loops in work.loop_nests:
-        overlapped = multiplying[loops] / clock, loading[loops] / k.fed_bytes / clock, latency[loops] / slots
-        in_turn = instructions[loops] * tiles.threads / issuing + storing[loops] / k.stored_bytes
-        idle = (waiting[loops] + unhidden[loops]) / slots
-        total += tiles.elements(loops) * (smoothly(*overlapped) + in_turn / clock + idle)
-        if loops[-1:] == (geometry.pipelined,) and not geometry.flatten:
-            total += tiles.elements(loops[:-1]) * k.filling / slots
-    return total
+            own = tiles.of_a_thread(access)
+            each = k.copy_instructions if access.vector * access.size >= VECTOR_BYTES else k.scalar_instructions
+            counts[access.loops] += count * each * max(own / access.vector, 1)
+            counts[access.loops] += count * own * k.layout_instructions * (not access.is_raw)
+    return counts
 
 
 def _registers(work: Profile, tiles: _Tiles, k: DotConstants) -> float:
@@ -186,9 +236,18 @@ def _registers(work: Profile, tiles: _Tiles, k: DotConstants) -> float:
         return tiles.held(lanes) if len(lanes) > 1 else min(tiles.held(lanes), 8)  # Rows are loaded as they are needed.
 
     live = max(sum(count * words(lanes) for lanes, count in phase.live) for phase in work.phases)
-    by_pointer = ((a, n) for a, n in work.accesses.items() if a.is_operand and a.loops and not tiles.is_copied(a))
-    vectors = sum(n * tiles.elements(tuple(lane for _, lane in a.strides)) / a.vector for a, n in by_pointer)
-    return k.base_registers + live + k.pointer_registers * vectors / tiles.threads
+    total = k.base_registers + k.register_factor * live
+    busy = {loops: min(count / LONG_STRETCH, 1) for lanes, loops, count in work.work if len(lanes) > 1}
+    for access, count in work.accesses.items():
+        own, is_narrow = count * tiles.of_a_thread(access), access.vector * access.size < VECTOR_BYTES
+        if not tiles.is_copied(access):
+            each = k.pointer_registers * (access.is_operand and bool(access.loops)) + k.scalar_registers * is_narrow
+            total += each * own / access.vector
+        if not (access.is_store or access.is_operand):
+            total += own * (k.loaded_registers + k.converted_registers * busy.get(access.loops, 0))
+    return total + k.temporary_registers * max(
+        (busy[own[1]] * words(own[0]) for own in work.work if own[0][1:]), default=0
+    )
 
 
 def _shared_bytes(work: Profile, tiles: _Tiles) -> float:
@@ -205,11 +264,7 @@ def _shared_bytes(work: Profile, tiles: _Tiles) -> float:
             copied = max(copied, size)
         elif len(access.strides) > 1:
             converted = max(converted, size if access.size > 2 else min(size, tiles.threads * 128))
-    for dot in work.dots:
-        # Of computed operands, only Hopper's rows are sure to stay in registers.
-        stays = dot.is_loaded[0] or (tiles.in_groups(dot) and tiles.device.architecture == 90), dot.is_loaded[1]
-        sides = (side for side, is_spared in zip((dot.rows, dot.columns), stays, strict=True) if not is_spared)
-        operands += sum(tiles.elements((side, dot.depth)) * dot.size for side in sides)
+    operands += sum(tiles.put_in_shared(dot) * dot.size for dot in work.dots)
     operands += REDUCTION_BYTES * bool(work.reductions)
     is_apart = geometry.flatten or any(access.is_store and access.loops for access in work.accesses)
     return operands + converted + copied if is_apart else max(operands, converted + copied)

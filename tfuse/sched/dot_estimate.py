@@ -47,7 +47,9 @@ def dot_estimate(domain: Domain, device: Device) -> Estimate:
     cycles += issued * (1 + k.stalling_warps / USUAL_WARPS) / k.instruction_rate
     cycles += sum(count for (_, is_store), count in moved.items() if is_store) / k.stored_bytes
     total = sum(moved.values())
-    seconds = smoothly(cycles / (device.processors * device.clock), total / (device.bandwidth * k.dram_speedup))
+    seconds = smoothly(
+        k.dram_smoothness, cycles / (device.processors * device.clock), total / (device.bandwidth * k.dram_speedup)
+    )
     return Estimate(seconds, 1, total)
 
 

@@ -161,7 +161,9 @@ class DotStructure(Structure):
         if self._banded and self.estimate(banded[1]) < self.estimate(seeds[1]) * (1 - LEAST_GAIN):
             seeds = banded
         if self.device.has_tma and any(access.is_box for access in work.accesses):
-            seeds += [seed._replace(copied=copied) for seed in seeds[:2] for copied in (1, 2)]
+            seeds += [seed._replace(copied=2, resident=1) for seed in seeds[:2]] + [
+                seed._replace(copied=1) for seed in seeds
+            ]
             seeds.append(seeds[1]._replace(copied=1, warps=4, resident=2))
         return min(seeds, key=self.estimate)
 
@@ -190,7 +192,7 @@ class DotStructure(Structure):
             yield from [tiling._replace(programs=programs)] * (1 <= programs / self.device.processors <= 16)
         yield from (tiling._replace(band=band) for band in (4, 16, 32) if tiling.band > 1)
         yield from (tiling._replace(copied=copied) for copied in range(3) if tiling.copied)
-        yield from [tiling._replace(resident=3 - tiling.resident)] * bool(tiling.copied)
+        yield from (tiling._replace(resident=resident) for resident in range(3) if tiling.copied)
 
     def _band(self, tiling: Tiling) -> tuple[int, int]:
         """How many bands the rows of tiles are cut into, and the rows in each. Few programs are then left over."""
@@ -227,7 +229,7 @@ class DotStructure(Structure):
         dots, nests = self._profile.dots, self._profile.loop_nests
         is_simple = len(dots) == 1 and dots[0].accumulates and all(dots[0].is_loaded) and len(nests) == 2
         is_simple &= not self._profile.densities
-        return bool(tiling.copied) and is_simple and tiling.stages > 1
+        return bool(tiling.copied and tiling.resident) and is_simple and tiling.stages > 1
 
     def _priced(self, work: Profile, tiling: Tiling) -> Cost:
         extents = self.extents(tiling)
@@ -259,6 +261,7 @@ class DotStructure(Structure):
             schedule = schedule.pipeline(loop, tiling.stages)
         if tiling.copied:
             schedule = schedule.tma(stores=tiling.copied > 1)
+        if tiling.copied and tiling.resident:
             schedule = schedule.persist(tiling.resident * self.device.processors, flatten=self._flattens(tiling))
         return schedule.warps(tiling.warps)
 

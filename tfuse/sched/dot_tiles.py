@@ -11,6 +11,7 @@ import torch
 from tfuse.errors import ScheduleError
 from tfuse.graph.index import ALWAYS, ZERO, Axis, Guard, Guards, Index, Loaded
 from tfuse.graph.invariance import IN_ORDER
+from tfuse.graph.pointwise import INTEGERS
 from tfuse.sched import values
 from tfuse.sched.dots import Dots, Factor
 from tfuse.sched.masks import data_masks, support
@@ -116,9 +117,10 @@ class DotTiler(Tiler):
         """The first iteration in which the conditions hold anywhere, or the one after the last."""
         assert self.skipped is not None
         self.lower_now(conditions)
-        holds = reduce(partial(values.apply, "bitwise_and"), map(self.new.__getitem__, conditions))
+        holds = reduce(partial(values.apply, "bitwise_and"), (self.relaxed(own, fold) for own in conditions))
         lanes, along = holds.axes.intersection(self.lanes), self.parts(fold.over, "lane")
-        holds = reducer(lanes - along, self.mask(NO_AXES.union(*(own.axes for own in conditions))))("maximum", holds)
+        varying = (root for own in conditions for root in own.axes if self.parts(frozenset([root]), "lane") & lanes)
+        holds = reducer(lanes - along, self.mask(frozenset(varying)))("maximum", holds)
         at = Value("index", torch.int32, index=Index.of(self.skipped) + int(op == "maximum"))
         never = values.const(self.skipped.extent if op == "minimum" else 0, torch.int32)
         state = values.apply("where", holds, at, never)
@@ -127,6 +129,19 @@ class DotTiler(Tiler):
         found = reducer(lanes & along, ALWAYS)(op, values.part(carry, 0))
         found = values.apply(op, found, never)
         return Index.of(Loaded(found, self.skipped.extent + 1))
+
+    def relaxed(self, condition: Value, fold: Value) -> Value:
+        """A key can equal one of the rows' only between their least and their greatest. That needs no tile of pairs."""
+        negated = condition.arg == "bitwise_not"
+        test = condition.sources[0] if negated else condition
+        if test.op == "map" and test.arg == ("ne" if negated else "eq") and test.sources[0].dtype in INTEGERS:
+            for rows, key in itertools.permutations(test.sources):
+                if (lanes := self.parts(rows.axes - key.axes, "lane")) and rows.axes.isdisjoint(fold.over):
+                    join = reducer(lanes, self.mask(rows.axes - key.axes))
+                    ends = (("le", "minimum"), ("ge", "maximum"))
+                    within = (values.apply(op, join(end, self.new[rows]), self.new[key]) for op, end in ends)
+                    return values.apply("bitwise_and", *within)
+        return self.new[condition]
 
     def in_one_accumulator(self, addition: Value) -> Value | None:
         """`x + product`, where `x` holds another product: its loop starts from `x` and not from 0."""

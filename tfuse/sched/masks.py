@@ -32,8 +32,28 @@ def with_guards(stores: list[Value]) -> list[Value]:
     """Each comparison of positions becomes a test, and each mask that is made of them one test that lets through."""
     new: dict[Value, Value] = {}
     for value in values.in_order(stores):
-        new[value] = _as_a_test(value) or _as_a_mask(values.rebuild(value, new.__getitem__, {}))
+        simpler = _as_a_test(value) or _as_a_distance(value)
+        new[value] = simpler or _as_a_mask(values.rebuild(value, new.__getitem__, {}))
     return [new[store] for store in stores]
+
+
+def _as_a_distance(value: Value) -> Value | None:
+    """A float that is made of positions, with each of those converted. Converting a tile is eight times as slow."""
+    if value.op != "convert" or value.dtype != torch.float32 or value.sources[0].op != "map":
+        return None
+    new: dict[Value, Value] = {}
+    most: dict[Value, float] = {}
+    for own in values.in_order(value.sources):
+        if own.op in ("index", "const") and (index := _position(own, 1)) and index.range:
+            new[own] = values.convert(own, value.dtype)
+            most[own] = max(abs(end) for limit in index.range for end in bounds(limit))
+        elif own.op == "map" and own.arg in ("add", "sub", "neg", "abs", "maximum", "minimum"):
+            operands = [values.const(0, value.dtype)] * (own.arg == "neg") + [new[source] for source in own.sources]
+            new[own] = values.apply("sub" if own.arg == "neg" else own.name, *operands)  # No 0 becomes -0.
+            most[own] = sum(most[source] for source in own.sources)
+        else:
+            return None
+    return new[value.sources[0]] if max(most.values()) <= 2**24 else None
 
 
 def _as_a_mask(value: Value) -> Value:

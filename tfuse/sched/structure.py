@@ -46,7 +46,7 @@ class Tiling(NamedTuple):
     # Only dots have these.
     band: int = 1  # rows of tiles that are walked together, column by column, so that their operands stay in L2
     copied: int = 0  # the copy engine makes nothing, loads, or stores too
-    resident: int = 1  # programs on each processor that take the tiles in turns, if it makes any
+    resident: int = 0  # if it makes any: programs on each processor that take the tiles in turns, or one for each tile
 
 
 def unrolling(extent: int) -> tuple[int, int]:

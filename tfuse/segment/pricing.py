@@ -10,15 +10,15 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import sympy
 
 from tfuse.errors import ScheduleError
-from tfuse.graph.extents import hint, product
-from tfuse.graph.node import Call, Node, Operand
+from tfuse.graph.extents import hint
+from tfuse.graph.node import Node
 from tfuse.graph.variants import Variant
 from tfuse.sched.device import Device
 from tfuse.sched.domain import Domain, domains
-from tfuse.sched.dot_cost import library_seconds
 from tfuse.sched.dot_estimate import dot_estimate
 from tfuse.sched.estimate import Estimate, estimate
 from tfuse.sched.fragment import Fragment
+from tfuse.sched.library_cost import library_seconds, matmul_of
 from tfuse.sched.profile import floor_bytes
 from tfuse.sched.search import Stage, Stages, best_stages
 
@@ -73,16 +73,7 @@ def predicted_seconds(scheduled: Iterable[Scheduled], device: Device) -> float:
 
 def call_seconds(call: Node, variant: Variant, device: Device) -> float:
     """Of a matrix product in its library."""
-    assert call.product is not None
-    flops, stored, factor_bytes, is_aligned = call.product
-    tensors = []
-    for position, view in (own for own in call.attr_as(Call).args if isinstance(own, Operand)):
-        shape, strides = view[:2] if view else (call.args[position].shape, call.args[position].layout)
-        tensors.append(
-            (tuple(n for n, step in zip(shape, strides, strict=True) if step != 0), call.args[position].dtype)
-        )
-    loaded = sum(hint(variant(product(shape))) * dtype.itemsize for shape, dtype in tensors)
-    return library_seconds(hint(variant(flops)), loaded, hint(variant(stored)), factor_bytes, is_aligned, device)
+    return library_seconds(matmul_of(call, variant), device)
 
 
 def microseconds(seconds: float) -> str:

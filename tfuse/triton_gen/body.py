@@ -159,12 +159,15 @@ class Printer:
                 first_load = self.expanded(self.load(early, load), self.lanes(load.axes))
                 self.terms[load, k] = self.variable("ahead", first_load)
         name = self.writer.name(axis.name)
-        stages = f", num_stages={loop.leaf.stages}" * (loop.leaf.stages > 1 and not loop.leaf.explicit)
-        with self.scope(f"for {name} in tl.range({self.iterations(loop.bounds, axis)}{stages}):"):
+        with self.scope(f"for {name} in tl.range({self.iterations(loop.bounds, axis)}{self.pipelining(loop)}):"):
             position = name + self.widen
             last = self.writer.size(canonical(axis.extent - 1)) if loop.backwards else ""
             self.terms[axis] = self.let(axis.name, f"{last} - {position}" if last else position)
             self.block(loop)
+
+    def pipelining(self, loop: Block) -> str:
+        assert loop.leaf is not None
+        return f", num_stages={loop.leaf.stages}" * (loop.leaf.stages > 1 and not loop.leaf.explicit)
 
     def iterations(self, bounds: Iterable[Bound], axis: Axis) -> str:
         start, stop = "0", self.writer.size(axis.extent)

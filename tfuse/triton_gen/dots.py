@@ -8,10 +8,12 @@ import torch
 
 from tfuse.graph.extents import product
 from tfuse.graph.index import NEVER, Axis, Guards, conjunction
-from tfuse.sched.nest import throughout
+from tfuse.sched.nest import Block, throughout
 from tfuse.sched.tma import Box
 from tfuse.sched.values import NO_AXES, Value
 from tfuse.triton_gen.body import Lanes, Printer, Term, narrowed, type_name
+
+THIN_UNROLLING = 8
 
 
 class DotPrinter(Printer):
@@ -28,6 +30,11 @@ class DotPrinter(Printer):
             f"for {name} in tl.range({program}, {tiles}, {schedule.programs}, flatten={schedule.flatten}):"
         ):
             return super().print(name + self.widen)
+
+    def pipelining(self, loop: Block) -> str:
+        """A sweep over a few keys at a time only waits for them, unless many loads are under way."""
+        is_thin = all(len(self.lanes(value.axes) or ()) < 2 for value, _ in loop.walk())
+        return f", loop_unroll_factor={THIN_UNROLLING}" if is_thin else super().pipelining(loop)
 
     # Shapes
 
@@ -139,10 +146,10 @@ class DotPrinter(Printer):
     # The copy engine
 
     def descriptor(self, access: Value, box: Box) -> Term:
-        size = self.writer.size
-        start = self.pointer(access) + f" + {size(box.start)}" * (box.start != 0)
-        shape, block = ", ".join(map(size, box.shape)), [lane.extent for lane in box.lanes]
-        return self.let("matrix", f"tl.make_tensor_descriptor({start}, [{shape}], [{size(box.stride)}, 1], {block})")
+        """The host makes it. Made in the kernel, each costs every program over a microsecond."""
+        block = [lane.extent for lane in box.lanes]
+        numbers = ", ".join(map(self.writer.size, (box.start, *box.shape, box.stride)))
+        return Term(self.writer.matrix(f"({self.pointer(access)}, {numbers}, {block})", access.buffer.dtype, block))
 
     def corner(self, box: Box) -> str:
         texts = (self.index(index).text for index in box.corner)

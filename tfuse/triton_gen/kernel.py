@@ -54,6 +54,10 @@ def kernel(stages: Sequence[Stage], label: str, tensor: Callable[[int, Buffer], 
         options += f", maxnreg={max(stage.cost.allowance for stage in stages)}"
     options += ", debug=True" * any("tl.device_assert" in line for line in writer.lines)
     options += ", enable_fp_fusion=False" * (not contract)
+    if writer.matrices:
+        described = ", ".join(description for description, _ in writer.matrices)
+        options += f", matrices=lambda {', '.join(name for name, _ in parameters)}: [{described}]"
+        parameters += [(name, kind) for (_, kind), name in writer.matrices.items()]
     decorator = f'@launchable("{" ".join(kind for _, kind in parameters)}", {options})'
     text = f"({', '.join(name for name, _ in parameters)}):\n" + "\n".join(writer.lines) + "\n"
     name = f"tfuse_{label}_{hashlib.sha256((decorator + text).encode()).hexdigest()[:10]}"

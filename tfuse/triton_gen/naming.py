@@ -28,17 +28,17 @@ def fresh(name: str, taken: Container[str]) -> str:
 
 def with_names(kernel: Kernel, variant: Variant) -> Kernel:
     """A pointer keeps its first word, which says how the kernel uses it."""
-    head, _, rest = kernel.source.partition(f"def {kernel.name}(")
+    _, _, rest = kernel.source.partition(f"def {kernel.name}(")
     old, taken = rest.partition(")")[0].split(", "), set(re.findall(r"\w+", rest))
     new = [_pointer(name.partition("_")[0], key) for name, key in zip(old, kernel.tensors, strict=False)]
     sizes = _sizes([key for key in kernel.tensors if isinstance(key, Node)], variant)
     new += [sizes.get(value) or _role(value) for value in kernel.scalars]
     names = {}
-    for before, name in zip(old, new, strict=True):
+    for before, name in zip(old, new, strict=False):
         names[before] = fresh(name, taken) if name != before else name
         taken.add(names[before])
-    renamed = re.sub(r"(?<![\w.])\w+", lambda word: names.get(word[0], word[0]), rest)
-    return kernel._replace(source=f"{head}def {kernel.name}({renamed}")
+    renamed = re.sub(r"(?<![\w.])\w+", lambda word: names.get(word[0], word[0]), kernel.source)
+    return kernel._replace(source=renamed)
 
 
 def _pointer(use: str, key: Hashable) -> str:

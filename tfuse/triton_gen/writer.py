@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 import sympy
@@ -34,6 +34,7 @@ class Writer:
         self.lines: list[str] = []
         self.pointers: dict[Hashable, tuple[str, str]] = {}
         self.scalars: dict[tuple[Extent, str], str] = {}
+        self.matrices: dict[tuple[str, str], str] = {}  # by what the host makes a descriptor of, and by its type
         self._depth = 1
         self._counts: Counter[str] = Counter()
 
@@ -66,6 +67,12 @@ class Writer:
         if (value, kind) not in self.scalars:
             self.scalars[value, kind] = self.name("n")
         return self.scalars[value, kind]
+
+    def matrix(self, description: str, dtype: torch.dtype, block: Sequence[Extent]) -> str:
+        key = description, f"tensordesc<{POINTER_TYPES[dtype]}[{','.join(map(str, block))}]>"
+        if key not in self.matrices:
+            self.matrices[key] = self.name("matrix")
+        return self.matrices[key]
 
     def size(self, extent: Extent) -> str:
         """The host computes a symbolic extent. Its constant factor is printed, so that Triton sees alignment."""

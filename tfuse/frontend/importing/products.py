@@ -10,14 +10,12 @@ from tfuse.frontend.importing.calls import Calls, Traced
 from tfuse.frontend.ops.lowering import Unsupported
 from tfuse.frontend.ops.products import PRODUCTS, Multiplier
 from tfuse.frontend.torch_private import leaves_of, map_leaves
-from tfuse.frontend.torch_shapes import hint_of
 from tfuse.graph.extents import product
 from tfuse.graph.invariance import IN_ORDER
 from tfuse.graph.node import Product
 from tfuse.graph.pointwise import NARROW_FLOATS
 from tfuse.graph.products import pattern
 from tfuse.runtime import torch_cuda
-from tfuse.sched.device import VECTOR_BYTES
 
 
 def product_of(calls: Calls, op: Any, args: Any, kwargs: Any, fake: Any, rounds: bool, is_late: bool) -> dict[str, Any]:
@@ -35,17 +33,11 @@ def product_of(calls: Calls, op: Any, args: Any, kwargs: Any, fake: Any, rounds:
     except Unsupported:
         return {}
     result = (build.cast if rounds else build.convert)(total, fake.dtype)
-    matrices = sorted((own.fake for own in operands), key=lambda own: own.element_size())
-    dtype = matrices[0].dtype
+    dtype = min((own.fake.dtype for own in operands), key=lambda own: own.itemsize)
     work = Product(
         build.flops,
         product((*result.shape, fake.element_size())),
         dtype.itemsize if dtype in (*NARROW_FLOATS, torch.int8) or (dtype == torch.float32 and is_tf32) else 0,
-        all(_is_aligned(own) for own in (*matrices, fake) if own.dtype in (dtype, fake.dtype)),
+        int("add" in op.__name__),
     )
     return {"product": work, "pattern": pattern(result, [(own.base or own).node for own in operands])}
-
-
-def _is_aligned(x: torch.Tensor) -> bool:
-    steps = [hint_of(stride) for n, stride in zip(x.shape, x.stride(), strict=True) if hint_of(n) != 1]
-    return all(step in (1, None) or step * x.element_size() % VECTOR_BYTES == 0 for step in steps)
