@@ -47,6 +47,7 @@ FIXED = (
     "spill_instructions",
     "dram_latency",
     "dot_slowdown",
+    "spill_share",
 )
 PULL_TO_PRESENT = 0.08
 

@@ -35,7 +35,7 @@ from ..workload import Workload
 from . import library
 
 # A schedule that the model already puts this far behind the best teaches it little.
-WIDEST_GAP = 2.2
+WIDEST_GAP = 1.6
 MOST_KERNELS = 8  # of one workload
 LEAST_SHARE = 0.1  # of the longest kernel's time, for another one beside products to be worth compiling
 

@@ -56,15 +56,15 @@ class DotConstants:
     pipeline_smoothness: float = 4.47  # over dots and loads
     dram_smoothness: float = 2.39  # over processors and DRAM
     dram_speedup: float = 1.04
-    spill_share: float = 0.00162  # of the time, for each register too many
-    crowding: float = 0.759  # the share of the allowed registers from which the assembler is short of them
+    crowding: float = 0.76  # the share of the allowed registers from which the assembler is short of them
+    crowded_share: float = 0.001  # of the time, for each register beyond that
+    spill_share: float = 0.01  # and for each one too many
     base_registers: float = 26.6
-    register_factor: float = 1.03
-    pointer_registers: float = 0.761  # for each vector that a thread loads by pointer
-    scalar_registers: float = 0.3  # more, for each narrow access
-    loaded_registers: float = 0.00462  # more, for each element that it loads past the dots
-    converted_registers: float = 0.55  # more, where much is computed from it
-    temporary_registers: float = 0.175  # for each element in its longest stretch of arithmetic
+    row_registers: float = 0.24  # for each element of a row
+    pointer_registers: float = 0.6  # for each access by pointer to an operand
+    narrow_registers: float = 0.6  # more, for each that moves no whole vector
+    converted_registers: float = 0.6  # for each element that is loaded past the dots, if much is computed from it
+    temporary_registers: float = 0.3  # for each element in the longest stretch of arithmetic
 
 
 DOT_CONSTANTS = DotConstants()
@@ -83,6 +83,9 @@ class _Tiles:
             slope = self.extents[work.dots[0].rows] / self.extents.get(f"{loop.partition('.')[0]}.inner", math.inf)
             edges = max(slope, 1) / (2 if share > 0.4 else 1)
             self.extents[loop] = min(share * self.extents[loop] + edges, self.extents[loop])
+        # A chain of dots gives each warp whole rows. The warps that are left over repeat the others' work.
+        chained = [self.extents[dot.rows] for dot in work.dots[1:] if not dot.is_loaded[0] and self.in_groups(dot)]
+        self.repeats = max(geometry.warps * GROUP_ROWS / WARP_GROUP / min(chained, default=math.inf), 1)
         self.rows = {dot.rows for dot in work.dots}
         self.rows |= {part for name, parts in work.flats if name in self.rows for part in parts}
 
@@ -93,7 +96,7 @@ class _Tiles:
         """A thread has a few rows of an accumulator, and a quarter of their columns."""
         if len(lanes) == 1 and lanes[0] not in self.rows:
             return max(self.elements(lanes) / 4, 1)
-        return max(self.elements(lanes) / self.threads * (4 if self.rows.issuperset(lanes) else 1), 1)
+        return max(self.elements(lanes) / self.threads * self.repeats * (4 if self.rows.issuperset(lanes) else 1), 1)
 
     def in_groups(self, dot: Dot) -> bool:
         has_groups = self.device.architecture // 10 in (9, 10) and self.geometry.warps >= WARP_GROUP
@@ -102,7 +105,7 @@ class _Tiles:
     def cycles(self, dot: Dot, k: DotConstants) -> float:
         """Narrow tiles wait for shared memory, which gives 128 bytes a cycle."""
         rows, columns, depth = (self.extents[lane] for lane in (dot.rows, dot.columns, dot.depth))
-        multiplying = 2 * rows * columns * depth / self.device.flops(dot.size) * k.dot_slowdown
+        multiplying = 2 * rows * columns * depth / self.device.flops(dot.size) * k.dot_slowdown * self.repeats
         if self.in_groups(dot):
             across = max(self.geometry.warps // WARP_GROUP * GROUP_ROWS // rows, 1)
             reread = rows * across * dot.is_loaded[0] + columns * rows / GROUP_ROWS
@@ -158,7 +161,9 @@ def dot_price(work: Profile, geometry: Geometry, device: Device, k: DotConstants
     working = each * _tile_seconds(work, tiles, slots, k)
     working += k.filling * geometry.flatten + k.describing * bool(geometry.copied)
     working *= 1 + k.unevenness * bool(geometry.programs and work.densities)
-    working *= 1 + k.spill_share * max(registers - allowed * k.crowding, 0)
+    working *= (
+        1 + k.crowded_share * max(registers - allowed * k.crowding, 0) + k.spill_share * max(registers - allowed, 0)
+    )
 
     left, abreast = float(slots * device.processors), {}
     for name in reversed(work.grid):
@@ -233,21 +238,22 @@ def _instructions(work: Profile, tiles: _Tiles, k: DotConstants) -> dict[Names, 
 
 def _registers(work: Profile, tiles: _Tiles, k: DotConstants) -> float:
     def words(lanes: Names) -> float:
-        return tiles.held(lanes) if len(lanes) > 1 else min(tiles.held(lanes), 8)  # Rows are loaded as they are needed.
+        """A row is mostly loaded as it is needed."""
+        held = tiles.held(lanes)
+        return held if len(lanes) > 1 else min(held, 8 + k.row_registers * (held - 8))
 
-    live = max(sum(count * words(lanes) for lanes, count in phase.live) for phase in work.phases)
-    total = k.base_registers + k.register_factor * live
-    busy = {loops: min(count / LONG_STRETCH, 1) for lanes, loops, count in work.work if len(lanes) > 1}
+    total = k.base_registers + max(sum(count * words(lanes) for lanes, count in own.live) for own in work.phases)
+    busy = [(lanes, loops, min(count / LONG_STRETCH, 1)) for lanes, loops, count in work.work if len(lanes) > 1]
+    total += k.temporary_registers * max((share * words(lanes) for lanes, _, share in busy), default=0)
     for access, count in work.accesses.items():
         own, is_narrow = count * tiles.of_a_thread(access), access.vector * access.size < VECTOR_BYTES
         if not tiles.is_copied(access):
-            each = k.pointer_registers * (access.is_operand and bool(access.loops)) + k.scalar_registers * is_narrow
+            each = k.pointer_registers * (access.is_operand and bool(access.loops)) + k.narrow_registers * is_narrow
             total += each * own / access.vector
         if not (access.is_store or access.is_operand):
-            total += own * (k.loaded_registers + k.converted_registers * busy.get(access.loops, 0))
-    return total + k.temporary_registers * max(
-        (busy[own[1]] * words(own[0]) for own in work.work if own[0][1:]), default=0
-    )
+            share = max((share for _, loops, share in busy if loops == access.loops), default=0)
+            total += own * k.converted_registers * share
+    return total
 
 
 def _shared_bytes(work: Profile, tiles: _Tiles) -> float:
