@@ -47,9 +47,15 @@ FIXED = (
     "spill_instructions",
     "dram_latency",
     "dot_slowdown",
-    "spill_share",
+    "gulped_bytes",
+    "stored_bytes",
+    "copied_bytes",
+    "describing",
+    "mixing",
+    "across_rows",
 )
 PULL_TO_PRESENT = 0.08
+LEVEL_DISCOUNT = 0.3  # of the error that all schedules of a kernel share
 
 
 class Point(NamedTuple):
@@ -99,7 +105,7 @@ def fit(kernels: Sequence[Sequence[Point]], start: Fitted, steps: int) -> Fitted
             # A schedule matters as far as it is, or seems to be, near the best.
             weights = np.exp(-2 * np.minimum(measured - measured.min(), predicted - predicted.min()))
             gaps = predicted - measured
-            errors.append(weights * (gaps - np.average(gaps, weights=weights) / 2))
+            errors.append(weights * (gaps - np.average(gaps, weights=weights) * LEVEL_DISCOUNT))
         return np.concatenate(errors)
 
     counted = _solve(start, lambda name: "register" in name, register_errors, steps)

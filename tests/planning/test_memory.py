@@ -91,8 +91,9 @@ def test_a_wide_layer_runs_in_chunks_of_its_sequence():
         return x + F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 
     hidden = 2 * 65536 * 14336
-    explanation = tfuse.explain(mlp, meta(1, 65536, 4096), meta(14336, 4096), meta(14336, 4096), meta(4096, 14336))
-    assert peak(explanation) < hidden
+    args = meta(1, 65536, 4096), meta(14336, 4096), meta(14336, 4096), meta(4096, 14336)
+    assert peak(tfuse.explain(mlp, *args, products="library")) < hidden
+    assert peak(tfuse.explain(mlp, *args)) < 1.3 * hidden  # One kernel makes the gated product, and is faster.
 
 
 def test_the_users_own_chunks_are_held_one_at_a_time():

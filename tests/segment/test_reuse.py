@@ -19,7 +19,7 @@ def reuses(plans):
     "after", [F.gelu, lambda h: h.softmax(-1), lambda h: F.layer_norm(h.view(2, -1, 256), [256]), lambda h: h.cumsum(1)]
 )
 def test_a_result_takes_the_place_of_a_product(after, request):
-    plans = check(lambda x, w: after(x @ w), rand(4, 8), rand(8, 256))
+    plans = check(lambda x, w: after(x @ w), rand(4, 8), rand(8, 256), products="library")
     if request.node.callspec.params["any_device"] == "h100":
         assert reuses(plans) == 1
 

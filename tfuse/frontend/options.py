@@ -32,7 +32,7 @@ class Options:
     eager_rounding: bool = False
     eager_random: bool = False
     batch_invariant: bool = False
-    products: Products = "library"
+    products: Products = "auto"
     memory_limit: float | None = None
     cpu: Literal["interpret", "eager"] | None = None
 
@@ -66,11 +66,13 @@ class Options:
     @property
     def form(self) -> Products:
         """Of products. A library's bits depend on the number of rows."""
-        return "generated" if self.batch_invariant and self.products == "auto" else self.products
+        if self.products != "auto":
+            return self.products
+        return "library" if self.has_a_recipe_in_format_1 else "generated" if self.batch_invariant else "auto"
 
     @property
     def has_a_recipe_in_format_1(self) -> bool:
-        """It names the values of a graph in eager's layouts, in which `topk` ranks and forward saves more."""
+        """It names values of a graph in eager's layouts with library products, where `topk` ranks and forward saves more."""
         return any(recipe.format == 1 for recipe in self.recipes)
 
     def settings(self, backward: bool = False) -> Settings:

@@ -9,14 +9,16 @@ from __future__ import annotations
 import math
 import operator
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tfuse.sched.cost import CONSTANTS, MAX_RESIDENT_PROGRAMS, MAX_THREAD_REGISTERS, Cost, Geometry, dram_bytes
 from tfuse.sched.device import VECTOR_BYTES, WARP, Device
-from tfuse.sched.dots import GROUP_ROWS, SPARE_COLUMNS, SPARE_ROWS, WARP_GROUP
+from tfuse.sched.dots import GROUP_ROWS, LEAST_DEPTH, SPARE_COLUMNS, SPARE_ROWS, WARP_GROUP
 from tfuse.sched.profile import Access, Dot, Names, Profile
 
-REDUCTION_BYTES = 2048  # of shared memory, through which warps exchange their results
+REDUCTION_BYTES = 2048  # of shared memory, through which warps may exchange their results
+RESERVED_BYTES = 1024  # that the driver takes of it for each program
 LONG_STRETCH = 24  # instructions for each element, beyond which no more values are alive at once
 LINE_BYTES, SECTOR_BYTES = 128, 32
 
@@ -27,44 +29,42 @@ class DotConstants:
 
     dot_slowdown: float = 1.0  # over the data sheet's rate
     warp_slowdown: float = 1.59  # of the older instructions, by which each warp multiplies on its own
-    shared_rate: float = 99.0  # bytes of operands that a processor reads from shared memory in a cycle
-    fed_bytes: float = 55.3  # that it can load in a cycle
-    gulped_bytes: float = 53.6  # the same, where no pipeline asks for them ahead
-    stored_bytes: float = 32.7
-    copied_bytes: float = 45.1  # the same, by the copy engine
-    line_waste: float = 0.392  # what the bytes of a cache line cost that a row leaves unused
-    sector_waste: float = 1.41
-    instruction_rate: float = 146.0  # a cycle, of which some fuse a multiply and an add
-    stalling_warps: float = 1.4  # with this many, a program issues at half that rate
-    copy_instructions: float = 0.185  # for each vector that a thread moves by pointer
-    scalar_instructions: float = 8.96  # for each narrower access
-    layout_instructions: float = 0.288  # for each element that goes between a dot's layout and memory's
-    operand_instructions: float = 1.18  # for each computed element that a dot needs in shared memory
-    exchange_instructions: float = 33.2  # the time that a reduction waits for other threads
+    step_cycles: float = 33.7  # the least for 16 terms of a sum, however narrow its tile
+    shared_rate: float = 100.0  # bytes of operands that a processor reads from shared memory in a cycle
+    fed_bytes: float = 57.0  # that it can load in a cycle
+    traffic_bytes: float = 63.7  # the same, for the loads and stores of all its programs
+    gulped_bytes: float = 22.0  # the same, past the dots, where no pipeline asks for them ahead
+    stored_bytes: float = 30.0
+    copied_bytes: float = 36.0  # the same, by the copy engine
+    line_waste: float = 0.337  # what the bytes of a cache line cost that a row leaves unused
+    sector_waste: float = 2.74
+    instruction_rate: float = 141.0  # a cycle, of which some fuse a multiply and an add
+    scalar_instructions: float = 10.6  # for each access by pointer that moves no whole vector
+    operand_instructions: float = 20.6  # for each computed element that a dot needs in shared memory
+    exchange_instructions: float = 18.0  # the time that a reduction waits for other threads
     shuffle_instructions: float = 6.0  # for each result of a reduction that a thread has a part of
-    loop_instructions: float = 1.39
-    fetching: float = 8.2e-07  # seconds for a load in a pipeline
-    loading: float = 5.15e-07  # and for one that is waited for
-    filling: float = 8.66e-07  # to start a pipeline
-    waiting: float = 3.94e-08  # for a dot whose result is needed at once
-    describing: float = 0.4e-06  # to fetch the copy engine's descriptors
-    starting: float = 1.44e-06  # for the whole kernel
-    turning: float = 1.88e-07  # between two tiles
-    unevenness: float = 0.172  # by which masks slow programs that take the tiles in fixed turns
-    gap_filling: float = 1.52  # each further resident program, beside the first
-    unit_smoothness: float = 2.84  # of the maximum over a processor's units
-    pipeline_smoothness: float = 4.47  # over dots and loads
-    dram_smoothness: float = 2.39  # over processors and DRAM
-    dram_speedup: float = 1.04
-    crowding: float = 0.76  # the share of the allowed registers from which the assembler is short of them
-    crowded_share: float = 0.001  # of the time, for each register beyond that
-    spill_share: float = 0.01  # and for each one too many
+    across_rows: float = 2.0  # times both, for a reduction over rows
+    fetching: float = 8.53e-07  # seconds for a load in a pipeline
+    loading: float = 4.35e-07  # and for one that is waited for
+    filling: float = 1.25e-06  # to start a pipeline
+    waiting: float = 4.77e-08  # for a dot whose result is needed at once
+    mixing: float = 2e-07  # in each iteration of a loop whose dots differ in width
+    describing: float = 2e-06  # to fetch the copy engine's descriptors
+    starting: float = 1.49e-06  # for the whole kernel
+    turning: float = 2.76e-07  # between two tiles
+    unevenness: float = 0.0795  # by which masks slow programs that take the tiles in fixed turns
+    gap_filling: float = 1.58  # each further resident program, beside the first
+    unit_smoothness: float = 1.79  # of the maximum over a processor's units
+    pipeline_smoothness: float = 5.3  # over dots and loads
+    dram_smoothness: float = 2.47  # over processors and DRAM
+    dram_speedup: float = 1.02
+    crowding: float = 0.924  # the share of the allowed registers from which the assembler is short of them
+    crowded_share: float = 0.0102  # of the time, for each register beyond that
     base_registers: float = 26.6
-    row_registers: float = 0.24  # for each element of a row
-    pointer_registers: float = 0.6  # for each access by pointer to an operand
-    narrow_registers: float = 0.6  # more, for each that moves no whole vector
-    converted_registers: float = 0.6  # for each element that is loaded past the dots, if much is computed from it
-    temporary_registers: float = 0.3  # for each element in the longest stretch of arithmetic
+    pointer_registers: float = 0.875  # for each access by pointer to an operand
+    narrow_registers: float = 0.314  # more, for each that moves no whole vector
+    converted_registers: float = 0.588  # for each element that is loaded past the dots, if much is computed from it
+    temporary_registers: float = 0.277  # for each element in the longest stretch of arithmetic
 
 
 DOT_CONSTANTS = DotConstants()
@@ -86,6 +86,7 @@ class _Tiles:
         # A chain of dots gives each warp whole rows. The warps that are left over repeat the others' work.
         chained = [self.extents[dot.rows] for dot in work.dots[1:] if not dot.is_loaded[0] and self.in_groups(dot)]
         self.repeats = max(geometry.warps * GROUP_ROWS / WARP_GROUP / min(chained, default=math.inf), 1)
+        self.is_alone = len(work.dots) == 1 and geometry.stages > 1 and not any(parts for _, parts in work.flats)
         self.rows = {dot.rows for dot in work.dots}
         self.rows |= {part for name, parts in work.flats if name in self.rows for part in parts}
 
@@ -116,6 +117,8 @@ class _Tiles:
 
     def put_in_shared(self, dot: Dot) -> float:
         """The elements of its computed operands. Only Hopper's rows are sure to stay in registers."""
+        if self.is_alone and not self.in_groups(dot):  # Each warp computes its operands from the loads.
+            return 0
         stays = dot.is_loaded[0] or (self.in_groups(dot) and self.device.architecture == 90), dot.is_loaded[1]
         sides = (side for side, is_spared in zip((dot.rows, dot.columns), stays, strict=True) if not is_spared)
         return sum(self.elements((side, dot.depth)) for side in sides)
@@ -154,16 +157,16 @@ def dot_price(work: Profile, geometry: Geometry, device: Device, k: DotConstants
         MAX_RESIDENT_PROGRAMS,
         device.threads // tiles.threads,
         device.registers // (tiles.threads * math.ceil(min(registers, allowed) / 8) * 8),
-        device.shared_bytes // (shared + 1024),
+        (device.shared_bytes + RESERVED_BYTES) // (shared + RESERVED_BYTES),
         math.ceil(min(geometry.programs or count, count) / device.processors),
     )
     slots = max(int(slots), 1)
     working = each * _tile_seconds(work, tiles, slots, k)
-    working += k.filling * geometry.flatten + k.describing * bool(geometry.copied)
+    working += k.filling * geometry.flatten * math.ceil(
+        geometry.programs / device.processors / slots
+    ) + k.describing * bool(geometry.copied)
     working *= 1 + k.unevenness * bool(geometry.programs and work.densities)
-    working *= (
-        1 + k.crowded_share * max(registers - allowed * k.crowding, 0) + k.spill_share * max(registers - allowed, 0)
-    )
+    working *= 1 + k.crowded_share * max(registers - allowed * k.crowding, 0)
 
     left, abreast = float(slots * device.processors), {}
     for name in reversed(work.grid):
@@ -172,7 +175,15 @@ def dot_price(work: Profile, geometry: Geometry, device: Device, k: DotConstants
     running = min(slots * device.processors / count, 1)
     moved, _ = dram_bytes(work, geometry, running, device, CONSTANTS, defaultdict(float), abreast)
     seconds = smoothly(k.dram_smoothness, working, moved / (device.bandwidth * k.dram_speedup))
-    return Cost(seconds + k.starting, seconds, moved, registers, allowed, False, shared)
+    return Cost(
+        seconds + k.starting,
+        seconds,
+        moved,
+        registers,
+        allowed,
+        False,
+        shared + REDUCTION_BYTES * bool(work.reductions),
+    )
 
 
 def smoothly(power: float, *limits: float) -> float:
@@ -188,6 +199,11 @@ def _tile_seconds(work: Profile, tiles: _Tiles, slots: int, k: DotConstants) -> 
     for dot in work.dots:
         multiplying[dot.loops] += tiles.cycles(dot, k)
         waiting[dot.loops] += k.waiting * (not (dot.accumulates and all(dot.is_loaded)))
+        steps = tiles.extents[dot.depth] / LEAST_DEPTH * tiles.in_groups(dot)
+        waiting[dot.loops] += max(steps * k.step_cycles - tiles.cycles(dot, k), 0) / clock
+    for loops in work.loop_nests[1:]:
+        sums = {tiles.extents[dot.columns] for dot in work.dots if dot.loops == loops and all(dot.is_loaded)}
+        waiting[loops] += k.mixing * (len(sums) > 1)
     traffic = 0.0
     for access, count in work.accesses.items():
         size, loops = count * tiles.requested(access, k), access.loops
@@ -198,25 +214,26 @@ def _tile_seconds(work: Profile, tiles: _Tiles, slots: int, k: DotConstants) -> 
             feeding[loops] += size / k.fed_bytes
             latency[loops] = k.fetching / (geometry.stages - 1)
         else:
-            moving[loops] += size / k.gulped_bytes
+            moving[loops] += size / (k.fed_bytes if access.is_operand else k.gulped_bytes)
             unhidden[loops] = max(unhidden[loops], k.loading * (not access.cached))
     instructions = _instructions(work, tiles, k)
     alone, dots, issued = k.turning * (not geometry.flatten), 0.0, 0.0
     for loops in work.loop_nests:
         trips, issuing = tiles.elements(loops), instructions[loops] * tiles.threads / k.instruction_rate / clock
         piped = smoothly(k.pipeline_smoothness, multiplying[loops] / clock, feeding[loops] / clock, latency[loops])
-        in_turn = issuing * (1 + k.stalling_warps / geometry.warps) + moving[loops] / clock
+        in_turn = issuing + moving[loops] / clock
         alone += trips * (piped + in_turn + waiting[loops] + unhidden[loops])
         if loops[-1:] == (geometry.pipelined,) and not geometry.flatten:
             alone += tiles.elements(loops[:-1]) * k.filling
         dots, issued = dots + trips * multiplying[loops] / clock, issued + trips * issuing
-    busiest = min(smoothly(k.unit_smoothness, dots, issued, traffic / k.fed_bytes / clock), alone)
+    computing = smoothly(k.unit_smoothness, dots, issued)
+    busiest = min(smoothly(k.pipeline_smoothness, computing, traffic / k.traffic_bytes / clock), alone)
     return busiest + (alone - busiest) / (1 + k.gap_filling * (slots - 1))
 
 
 def _instructions(work: Profile, tiles: _Tiles, k: DotConstants) -> dict[Names, float]:
     """Of a thread, in one iteration of each set of loops."""
-    counts = dict.fromkeys(work.loop_nests, k.loop_instructions)
+    counts = dict.fromkeys(work.loop_nests, 0.0)
     for lanes, loops, count in work.work:
         counts[loops] += count * tiles.held(lanes)
     for dot in work.dots:
@@ -224,15 +241,12 @@ def _instructions(work: Profile, tiles: _Tiles, k: DotConstants) -> dict[Names, 
     outer = {part for _, parts in work.flats for part in parts[:-1]}
     for (over, kept, loops, _), count in work.reductions.items():
         # A thread has all of an outer part of the columns. Rows also lie in several warps.
-        exchanges = 2 if tiles.rows.intersection(over) else not outer.issuperset(over)
+        exchanges = k.across_rows if tiles.rows.intersection(over) else not outer.issuperset(over)
         shuffles = (k.exchange_instructions + tiles.held(kept) * k.shuffle_instructions) * exchanges
         counts[loops] += count * (tiles.held(over + kept) + shuffles)
     for access, count in work.accesses.items():
-        if not tiles.is_copied(access):
-            own = tiles.of_a_thread(access)
-            each = k.copy_instructions if access.vector * access.size >= VECTOR_BYTES else k.scalar_instructions
-            counts[access.loops] += count * each * max(own / access.vector, 1)
-            counts[access.loops] += count * own * k.layout_instructions * (not access.is_raw)
+        if not tiles.is_copied(access) and access.vector * access.size < VECTOR_BYTES:
+            counts[access.loops] += count * k.scalar_instructions * max(tiles.of_a_thread(access) / access.vector, 1)
     return counts
 
 
@@ -240,20 +254,25 @@ def _registers(work: Profile, tiles: _Tiles, k: DotConstants) -> float:
     def words(lanes: Names) -> float:
         """A row is mostly loaded as it is needed."""
         held = tiles.held(lanes)
-        return held if len(lanes) > 1 else min(held, 8 + k.row_registers * (held - 8))
+        return held if len(lanes) > 1 else min(held, 8)
 
     total = k.base_registers + max(sum(count * words(lanes) for lanes, count in own.live) for own in work.phases)
-    busy = [(lanes, loops, min(count / LONG_STRETCH, 1)) for lanes, loops, count in work.work if len(lanes) > 1]
-    total += k.temporary_registers * max((share * words(lanes) for lanes, _, share in busy), default=0)
+    busy = (min(count / LONG_STRETCH, 1) * words(lanes) for lanes, _, count in work.work if len(lanes) > 1)
+    total += k.temporary_registers * max(busy, default=0)
     for access, count in work.accesses.items():
         own, is_narrow = count * tiles.of_a_thread(access), access.vector * access.size < VECTOR_BYTES
         if not tiles.is_copied(access):
             each = k.pointer_registers * (access.is_operand and bool(access.loops)) + k.narrow_registers * is_narrow
             total += each * own / access.vector
-        if not (access.is_store or access.is_operand):
-            share = max((share for _, loops, share in busy if loops == access.loops), default=0)
-            total += own * k.converted_registers * share
-    return total
+    return total + k.converted_registers * sum(_converted(work, tiles))
+
+
+def _converted(work: Profile, tiles: _Tiles) -> Iterator[float]:
+    """Triton computes from a load in memory's layout, and then takes about so many results to the dot's."""
+    for access, count in work.accesses.items():
+        if not (access.is_store or access.is_operand or access.loops):
+            longest = max((n for lanes, loops, n in work.work if len(lanes) > 1 and not loops), default=0)
+            yield count * tiles.of_a_thread(access) * min(longest / LONG_STRETCH, 1)
 
 
 def _shared_bytes(work: Profile, tiles: _Tiles) -> float:
@@ -271,6 +290,5 @@ def _shared_bytes(work: Profile, tiles: _Tiles) -> float:
         elif len(access.strides) > 1:
             converted = max(converted, size if access.size > 2 else min(size, tiles.threads * 128))
     operands += sum(tiles.put_in_shared(dot) * dot.size for dot in work.dots)
-    operands += REDUCTION_BYTES * bool(work.reductions)
     is_apart = geometry.flatten or any(access.is_store and access.loops for access in work.accesses)
     return operands + converted + copied if is_apart else max(operands, converted + copied)

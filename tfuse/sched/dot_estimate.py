@@ -20,7 +20,6 @@ from tfuse.sched.profile import footprints, instructions
 from tfuse.sched.tma import LONGEST_SIDE
 from tfuse.sched.values import Value, in_order
 
-USUAL_WARPS = 8
 WEIGHING = 8  # instructions for each weight of a softmax
 
 
@@ -44,7 +43,7 @@ def dot_estimate(domain: Domain, device: Device) -> Estimate:
             issued += (instructions(value) + (value.op == "fold")) * size_of(value.axes | value.over) * repeats[value]
             repeats |= {needed: max(repeats[needed], repeats[value]) for needed in value.needs}
     moved = footprints(domain.accesses)
-    cycles += issued * (1 + k.stalling_warps / USUAL_WARPS) / k.instruction_rate
+    cycles += issued / k.instruction_rate
     cycles += sum(count for (_, is_store), count in moved.items() if is_store) / k.stored_bytes
     total = sum(moved.values())
     seconds = smoothly(

@@ -84,7 +84,8 @@ def _modes(arranged: Schedule, kinds: list[object], kind: object, device: Device
         kept = max(size_of(fold.axes) for fold in domain.products if fold.over & roots)
         is_idle = kept < device.processors * 128 * 128 and size_of(roots) > LONGEST_SIDE
         return [*whole, "loop", "shared"] if is_idle else [*whole, "loop"]
-    return [*whole, "loop", "spread", "shared"]
+    is_a_side = any(roots & (own.rows | own.columns) for own in products)
+    return [*whole, "loop", "spread", "shared"] if is_a_side else [*whole, "loop", "shared"]
 
 
 class DotStructure(Structure):

@@ -47,24 +47,24 @@ def matmul_of(call: Node, variant: Variant) -> Matmul:
 class LibraryConstants:
     """Fitted to timings on an H100 by `perf.calibrate`."""
 
-    slowdown: float = 1.07  # over the data sheet's rate
-    line_slowdown: float = 0.0964  # more, for each operand whose rows start inside a cache line
-    sector_slowdown: float = 0.045  # or inside a sector
-    padding: float = 17.8  # rows and columns that the last tiles compute in vain
-    loading: float = 0.0757  # the share of those bytes' time that its arithmetic does not hide
-    storing: float = 0.597
-    ragged_storing: float = 0.395  # more, where the result's rows start inside a sector
-    streaming: float = 1.01  # over a copy's time
-    smoothness: float = 4.81  # of the maximum of the two
-    latency: float = 2.96e-06
-    splitting: float = 1.81e-06  # for the launch that adds the parts of a long sum
+    slowdown: float = 1.09  # over the data sheet's rate
+    line_slowdown: float = 0.102  # more, for each operand whose rows start inside a cache line
+    sector_slowdown: float = 0.0263  # or inside a sector
+    padding: float = 21.6  # rows and columns that the last tiles compute in vain
+    loading: float = 0.0462  # the share of those bytes' time that its arithmetic does not hide
+    storing: float = 0.577
+    ragged_storing: float = 0.406  # more, where the result's rows start inside a sector
+    streaming: float = 1.02  # over a copy's time
+    smoothness: float = 4.55  # of the maximum of the two
+    latency: float = 2.94e-06
+    splitting: float = 1.82e-06  # for the launch that adds the parts of a long sum
 
     # Rows off a 16-byte boundary get older kernels, which load a few bytes at a time and seldom split a sum.
-    older_slowdown: float = 5.14
-    older_streaming: float = 1.4
-    older_step: float = 3.58e-10  # for each term of a sum, however few the tiles
-    older_latency: float = 5.5e-06
-    narrowest_slowdown: float = 1.91  # again, where they load single elements
+    older_slowdown: float = 5.19
+    older_streaming: float = 1.36
+    older_step: float = 3.17e-10  # for each term of a sum, however few the tiles
+    older_latency: float = 5.68e-06
+    narrowest_slowdown: float = 1.86  # again, where they load single elements
 
 
 LIBRARY_CONSTANTS = LibraryConstants()

@@ -13,6 +13,8 @@ from tfuse.graph.node import Call
 @pytest.fixture(autouse=True)
 def _small_is_large(monkeypatch):
     monkeypatch.setattr(layouts, "LEAST_BYTES", 0)
+    # cuDNN has TF32 kernels for so few channels only in channels-last.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 def conv(x, w):

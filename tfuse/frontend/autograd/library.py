@@ -25,6 +25,7 @@ from tfuse.frontend.torch_shapes import hint_of, likely
 from tfuse.frontend.torch_tracing import fake_of
 from tfuse.runtime import torch_cuda
 from tfuse.sched.device import VECTOR_BYTES
+from tfuse.sched.dot_cost import LINE_BYTES
 
 aten = torch.ops.aten
 
@@ -95,8 +96,7 @@ class _Rewriter:
             return None
         sizes = {"m": left.size(-2), "k": left.size(-1), "n": right.size(-1)}
         contiguous = {"n", "km"[hint_of(left.stride(-1)) != 1], "nk"[hint_of(right.stride(-1)) != 1]}
-        width = VECTOR_BYTES // result.element_size()
-        m, k, n = (-size % width if name in contiguous and isinstance(size, int) else 0 for name, size in sizes.items())
+        m, k, n = (_padding(size, result.element_size()) if name in contiguous else 0 for name, size in sizes.items())
         copied = [tensor for tensor, grows in ((left, m or k), (right, k or n), (result, m or n)) if grows]
         device = torch_cuda.describe(result.device)
         cost = sum(2 * likely(t.numel()) * t.element_size() + device.launch_seconds * device.bandwidth for t in copied)
@@ -214,6 +214,13 @@ def _readers(node: fx.Node) -> Iterator[fx.Node]:
             pending += user.users
         else:
             yield user
+
+
+def _padding(size: Any, element_bytes: int) -> int:
+    """A long row that must be copied anyway goes on to a whole cache line, which spares a product a tenth more."""
+    if not isinstance(size, int) or size * element_bytes % VECTOR_BYTES == 0:
+        return 0
+    return -size % ((LINE_BYTES if size >= LEAST_PEELED else VECTOR_BYTES) // element_bytes)
 
 
 def _is_returned(node: fx.Node) -> bool:
