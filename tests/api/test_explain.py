@@ -18,7 +18,7 @@ def block(x, w):
 
 @pytest.fixture(scope="module")
 def explanation():
-    return tfuse.explain(tfuse.fuse(block), meta(16384, 4096), meta(4096, 64))
+    return tfuse.explain(tfuse.fuse(block, products="library"), meta(16384, 4096), meta(4096, 64))
 
 
 def test_the_listing_has_lines_schedules_figures_and_reasons(explanation):

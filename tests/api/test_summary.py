@@ -22,7 +22,7 @@ def layers(x, w):
 
 @pytest.fixture(scope="module")
 def explanation():
-    return tfuse.explain(layers, meta(8192, 1024), meta(1024, 1024))
+    return tfuse.explain(layers, meta(8192, 1024), meta(1024, 1024), products="library")
 
 
 def test_equal_layers_are_shown_once_and_views_not_at_all(explanation):

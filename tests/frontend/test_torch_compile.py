@@ -46,7 +46,7 @@ def test_a_checkpoint_draws_the_same_mask_again_and_saves_no_activation(eager_ra
 
     x, w = param(12, 16), torch.eye(16, device=DEVICE)
     with tfuse.record() as plans:
-        y = compiled(fn, options={"eager_random": eager_random})(x, w)
+        y = compiled(fn, options={"eager_random": eager_random, "products": "library"})(x, w)
         y.sum().backward()
     assert 0 < (y == 0).sum() < y.numel()
     torch.testing.assert_close(x.grad, torch.where(y == 0, 0, 8 * x))

@@ -61,7 +61,7 @@ def head(tokens=64, dtype=torch.float32):
 
 
 def is_advanced(plans):
-    return not any(segment.kind == "library" for segment in plans[1].segments)
+    return not any(segment.kind in ("library", "product") for segment in plans[1].segments)
 
 
 def test_any_gradient_of_the_loss_is_passed_on_and_a_retained_graph_serves_again():

@@ -182,7 +182,7 @@ def test_each_segment_says_why_and_only_idle_ones_are_no_ops():
         y = x.softmax(-1) @ x.t()
         return x.t(), x[:0] + 1, scalar.sum(), scalar.clone(), y.kthvalue(2).values.cumsum(0), tfuse.cut(y).sum(1)
 
-    (plan,) = check(fn, rand(4, 5), rand(), fallbacks=["aten.kthvalue.default"])
+    (plan,) = check(fn, rand(4, 5), rand(), fallbacks=["aten.kthvalue.default"], products="library")
     assert {segment.kind for segment in plan.segments} >= {"no_op", "library", "fallback", "normalization"}
     for segment in plan.segments:
         assert segment.reason

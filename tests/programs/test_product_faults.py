@@ -251,6 +251,8 @@ def test_each_switch_of_precision_is_taken(name, monkeypatch):
     SWITCHES[name]()
     args = whole(7, 7, dtype=torch.float32), whole(7, 5, dtype=torch.float32)
     with tfuse.record() as plans:
-        torch.testing.assert_close(torch.compile(fn, backend="tfuse", fullgraph=True)(*args), fn(*args))
+        for form in ("library", "auto"):
+            compiled = torch.compile(fn, backend="tfuse", fullgraph=True, options={"products": form})
+            torch.testing.assert_close(compiled(*args), fn(*args))
     is_padded = "(7, 8)" in plans[0].source
     assert is_padded == (name not in ("mixed", "convolutions"))

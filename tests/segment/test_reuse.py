@@ -65,7 +65,13 @@ def loss(x, w, labels):
 
 
 @pytest.mark.sampled(3)
-@pytest.mark.parametrize("entry", [tfuse.fuse, lambda fn: torch.compile(fn, backend="tfuse")])
+@pytest.mark.parametrize(
+    "entry",
+    [
+        lambda fn: tfuse.fuse(fn, products="library"),
+        lambda fn: torch.compile(fn, backend="tfuse", options={"products": "library"}),
+    ],
+)
 def test_a_gradient_takes_the_place_of_the_logits_unless_the_graph_is_retained(entry, request):
     args = param(4, 8), param(8, 256), ids(256, 4)
     expected, result = torch.autograd.grad(loss(*args), args[:2]), entry(loss)(*args)

@@ -54,7 +54,7 @@ def test_a_trace_has_a_range_with_the_line_of_each_step():
         h = (x @ w).tanh()
         return (h @ w).tanh()
 
-    fused, args = tfuse.fuse(layers), (param(4, 8), rand(8, 8))
+    fused, args = tfuse.fuse(layers, products="library"), (param(4, 8), rand(8, 8))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
         (gradient,) = torch.autograd.grad(fused(*args).sum(), args[0])
     torch.testing.assert_close(gradient, torch.autograd.grad(layers(*args).sum(), args[0])[0])

@@ -72,7 +72,7 @@ class Options:
 
     @property
     def has_a_recipe_in_format_1(self) -> bool:
-        """It names values of a graph in eager's layouts with library products, where `topk` ranks and forward saves more."""
+        """It names the values of a graph as it was released: eager's layouts, library products, and more saved."""
         return any(recipe.format == 1 for recipe in self.recipes)
 
     def settings(self, backward: bool = False) -> Settings:

@@ -13,8 +13,9 @@ from tfuse.graph.node import Call
 @pytest.fixture(autouse=True)
 def _small_is_large(monkeypatch):
     monkeypatch.setattr(layouts, "LEAST_BYTES", 0)
-    # cuDNN has TF32 kernels for so few channels only in channels-last.
+    # For so few channels cuDNN takes TF32 only in channels-last, and eager's error would then be no measure.
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(layouts, "_is_on_tensor_cores", lambda dtype: True)
 
 
 def conv(x, w):

@@ -73,7 +73,7 @@ def test_a_convolution_over_patches_is_a_product(images, weights):
 
 
 def test_nothing_is_copied_between_two_calls():
-    (plan,) = check(lambda x, w: F.dropout(x @ w, 0.0).clone() @ w, rand(4, 4), rand(4, 4))
+    (plan,) = check(lambda x, w: F.dropout(x @ w, 0.0).clone() @ w, rand(4, 4), rand(4, 4), products="library")
     assert plan.launches == 0
 
 

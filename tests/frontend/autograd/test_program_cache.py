@@ -162,7 +162,7 @@ def test_equal_layers_in_different_graphs_are_scheduled_and_compiled_once(monkey
     with tfuse.record() as plans:
         torch.compile(first, backend="tfuse")(rand(5, 24), rand(24))
         monkeypatch.setattr(pricing, "domains", None)
-        torch.compile(second, backend="tfuse")(rand(24), rand(3, 5), rand(5, 24))
+        torch.compile(second, backend="tfuse", options={"products": "library"})(rand(24), rand(3, 5), rand(5, 24))
     kernels = [{own for own in plan._namespace.values() if isinstance(own, Launchable)} for plan in plans]
     assert kernels[0] == kernels[1] != set()
 

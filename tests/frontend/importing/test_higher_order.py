@@ -79,7 +79,7 @@ def test_a_custom_op_overwrites_a_product_that_is_done_with():
         accumulate(product[1:], a[1:])
         return product
 
-    (plan,) = check(fn, rand(6, 6), rand(6, 6), fallbacks=ACCUMULATE)
+    (plan,) = check(fn, rand(6, 6), rand(6, 6), fallbacks=ACCUMULATE, products="library")
     assert not kernels(plan)
 
 

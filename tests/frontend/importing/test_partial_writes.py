@@ -68,7 +68,8 @@ def test_a_partial_write_stores_its_part_and_a_call_reads_the_input_itself(write
         write(cache, new * 2, position)
         return cache @ new.mT, cache[1] @ new[1].mT
 
-    (plan,) = check(fn, *cache_arguments())
+    check(fn, *cache_arguments())
+    (plan,) = check(fn, *cache_arguments(), products="library")
     assert "empty((3, 64, 8)" not in plan.source
     assert max(math.prod(each.reset().axes.values()) for segment in kernels(plan) for each in segment.schedules) <= 48
 
@@ -137,7 +138,7 @@ def test_a_partial_write_at_any_size_and_position():
 
 
 def test_a_whole_update_that_a_call_reads_is_stored_once():
-    (plan,) = check(lambda x, w: x.add_(1) @ w, rand(9, 16), rand(16, 4))
+    (plan,) = check(lambda x, w: x.add_(1) @ w, rand(9, 16), rand(16, 4), products="library")
     assert "empty(" not in plan.source
 
 

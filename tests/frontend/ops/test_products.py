@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from harness import DEVICE, check, check_fused, compare, rand
 
 import tfuse
+from tfuse.sched import search
+from tfuse.sched.estimate import Estimate
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 
@@ -54,12 +56,20 @@ def test_a_bias_times_zero_is_not_read():
     generated(lambda *args: torch.addmm(*args, beta=0).relu(), bad, rand(18, 20, dtype=BF16), rand(20, 17, dtype=BF16))
 
 
+@pytest.fixture
+def _tensor_cores(monkeypatch):
+    """So small a product is faster without them."""
+    monkeypatch.setattr(search, "estimated", lambda *_: Estimate(1.0, 1, 0))
+
+
+@pytest.mark.usefixtures("_tensor_cores")
 def test_int8_sums_in_int32():
     a, b = (torch.randint(-128, 128, shape, dtype=torch.int8, device=DEVICE) for shape in ((150, 520), (136, 520)))
     (plan,) = generated(lambda a, b: torch._int_mm(a, b.t()) + 1, a, b)
     assert plan.segments[0].schedule.dots
 
 
+@pytest.mark.usefixtures("_tensor_cores")
 def test_float8_with_scales():
     def fn(a, b, scale_a, scale_b, bias):
         return torch._scaled_mm(a, b.t(), scale_a, scale_b, bias, out_dtype=BF16)
@@ -74,6 +84,7 @@ def test_float8_with_scales():
     segment.compile("sm_90")
 
 
+@pytest.mark.usefixtures("_tensor_cores")
 def test_a_product_that_is_written_out_runs_on_tensor_cores():
     def fn(a, b):
         return (a[:, None] * b).sum(-1)

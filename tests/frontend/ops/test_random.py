@@ -98,7 +98,7 @@ def test_layers_that_differ_only_in_their_seeds_share_a_kernel():
             x = F.dropout(x @ w, 0.5)
         return x
 
-    plan = tfuse.fuse(fn).plan(rand(8, 16), rand(16, 16))
+    plan = tfuse.fuse(fn, products="library").plan(rand(8, 16), rand(16, 16))
     assert (plan.launches, plan.source.count("@launchable")) == (3, 1)
 
 

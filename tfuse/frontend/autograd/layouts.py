@@ -91,8 +91,7 @@ class _Twins:
         images: Any = node.args[:count]
         fakes = [*map(fake_of, images), *torch_private.leaves_of(Tensor, fake_of(node))]
         weight, groups = fakes[count - 1], node.args[count + 6]
-        is_rounded = weight.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-        on_tensor_cores = torch.backends.cudnn.enabled and (weight.dtype.itemsize == 2 or is_rounded)
+        on_tensor_cores = _is_on_tensor_cores(weight.dtype)
         is_large = max(likely(own.numel()) * own.itemsize for own in fakes) >= LEAST_BYTES
         is_worth_it = (is_large or any(own in self._twins for own in images)) and (
             groups == 1 or hint_of(weight.size(1)) == 1
@@ -154,3 +153,8 @@ class _Twins:
             ]
             if new.dim() == 4 and any(hint_of(own.size(1)) == hint_of(new.size(1)) for own in images):
                 self._twins[twin] = self._with_channels_last(twin, node)
+
+
+def _is_on_tensor_cores(dtype: torch.dtype) -> bool:
+    is_rounded = dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    return bool(torch.backends.cudnn.enabled and (dtype.itemsize == 2 or is_rounded))

@@ -42,7 +42,7 @@ def kept(graph: Graph, settings: Settings, saved: tuple[Saved, ...], plan: Calla
     left_out = [*settings.recipes, *spelled.opaque]
     if entry := cache.read("plans", name):
         serials, program = unpickled(entry, left_out)
-        _renumber(program.graph, dict(zip(serials, spelled.serials, strict=True)))
+        _renumber(program, dict(zip(serials, spelled.serials, strict=True)))
         return program  # type: ignore[no-any-return]
     program = plan()
     with suppress(*_UNPICKLABLE):
@@ -87,8 +87,8 @@ class _Spelled(pickle.Pickler):
         raise pickle.PicklingError(f"{type(value)} may not mean the same in another process")
 
 
-def _renumber(graph: Graph, serials: dict[Serial, Serial]) -> None:
+def _renumber(program: Program, serials: dict[Serial, Serial]) -> None:
     """`tfuse.check` matches nodes to this trace's ATen graph by their serials. Those that passes made match none."""
-    for node in graph.nodes:
+    for node in {*program.graph.nodes, *(node for step in program.steps for node in step.nodes)}:
         whole, part = divmod(node.serial, 1)
         object.__setattr__(node, "serial", serials.get(whole, whole + (1 << 60)) + part)
