@@ -60,6 +60,8 @@ fuzz-state: $(READY)
 sanitize: $(READY)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTHONPATH=.:tests compute-sanitizer --tool memcheck --error-exitcode 1 \
 		--kernel-name kns=tfuse_ $(BIN)/python tests/sanitize_workloads.py --shard $(SHARD)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTHONPATH=.:tests compute-sanitizer --tool memcheck --error-exitcode 1 \
+		--kernel-name kns=tfuse_ $(BIN)/python tests/sanitize_workloads.py --suite products,attention --divisor 1 --shard $(SHARD)
 
 ops-table: $(READY)
 	PYTHONPATH=tests $(BIN)/python tests/opinfo/opinfo_table.py $(OPINFO_RESULTS) docs/ops.md

@@ -5,7 +5,6 @@ Under `compute-sanitizer`, set PYTORCH_NO_CUDA_MEMORY_CACHING=1, so that each te
 
 import argparse
 import dataclasses
-import re
 import sys
 
 import torch
@@ -14,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 import tfuse
+from perf import suites
 from perf.measure.accuracy import Reference, observe
-from perf.suites.workloads import WORKLOADS
 from perf.workload import Step, tensors
 
 
@@ -58,16 +57,17 @@ def complaint(workload):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", default="", help="a regular expression for the names of workloads")
+    parser.add_argument("--suite", default="workloads", help="several, with commas between")
     parser.add_argument("--shard", default="1/1", help="2/8 is the second of eight")
     parser.add_argument("--divisor", type=int, default=16, choices=[1, 2, 4, 8, 16, 32], help="of the number of rows")
     options = parser.parse_args()
     shard, shards = map(int, options.shard.split("/"))
     if not 1 <= shard <= shards:
         parser.error(f"there is no shard {options.shard}")
-    chosen = [workload for workload in WORKLOADS if re.search(options.only, workload.name)][shard - 1 :: shards]
+    chosen = [entry.load() for entry in suites.select(options.suite.split(","), options.only)][shard - 1 :: shards]
     wrong = 0
     for workload in chosen:
-        found = complaint(reduced(workload, options.divisor))
+        found = complaint(reduced(workload, options.divisor) if options.divisor > 1 else workload)
         print(f"{workload.name}: {found or 'right'}", flush=True)
         wrong += bool(found)
     print(f"{len(chosen)} workloads, {wrong} wrong")

@@ -52,6 +52,11 @@ def dot_estimate(domain: Domain, device: Device) -> Estimate:
     return Estimate(seconds, 1, total)
 
 
+def seconds_without_dots(domain: Domain, device: Device) -> float:
+    """The least that the ordinary cores take for its products. Masks spare them nothing."""
+    return sum(map(flops_of, domain.products)) / (device.flops(0) * device.processors * device.clock)
+
+
 def _computed_twice(domain: Domain) -> list[Value]:
     long = {fold for fold in domain.folds if fold not in domain.products and size_of(fold.over) > LONGEST_SIDE}
     first, waiting = domain.waiting_for(long)

@@ -48,6 +48,8 @@ def dot_structures(domain: Domain, device: Device) -> Iterator[Structure]:
     pieces = [n for n, leaf in enumerate(arranged.leaves) if leaf.roots & switched and _most(leaf) <= MAX_SHARED_PIECES]
     options = {kind: _modes(arranged, kinds, kind, device) for kind in kinds}
     choices = sorted(itertools.product(*map(enumerate, options.values())), key=lambda own: sum(n for n, _ in own))
+    if len(domain.products) > 1:  # Such a nest takes long to lower, and seldom gains from two unusual modes.
+        choices = [own for own in choices if sum(n > 0 for n, _ in own) < 2]
     for choice, unrolls in itertools.product(choices[:MAX_STRUCTURES], [False, True] if pieces else [False]):
         mode = dict(zip(options, (mode for _, mode in choice), strict=True))
         modes = tuple[Mode, ...]("unroll" if unrolls and n in pieces else mode[kind] for n, kind in enumerate(kinds))

@@ -21,6 +21,7 @@ from tfuse.sched.cost import Cost, geometry_of, price
 from tfuse.sched.device import WARP, Device
 from tfuse.sched.domain import Domain
 from tfuse.sched.dot_cost import dot_price
+from tfuse.sched.dot_estimate import seconds_without_dots
 from tfuse.sched.dot_structure import dot_structures
 from tfuse.sched.estimate import estimate as estimated
 from tfuse.sched.estimate import estimate_with
@@ -70,10 +71,13 @@ def best_stages(domain: Domain, device: Device) -> Stages:
     """Raises `ScheduleError` if no structure computes the domain."""
     dotted = _with_dots(domain, device) if domain.products else ()
     is_a_chain = sum(map(all, domain.products.values())) > 1  # Without dots it would have tiles of four dimensions.
+    if dotted and seconds(dotted, device) < seconds_without_dots(domain, device):
+        return dotted
     if dotted and (is_a_chain or estimated(domain, device).total(device) > seconds(dotted, device) * WORTH_TUNING):
         return dotted
     try:
-        plain = _without_dots(domain, device)
+        # Where tensor cores cannot take a chain, any schedule is only a last resort.
+        plain = _without_dots(domain, device, 1 if is_a_chain and device.has_dots else None)
     except ScheduleError:
         if dotted:
             return dotted
@@ -98,7 +102,7 @@ def _with_dots(domain: Domain, device: Device) -> Stages:
     return best
 
 
-def _without_dots(domain: Domain, device: Device) -> Stages:
+def _without_dots(domain: Domain, device: Device, most_seeded: int | None) -> Stages:
     floor = floor_bytes(domain) / device.bandwidth + device.launch_seconds
     tuned: list[tuple[float, Structure, Tiling]] = []
     seeded: list[tuple[float, Structure, Tiling]] = []
@@ -120,7 +124,7 @@ def _without_dots(domain: Domain, device: Device) -> Stages:
         if not tuned and hope <= good_enough * WORTH_TUNING:
             tuned.append(structure.descend(seeded.pop()[2]))
             hope = tuned[0][0]
-        if hope <= good_enough:
+        if hope <= good_enough or (len(seeded) + len(tuned) == most_seeded and hope < math.inf):
             break
     for rank, (estimate, structure, seed) in enumerate(sorted(seeded, key=lambda entry: entry[0])[:DESCENTS]):
         if estimate <= hope or (hope > good_enough and (rank == 0 or estimate <= hope * WORTH_TUNING**2)):
@@ -138,7 +142,7 @@ def _without_dots(domain: Domain, device: Device) -> Stages:
     if not best:
         raise refusal
     if best[0].cost.shared > device.shared_bytes:  # No descent found its way out of tiles that are too large.
-        return _without_dots(domain, replace(device, max_tile=device.max_tile // 2))
+        return _without_dots(domain, replace(device, max_tile=device.max_tile // 2), most_seeded)
     return best
 
 

@@ -25,7 +25,7 @@ def region_around(cuts: Cuts, start: Group) -> tuple[list[Group], float]:
         products = set(fleeting_products(group))
         joined = [own for own in partition.groups if not products.isdisjoint(own.body)] if products else []
         for node in (*group.roots, *group.needs):
-            if node in partition.maker and node not in cuts.pinned and _count(cuts, node) >= least:
+            if node in partition.maker and node not in cuts.pinned and _is_large(cuts, node, least):
                 joined, has_large = [*joined, partition.maker[node], *partition.readers[node]], True
         region += [own for own in dict.fromkeys(joined) if own not in region]
     return region if has_large else [], least
@@ -40,13 +40,17 @@ def cut_anew(cuts: Cuts, region: list[Group], least: float) -> Move:
     calls = {node.args[0] for node in inside if node.op == "result"}
     nodes = cuts.graph.in_order((inside | calls) - given)
     kept = {root for root in made if root in cuts.pinned or not set(region).issuperset(partition.readers[root])}
-    unstored = {node for node in nodes if _count(cuts, node) >= least} - kept
+    unstored = {node for node in nodes if _is_large(cuts, node, least)} - kept
     anew = Cuts(cuts.graph, nodes, kept, given, cuts.price, calls, cuts.forced, unstored)
     Search(anew).run()
     roots = {root for group in anew.partition.groups for root in group.roots}
     if not partition.maker.keys().isdisjoint(roots - made):
         raise ScheduleError("another kernel stores one of its values already")
     return Move(tuple(region), None, tuple(anew.partition.groups), frozenset(made - roots))
+
+
+def _is_large(cuts: Cuts, node: Node, least: float) -> bool:
+    return node.origin.fleeting and _count(cuts, node) >= least
 
 
 def _count(cuts: Cuts, node: Node) -> int:

@@ -20,9 +20,11 @@ from tfuse.segment.dissolving import cut_anew, fleeting_products, region_around
 from tfuse.segment.groups import Group
 from tfuse.segment.pricing import call_seconds, microseconds
 
-MAX_GROWTH, MAX_READERS, MAX_PRICED = 4, 4, 3
+MAX_GROWTH, MAX_READERS, MAX_WAYS, MAX_PRICED = 4, 4, 3, 2
+LEAST_HOPE = 0.025  # the share of its time that a step must be able to spare, to be estimated
 # The library's time is known better than a kernel's, and it needs no compiling.
 LEAST_SHARE, LEAST_SHARE_ALONE, LEAST_LAUNCHES = 0.04, 0.07, 0.5
+HOPELESS = 1.15  # times what it replaces. A move that takes longer is not priced with more in it.
 PATIENCE = 0.15  # the share of its time that a growing move may fall behind its best
 
 
@@ -99,7 +101,9 @@ class Forms:
         estimates = list[_Offer]()
         for estimate in self._estimates(start):
             estimates.append(estimate)
-            if self._pays(estimate) and (len(tried) < MAX_PRICED or len(estimate.move.old) == 1):
+            groups = set(estimate.move.old)
+            is_hopeless = any(own.after > HOPELESS * own.before and groups.issuperset(own.move.old) for own in tried)
+            if self._pays(estimate) and not is_hopeless and (len(tried) < MAX_PRICED or len(groups) == 1):
                 tried.append(offer := self._offer(estimate.move.old, self.cuts.price.exactly))
                 if self._pays(offer):
                     heapq.heappush(self._queue, (-offer.saving, next(self._serial), start, offer))
@@ -146,9 +150,21 @@ class Forms:
                     more = [[maker, *readers]] if node not in self.cuts.pinned else []
                     more += [[reader] for reader in readers if maker in groups]
                     found |= {frozenset(own).difference(groups): own for own in more}
-        for new, own in found.items():
-            if new and all(map(self._may_join, new)):
-                yield tuple(dict.fromkeys([*groups, *own]))
+        ways = (tuple(dict.fromkeys([*groups, *own])) for new, own in found.items() if new)
+        hopes = {
+            own: self._spared(own) - self._spared(groups)
+            for own in ways
+            if all(map(self._may_join, own[len(groups) :]))
+        }
+        least = LEAST_HOPE * sum(map(self._seconds, groups))
+        yield from (own for own in heapq.nlargest(MAX_WAYS, hopes, key=hopes.__getitem__) if hopes[own] > least)
+
+    def _spared(self, groups: tuple[Group, ...]) -> float:
+        """The seconds of the traffic and the launches that one kernel could spare."""
+        cuts, needed = self.cuts, [node for group in groups for node in group.needs]
+        outside = set(needed).difference(*(group.roots for group in groups))
+        spared = cuts.bytes([*needed, *cuts.dropped(Move(groups))]) - cuts.bytes(outside)
+        return spared / cuts.price.device.bandwidth + len(groups) * cuts.price.device.launch_seconds
 
     def _offer(self, groups: tuple[Group, ...], quote: Quote) -> _Offer:
         cuts, move, after = self.cuts, Move(groups), math.inf

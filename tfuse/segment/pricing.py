@@ -15,7 +15,7 @@ from tfuse.graph.node import Node
 from tfuse.graph.variants import Variant
 from tfuse.sched.device import Device
 from tfuse.sched.domain import Domain, domains
-from tfuse.sched.dot_estimate import dot_estimate
+from tfuse.sched.dot_estimate import dot_estimate, seconds_without_dots
 from tfuse.sched.estimate import Estimate, estimate
 from tfuse.sched.fragment import Fragment
 from tfuse.sched.library_cost import library_seconds, matmul_of
@@ -154,8 +154,12 @@ def _scheduled(fragment: Fragment, variant: Variant, device: Device) -> tuple[St
 
 def _estimated(fragment: Fragment, variant: Variant, device: Device) -> Price:
     def least(domain: Domain) -> Estimate:
-        ways = [estimate, dot_estimate] if domain.products and device.has_dots else [estimate]
-        return min((way(domain, device) for way in ways), key=lambda own: own.total(device))
+        if not (domain.products and device.has_dots):
+            return estimate(domain, device)
+        dotted = dot_estimate(domain, device)
+        if dotted.seconds < seconds_without_dots(domain, device):
+            return dotted
+        return min(estimate(domain, device), dotted, key=lambda own: own.total(device))
 
     found = list(map(least, domains(fragment, variant, named=False)))
     launches = max((own.launches for own in found), default=0)

@@ -45,12 +45,12 @@ def test_steps_padding_and_dilation(shape, window, settings, layout, dtype):
         return getattr(F, f"conv{len(shape)}d")(x, w, groups=3, **settings)
 
     x = rand(2, 3, *shape, dtype=dtype).contiguous(memory_format=layout).requires_grad_()
-    assert not has_a_call(check(fn, x, param(3, 1, *window, dtype=dtype), products="auto"))
+    assert not has_a_call(check(fn, x, param(3, 1, *window, dtype=dtype), products="generated"))
 
 
-@pytest.mark.parametrize("weight", [(3, 1, 11), (6, 1, 2)], ids=["a long window", "two results a channel"])
+@pytest.mark.parametrize("weight", [(3, 1, 5), (6, 1, 2)], ids=["a long window", "two results a channel"])
 def test_others_are_left_to_the_library(weight):
-    assert has_a_call(check(lambda x, w: F.conv1d(x, w, groups=3), rand(2, 3, 12), rand(*weight)))
+    assert has_a_call(check(lambda x, w: F.conv1d(x, w, groups=3), rand(2, 3, 8), rand(*weight)))
 
 
 def test_an_infinite_weight_reaches_only_the_inputs_that_it_met():

@@ -44,6 +44,9 @@ def mark_fleeting(graph: fx.Graph, options: Options) -> None:
             is_chained = any(own.target in PRODUCTS and own not in backward for node in large for own in node.users)
             is_normalized = any(own.target in _NORMALIZING for node in large for own in node.users)
             is_fleeting &= is_chained or likely(fake_of(product.args[-1]).size(-2)) <= DEEPEST_ALONE
+            # A layer's activation is saved. With its derivative, a second product leaves a kernel no registers.
+            is_saved = any(own in backward for node in large for own in node.users)
+            is_fleeting &= is_normalized or fake_of(product).dim() > 2 or not is_saved
             is_fleeting &= (is_chained and is_normalized) or _growth(product) >= LEAST_GROWTH
         for node in large if is_fleeting else ():
             node.meta[FLEETING] = True

@@ -41,7 +41,7 @@ MAX_TAPS, MAX_GENERATED_TAPS = 4, 9
 
 def rewrite_around_calls(module: fx.GraphModule, options: Options) -> None:
     mark_fleeting(module.graph, options)
-    rewriter = _Rewriter(module.graph, MAX_TAPS if options.form == "library" else MAX_GENERATED_TAPS)
+    rewriter = _Rewriter(module.graph, MAX_GENERATED_TAPS if options.form == "generated" else MAX_TAPS)
     rules: dict[Any, Callable[[fx.Node], Any]] = {
         aten.convolution.default: rewriter.convolution,
         aten.convolution_backward.default: rewriter.convolution_backward,
