@@ -57,7 +57,7 @@ def plans(workload: Workload) -> list[tfuse.Plan]:
             return fn(*args)
 
     traced = tfuse.fuse(as_on_cuda) if workload.dynamic else as_on_cuda
-    found = tfuse.explain(traced, *workload.arguments("meta"), products="auto").plans
+    found = tfuse.explain(traced, *workload.arguments("meta")).plans
     return found if workload.train else found[:1]
 
 

@@ -133,6 +133,51 @@ def test_masks_on_data_bound_the_loop_too():
     assert not compiled(*args)[..., 32:, :].isnan().any()
 
 
+@pytest.mark.parametrize("ids", [[5, -3, 5, 9], [2, 2, 7, 1]], ids=["scattered", "unsorted"])
+def test_ids_need_no_order(ids):
+    document = torch.tensor(ids, dtype=torch.int32, device=DEVICE).repeat_interleave(19)
+    check(documents, *heads(*[(76, 16)] * 3), document, products="generated", schedule=small_tiles)
+
+
+MASKS = {
+    "or": lambda s, age: s.masked_fill((age < 0) | (age > 20), -INF),
+    "not and": lambda s, age: s.masked_fill(~((age >= 0) & (age <= 20)), -INF),
+    "not or": lambda s, age: s.where(~((age < 0) | (age > 20)), -INF),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_on_positions_is_applied_only_on_its_edges(name):
+    def fn(q, k, v):
+        return attend(MASKS[name](scores(q, k), behind(q, k)), v)
+
+    (plan,) = check(fn, *heads(*[(64, 16)] * 3), products="generated", schedule=small_tiles)
+    assert len(re.findall(r"if not .*\n.*tl.where", plan.source)) == 1
+
+
+def test_a_distance_is_computed_in_floats():
+    def fn(q, k, v):
+        return attend(scores(q, k) + 0.1 * -behind(q, k).abs().clamp(max=30), v)
+
+    (plan,) = check(fn, *heads((53, 16), (70, 16), (70, 16)), products="generated", schedule=small_tiles)
+    assert re.search(r"sub_\d+ = convert_\d+\[:, None\] - convert_\d+\[None, :\]", plan.source)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "is_rough"),
+    [
+        (torch.bfloat16, {}, True),
+        (torch.float16, {}, False),
+        (torch.bfloat16, {"eager_rounding": True}, False),
+        (torch.bfloat16, {"batch_invariant": True}, False),
+    ],
+)
+def test_only_a_product_in_bfloat16_gets_the_rough_tanh(dtype, options, is_rough):
+    x = torch.empty(256, 256, dtype=dtype, device="meta")
+    (plan,) = tfuse.explain(lambda x: ((x @ x / 5).tanh(), x.tanh()), x, products="generated", **options).plans
+    assert ("= rough_tanh(" in plan.source, "libdevice.tanh(" in plan.source) == (is_rough, True)
+
+
 def dropped(q, k, v):
     return F.dropout(scores(q, k).softmax(-1), 0.5) @ v
 

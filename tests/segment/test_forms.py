@@ -137,3 +137,13 @@ def test_larger_sizes_go_back_to_the_library(monkeypatch):
 def test_an_unknown_form_is_refused():
     with pytest.raises(tfuse.OptionError, match="'auto', 'generated' or 'library'"):
         tfuse.fuse(torch.mm, products="triton")
+
+
+def test_the_default_is_auto_unless_the_kernels_are_steered_by_hand():
+    def form(**options):
+        return kinds(tfuse.explain(lambda x, w: (x @ w).relu(), meta(16384, 64), meta(64, 64), **options).plans[0])
+
+    assert form() == form(schedule=lambda _: None, products="auto") == ["product"]
+    assert (
+        form(schedule=lambda _: None) == form(recipe=tfuse.Recipe({"relu.maximum_0": None})) == ["library", "pointwise"]
+    )

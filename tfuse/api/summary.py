@@ -182,7 +182,7 @@ class Summary:
             if self._roofline(row) < 0.5:
                 remedy = "a schedule of your own" if options.autotune else "autotune=True, or a schedule of your own"
                 yield f"The kernel{_at(row.line)} reaches {self._roofline(row):.0%} of the roofline. Try {remedy}."
-        if products and options.products == "library" and self._share(self._kernels) >= NOTABLE_SHARE:
+        if products and options.form == "library" and self._share(self._kernels) >= NOTABLE_SHARE:
             yield "With products='auto', a matrix product shares a kernel with the ops around it where that pays."
 
 

@@ -32,7 +32,7 @@ class Options:
     eager_rounding: bool = False
     eager_random: bool = False
     batch_invariant: bool = False
-    products: Products = "auto"
+    products: Products | None = None
     memory_limit: float | None = None
     cpu: Literal["interpret", "eager"] | None = None
 
@@ -49,7 +49,7 @@ class Options:
         options = Options(**{**MODES[mode or "default"], **given})
         if options.cpu not in (None, "interpret", "eager"):
             raise OptionError(f"cpu={options.cpu!r} is not valid; give 'interpret' or 'eager'")
-        if options.products not in get_args(Products):
+        if options.products not in (None, *get_args(Products)):
             raise OptionError(f"products={options.products!r} is not valid; give 'auto', 'generated' or 'library'")
         if (limit := options.memory_limit) is not None and (type(limit) not in (int, float) or not limit >= 0):
             raise OptionError(f"memory_limit={limit!r} is not valid; give a number of bytes, as in 500e6")
@@ -65,14 +65,18 @@ class Options:
 
     @property
     def form(self) -> Products:
-        """Of products. A library's bits depend on the number of rows."""
-        if self.products != "auto":
-            return self.products
-        return "library" if self.has_a_recipe_in_format_1 else "generated" if self.batch_invariant else "auto"
+        """Of products. A library's bits depend on the number of rows.
+
+        A schedule function, or a recipe in format 1, expects kernels without products unless it asks for them.
+        """
+        if self.products is None and (self.schedule or self.has_a_recipe_in_format_1):
+            return "library"
+        form = self.products or "auto"
+        return "generated" if self.batch_invariant and form == "auto" else form
 
     @property
     def has_a_recipe_in_format_1(self) -> bool:
-        """It names the values of a graph as it was released: eager's layouts, library products, and more saved."""
+        """It names the values of a graph in eager's layouts, in which `topk` ranks and forward saves more."""
         return any(recipe.format == 1 for recipe in self.recipes)
 
     def settings(self, backward: bool = False) -> Settings:

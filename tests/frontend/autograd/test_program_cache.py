@@ -42,7 +42,7 @@ def test_a_fused_function_is_planned_once_and_still_explains_checks_and_exports(
     args, seen = (param(8, 5), param(8)), []
     for expected in (2, 0):
         assert plannings(norm, *args) == expected
-        fused = tfuse.fuse(norm) if not expected else tfuse.fuse(norm, schedule=lambda _: None)
+        fused = tfuse.fuse(norm) if not expected else tfuse.fuse(norm, schedule=lambda _: None, products="auto")
         fused.plan(*args).export(tmp_path / "norm.py")
         seen.append((tfuse.explain(fused, *args).listing(), (tmp_path / "norm.py").read_text()))
     assert seen[0] == seen[1]
