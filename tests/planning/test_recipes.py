@@ -223,3 +223,20 @@ def test_a_malformed_recipe_says_what_is_wrong(action, message):
 def test_a_refusal_says_where_and_why(action, message):
     with pytest.raises(tfuse.ScheduleError, match=message):
         action()
+
+
+@pytest.mark.parametrize(
+    ("fn", "name"),
+    [
+        (lambda x: x.relu(), "threshold_backward_1"),
+        (lambda x: x.relu().cos().relu(), "threshold_backward_2"),
+        (lambda x: torch.nn.functional.hardtanh(x), "hardtanh_backward_1"),
+        (lambda x: x.logit(), "logit_backward_3"),
+        (lambda x: torch.nn.functional.smooth_l1_loss(x, x.detach() * 2), "smooth_l1_loss_backward_4"),
+    ],
+)
+def test_a_gradient_keeps_the_name_that_format_1_gave_it(fn, name):
+    recipe = tfuse.Recipe({name: lambda schedule: schedule.warps(2)}, backward=True)
+    x = torch.empty(64, 256, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    _, backward = tfuse.explain(tfuse.fuse(fn, recipe=recipe), x).plans
+    assert "warps(2)" in repr(backward.segments[-1].schedule)

@@ -10,6 +10,7 @@ from harness import check, compare, kernels, meta, rand
 import tfuse
 from tfuse.runtime import torch_cuda
 from tfuse.sched.device import H100
+from tfuse.segment import pricing
 
 
 def plan_of(fn, *args, **options):
@@ -147,3 +148,15 @@ def test_the_default_is_auto_unless_the_kernels_are_steered_by_hand():
     assert (
         form(schedule=lambda _: None) == form(recipe=tfuse.Recipe({"relu.maximum_0": None})) == ["library", "pointwise"]
     )
+
+
+@pytest.mark.parametrize("printed_under", ["library", "auto"])
+def test_a_printed_recipe_keeps_its_products_when_their_prices_change(printed_under, monkeypatch):
+    def fn(q, k, v, w):
+        return (q @ k.mT).softmax(-1) @ v, w @ w
+
+    args = *(meta(2, 2048, 64, grad=True) for _ in "qkv"), meta(4096, 4096)
+    first = tfuse.explain(fn, *args, products=printed_under).plans
+    monkeypatch.setattr(pricing, "library_seconds", lambda *_: 1.0)
+    again = tfuse.explain(fn, *args, recipe=[eval(plan.recipe) for plan in first]).plans
+    assert [plan.source for plan in again] == [plan.source for plan in first]

@@ -69,9 +69,8 @@ class Options:
 
         A schedule function, or a recipe in format 1, expects kernels without products unless it asks for them.
         """
-        if self.products is None and (self.schedule or self.has_a_recipe_in_format_1):
-            return "library"
-        form = self.products or "auto"
+        form = self.products or next((own.products for own in self.recipes if own.products), None)
+        form = form or ("library" if self.schedule or self.has_a_recipe_in_format_1 else "auto")
         return "generated" if self.batch_invariant and form == "auto" else form
 
     @property

@@ -1,11 +1,15 @@
 """Names for a graph's values. Users store them in recipes, so a change here needs a new format and a migration."""
 
+import re
 from collections import Counter
+from collections.abc import Collection, Mapping
 
 from tfuse.graph.node import Graph, Node
 from tfuse.graph.pointwise import CONVERSIONS
 
 CHUNK = "chunk"
+# In format 1 the casts inside these ops took numbers too, so their results had higher ones.
+_RENUMBERED = "threshold_backward", "hardtanh_backward", "logit_backward", "smooth_l1_loss_backward"
 
 
 def value_names(graph: Graph) -> dict[Node, str]:
@@ -27,3 +31,17 @@ def value_names(graph: Graph) -> dict[Node, str]:
             names[node] = f"{stem}_{counts[stem]}"
             counts[stem] += 1
     return names
+
+
+def from_format_1(used: Collection[str], names: Mapping[Node, str]) -> dict[str, Node]:
+    """What those of a recipe's names stand for that `value_names` gives to nothing, or to another value."""
+    found: dict[str, Node] = {}
+    for op in _RENUMBERED:
+        numbers = sorted(int(match[1]) for name in used if (match := re.fullmatch(rf"{op}_(\d+)", name)))
+        inside = [node for node in names if node.origin.op == op] if numbers else []
+        read = {arg for node in inside for arg in node.args}
+        results = [node for node in inside if node not in read]
+        if len(numbers) != len(results):  # Of the first two kinds, all ops shared one cast, of a 0.
+            numbers = [n + 1 for n in range(len(results))] if op in _RENUMBERED[:2] else []
+        found |= {f"{op}_{n}": node for n, node in zip(numbers, results, strict=False)}
+    return found

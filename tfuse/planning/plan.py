@@ -106,7 +106,8 @@ class Plan:
         """Its cuts and schedules, as Python for the `recipe` option."""
         planner = self._program.planner
         with hinting(planner.price.variant.hints(planner.graph.hints)):
-            return recipe_text(self._program.steps, planner.steering.directions.names, planner.settings.backward)
+            names, settings = planner.steering.directions.names, planner.settings
+            return recipe_text(self._program.steps, names, settings.products, settings.backward)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a Python file that runs the fused function, backward too, and needs only torch and Triton."""

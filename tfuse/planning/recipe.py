@@ -10,13 +10,15 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import CodeType, FunctionType
+from typing import get_args
 
 from tfuse.errors import OptionError, ScheduleError
 from tfuse.graph.extents import hint
+from tfuse.graph.naming import from_format_1
 from tfuse.graph.node import Node
 from tfuse.sched.fragment import Fragment, target
 from tfuse.sched.schedule import Schedule
-from tfuse.segment.directed import Directions
+from tfuse.segment.directed import Directions, Products
 from tfuse.segment.steps import Step
 from tfuse.triton_gen.host import source_lines
 
@@ -36,12 +38,17 @@ class Recipe:
     cut: Sequence[str] = ()  # values that go through memory
     join: Sequence[str] = ()  # values that share a kernel with their readers
     generated: Sequence[str] = ()  # products that kernels compute, and not their library
+    products: Products | None = (
+        None  # the option that it was printed under. Only the products that it lists are generated
+    )
     backward: bool = False
     format: int = 1
 
     def __post_init__(self) -> None:
         if self.format not in range(1, FORMAT + 1):
             raise OptionError(f"the recipe is in format {self.format!r}, and this release of tfuse reads 1 to {FORMAT}")
+        if self.products not in (None, *get_args(Products)):
+            raise OptionError(f"products={self.products!r} is not valid; give 'auto', 'generated' or 'library'")
         if not isinstance(self.kernels, Mapping) or not all(isinstance(k, str) and k.split() for k in self.kernels):
             raise OptionError("a recipe's kernels are a dict whose keys name what each stores, as in 'add_0 mul_1'")
         if not all(own is None or callable(own) for key in self.kernels for own in self._rewrites(key)):
@@ -73,7 +80,7 @@ class Recipe:
         }
         if any(None in codes for codes in kernels.values()):
             return None
-        return repr((sys.version, kernels, self._lists, self.backward, self.format))
+        return repr((sys.version, kernels, self._lists, self.products, self.backward, self.format))
 
     def _rewrites(self, key: str) -> Sequence[Rewrite]:
         given = self.kernels[key]
@@ -101,6 +108,7 @@ class Bound:
 
     def __init__(self, recipes: Sequence[Recipe], names: Mapping[Node, str]) -> None:
         nodes = {name: node for node, name in names.items()}
+        nodes |= from_format_1({name for own in recipes if own.format == 1 for name in own._names}, names)
         fitting = [recipe for recipe in recipes if recipe._names <= nodes.keys()]
         if recipes and not fitting:
             lacking = min((sorted(recipe._names - nodes.keys()) for recipe in recipes), key=len)
@@ -133,7 +141,7 @@ class Bound:
         return found if any(found) else [None] * domains
 
 
-def recipe_text(steps: Sequence[Step], names: Mapping[Node, str], backward: bool) -> str:
+def recipe_text(steps: Sequence[Step], names: Mapping[Node, str], form: Products, backward: bool) -> str:
     lines = []
     for one in (one for step in steps for one in step.scheduled):
         fragment = one.fragment
@@ -150,6 +158,7 @@ def recipe_text(steps: Sequence[Step], names: Mapping[Node, str], backward: bool
     role = f"    generated={list(dict.fromkeys(names[node] for node in products))},\n".replace("'", '"') * bool(
         products
     )
+    role += f'    products="{form}",\n' * any(node.op == "result" and node.args[0].product for node in names)
     role += "    backward=True,\n" * backward
     return f"tfuse.Recipe(\n    {{\n{kernels}    }},\n{role}    format={FORMAT},\n)"
 

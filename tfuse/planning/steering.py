@@ -68,7 +68,8 @@ class Steering:
 
     @property
     def directions(self) -> Directions:
-        return self._recipe.directions._replace(products=self._settings.products)
+        is_settled = self._recipe.recipe.products is not None and self._settings.products == "auto"
+        return self._recipe.directions._replace(products="library" if is_settled else self._settings.products)
 
     def steps(self, graph: Graph, price: Pricer, reschedule: Reschedule, room: Room) -> list[Step]:
         """A recipe that was accepted once never stops a call, as one with a size of 1 might: it has other axes."""
