@@ -1,5 +1,6 @@
-from sanitize_workloads import WORKLOADS, complaint, reduced
+from sanitize_workloads import complaint, reduced
 
+from perf.suites.workloads import WORKLOADS
 from perf.workload import tensors
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import check, compare, ids, param, rand
-from sanitize_workloads import WORKLOADS, complaint, reduced
+from sanitize_workloads import complaint, reduced
 from test_moved_bits import assert_same_bits, moves, odd_bits
 from test_other_gpus import (
     LAYOUT_CHANGES,
@@ -22,6 +22,7 @@ from test_other_gpus import (
 
 import tfuse
 from perf.gate.cards import CARDS, planning_for
+from perf.suites.workloads import WORKLOADS
 from tfuse.planning import tuning
 from tfuse.runtime import cuda_driver, launchable, torch_cuda, triton_compiler
 
