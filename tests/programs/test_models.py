@@ -20,8 +20,9 @@ def loss_and_gradients(model, run, tokens):
 def check_language_model(model, tokens):
     wide = copy.deepcopy(model).double()
     exact, eager = loss_and_gradients(wide, wide, tokens), loss_and_gradients(model, model, tokens)
+    options = {} if tokens.is_cuda else {"products": "library"}  # The interpreter takes minutes over real weights.
     with tfuse.record() as plans:
-        actual = loss_and_gradients(model, torch.compile(model, backend="tfuse"), tokens)
+        actual = loss_and_gradients(model, torch.compile(model, backend="tfuse", options=options), tokens)
     assert sum(plan.launches for plan in plans) > 0
     assert not [op for plan in plans for op in plan.fallbacks]
     for name, *results in zip(["logits", "loss", *dict(model.named_parameters())], actual, eager, exact, strict=True):
