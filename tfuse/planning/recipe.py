@@ -38,9 +38,7 @@ class Recipe:
     cut: Sequence[str] = ()  # values that go through memory
     join: Sequence[str] = ()  # values that share a kernel with their readers
     generated: Sequence[str] = ()  # products that kernels compute, and not their library
-    products: Products | None = (
-        None  # the option that it was printed under. Only the products that it lists are generated
-    )
+    products: Products | None = None  # the option that it was printed under
     backward: bool = False
     format: int = 1
 

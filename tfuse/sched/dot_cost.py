@@ -162,9 +162,8 @@ def dot_price(work: Profile, geometry: Geometry, device: Device, k: DotConstants
     )
     slots = max(int(slots), 1)
     working = each * _tile_seconds(work, tiles, slots, k)
-    working += k.filling * geometry.flatten * math.ceil(
-        geometry.programs / device.processors / slots
-    ) + k.describing * bool(geometry.copied)
+    rounds = math.ceil(geometry.programs / device.processors / slots)
+    working += k.filling * geometry.flatten * rounds + k.describing * bool(geometry.copied)
     working *= 1 + k.unevenness * bool(geometry.programs and work.densities)
     working *= 1 + k.crowded_share * max(registers - allowed * k.crowding, 0)
 

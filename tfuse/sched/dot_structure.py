@@ -164,9 +164,8 @@ class DotStructure(Structure):
         if self._banded and self.estimate(banded[1]) < self.estimate(seeds[1]) * (1 - LEAST_GAIN):
             seeds = banded
         if self.device.has_tma and any(access.is_box for access in work.accesses):
-            seeds += [seed._replace(copied=2, resident=1) for seed in seeds[:2]] + [
-                seed._replace(copied=1) for seed in seeds
-            ]
+            storing = [seed._replace(copied=2, resident=1) for seed in seeds[:2]]
+            seeds += storing + [seed._replace(copied=1) for seed in seeds]
             seeds.append(seeds[1]._replace(copied=1, warps=4, resident=2))
         return min(seeds, key=self.estimate)
 

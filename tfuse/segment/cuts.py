@@ -132,6 +132,12 @@ class Cuts:
         readers = self.partition.readers
         return frozenset(r for r in roots if r not in self.pinned and all(g in move.old for g in readers[r]))
 
+    def spared(self, groups: tuple[Group, ...]) -> int:
+        """The bytes that the groups would no longer move as one kernel."""
+        made = {root for group in groups for root in group.roots}
+        needed = [node for group in groups for node in group.needs]
+        return self.bytes([*needed, *self.dropped(Move(groups))]) - self.bytes(set(needed) - made)
+
     def still_holds(self, move: Move) -> bool:
         """Whether other moves have left the buffers around a priced one as they were."""
         return move.dropped == self.dropped(move) and all(self._stored.issuperset(group.needs) for group in move.new)

@@ -151,20 +151,15 @@ class Forms:
                     more += [[reader] for reader in readers if maker in groups]
                     found |= {frozenset(own).difference(groups): own for own in more}
         ways = (tuple(dict.fromkeys([*groups, *own])) for new, own in found.items() if new)
-        hopes = {
-            own: self._spared(own) - self._spared(groups)
-            for own in ways
-            if all(map(self._may_join, own[len(groups) :]))
-        }
+        so_far = self._spared(groups)
+        hopes = {own: self._spared(own) - so_far for own in ways if all(map(self._may_join, own[len(groups) :]))}
         least = LEAST_HOPE * sum(map(self._seconds, groups))
         yield from (own for own in heapq.nlargest(MAX_WAYS, hopes, key=hopes.__getitem__) if hopes[own] > least)
 
     def _spared(self, groups: tuple[Group, ...]) -> float:
         """The seconds of the traffic and the launches that one kernel could spare."""
-        cuts, needed = self.cuts, [node for group in groups for node in group.needs]
-        outside = set(needed).difference(*(group.roots for group in groups))
-        spared = cuts.bytes([*needed, *cuts.dropped(Move(groups))]) - cuts.bytes(outside)
-        return spared / cuts.price.device.bandwidth + len(groups) * cuts.price.device.launch_seconds
+        device = self.cuts.price.device
+        return self.cuts.spared(groups) / device.bandwidth + len(groups) * device.launch_seconds
 
     def _offer(self, groups: tuple[Group, ...], quote: Quote) -> _Offer:
         cuts, move, after = self.cuts, Move(groups), math.inf

@@ -192,9 +192,7 @@ class Search:
             # It competes with merging into one reader, which spares one read and computes nothing twice.
             spared = cuts.bytes([move.recomputed]) * (len(old) - 1) - inputs * (len(old) - 2)
         else:
-            made = {root for group in old for root in group.roots}
-            needed = [node for group in old for node in group.needs]
-            spared = cuts.bytes([*needed, *cuts.dropped(move)]) - cuts.bytes(set(needed) - made)
+            spared = cuts.spared(old)
             is_small = spared < self.device.bandwidth * launch
             ends_at_a_cut = any(root.op == "cut" for group in old for root in group.roots)  # and so should not wait
             if len(old) == 2 and (cuts.would_spoil_reuse(*old) or (is_small and ends_at_a_cut and _are_siblings(*old))):
