@@ -46,3 +46,14 @@ def test_the_demo(capsys):
     screen = capsys.readouterr().out
     assert "% of the roofline" in screen
     assert "Nothing fuses across" not in screen
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [("gpt2", {}), ("qwen3", {"num_key_value_heads": 1})])
+def test_a_decoder_with_no_cache_passes_no_mask_to_attention(kind, sizes):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(kind, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, **sizes)
+    model, tokens = AutoModelForCausalLM.from_config(config).to(DEVICE).eval(), torch.ones(2, 24, device=DEVICE).long()
+    with torch.no_grad():
+        (plan,) = tfuse.explain(lambda: model.base_model(tokens, use_cache=False)[0], products="library").plans
+    assert not any("where" in segment.ops for segment in plan.segments)

@@ -90,6 +90,7 @@ def updated(q):
 MASKS = {
     "open": (lambda q: (positions(8)[:, None] >= 0).expand(2, 1, 8, 8), False),
     "causal": (lambda q: positions(8)[:, None] >= positions(8), False),
+    "looked up": (lambda q: positions(8)[positions(8)[:, None]] >= positions(8), False),
     "additive": (lambda q: torch.full((8, 8), -torch.inf, device=DEVICE).triu(1), False),
     "window": (lambda q: (positions(8)[:, None] - positions(8)).abs() < 3, True),
     "of the input": (lambda q: (q[..., :1] < 100).expand(2, 2, 8, 8), True),

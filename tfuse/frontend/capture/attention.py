@@ -139,11 +139,17 @@ class _Harmless(TorchDispatchMode):
         self.repeatable = repeatable
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace not in ("aten", "prim") or torch_tracing.may_write(op) or not _OF_DATA.isdisjoint(op.tags):
+        if op.namespace not in ("aten", "prim") or torch_tracing.may_write(op) or _is_sized_by_data(op, args):
             raise _NotConstant
         if self.repeatable and (torch.Tag.nondeterministic_seeded in op.tags or "empty" in op.__name__):
             raise _NotConstant
         return op(*args, **(kwargs or {}))
+
+
+def _is_sized_by_data(op: Any, args: Any) -> bool:
+    if op is torch.ops.aten.index.Tensor:  # It has the tag for the sake of masks.
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
+    return not _OF_DATA.isdisjoint(op.tags)
 
 
 def _ignores_layout(user: fx.Node) -> bool:
