@@ -42,8 +42,9 @@ _saving = attrgetter("saving")
 
 
 class Forms:
-    def __init__(self, cuts: Cuts) -> None:
-        self.cuts, self.partition = cuts, cuts.partition
+    def __init__(self, cuts: Cuts, handicap: float = 1) -> None:
+        """The library's times count `handicap` times."""
+        self.cuts, self.partition, self._handicap = cuts, cuts.partition, handicap
         self._queue: list[tuple[float, int, Group, _Offer]] = []
         self._serial = itertools.count()
         self._replaced: dict[Group, tuple[float, float]] = {}
@@ -173,7 +174,7 @@ class Forms:
         """At the traced sizes. A product's best form depends on them too much to be chosen for larger ones."""
         price = self.cuts.price
         if group.call is not None:
-            return call_seconds(group.call, price.variant, price.device)
+            return self._handicap * call_seconds(group.call, price.variant, price.device)
         assert group.fragment is not None
         return price.exactly(group.fragment).seconds
 
