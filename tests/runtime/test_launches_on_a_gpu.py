@@ -9,7 +9,10 @@ import torch.nn.functional as F
 from harness import check, check_fused, compare, ids, param, rand
 
 import tfuse
+from tfuse.frontend.autograd import program_cache
 from tfuse.planning import tuning
+from tfuse.planning.stopwatch import Stopwatch
+from tfuse.segment import rivals
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -33,6 +36,29 @@ def test_tuning_disturbs_nothing_and_is_remembered(monkeypatch):
     (second,) = check_fused(fn, args, autotune=True)
     assert len(timed) == count > 0
     assert first.source == second.source
+    assert torch.equal(state, torch.cuda.get_rng_state())
+
+
+def test_the_forms_of_a_product_are_timed_and_remembered(monkeypatch):
+    def fn(table, rows, w, bias):
+        return F.linear(table[rows - 5], w, bias).relu()
+
+    table, w, bias = (rand(*shape, dtype=torch.bfloat16) for shape in ((50, 1024), (4096, 1024), (4096,)))
+    args, state = (table, ids(55, 4096, low=5), w, bias), torch.cuda.get_rng_state()
+    timed, measured = [], Stopwatch._measured
+    monkeypatch.setattr(rivals, "DOUBT", 4)
+    monkeypatch.setattr(tuning, "CANDIDATES", 4)
+    monkeypatch.setattr(Stopwatch, "_measured", lambda *a: timed.append(measured(*a)) or timed[-1])
+    (first,) = check_fused(fn, args, autotune=True)
+    assert any("when timed" in segment.reason for segment in first.segments), str(first)
+    assert all(2e-5 < seconds < 2e-2 for times in timed for seconds in times), timed
+    count = len(timed)
+    monkeypatch.setattr(program_cache, "kept", lambda *a: a[-1]())
+    (second,) = check_fused(fn, args, autotune=True)
+    (pasted,) = check_fused(fn, args, recipe=eval(first.recipe))
+    assert len(timed) == count
+    assert first.source == second.source
+    assert [own.kind for own in pasted.segments] == [own.kind for own in first.segments]
     assert torch.equal(state, torch.cuda.get_rng_state())
 
 

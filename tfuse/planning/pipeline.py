@@ -26,7 +26,10 @@ def compile_program(graph: Graph, settings: Settings, saved: tuple[Saved, ...] =
     def plan(graph: Graph, settings: Settings) -> Planned:
         planner = Planner.of(graph, settings, saved)
         steps = planner.segment()  # cuts, relieves memory, schedules and packs
-        return Planned(planner, with_spent_buffers(graph, steps, saved))
+        planned = Planned(planner, with_spent_buffers(graph, steps, saved))
+        if settings.autotune and planned.memory.peak > settings.memory_limit:  # What is faster may hold more.
+            return plan(graph, settings._replace(autotune=False))
+        return planned
 
     chosen = economical(graph, settings, plan)  # It may plan again, in chunks.
     return Program.of(chosen.planner, chosen.steps)

@@ -16,7 +16,8 @@ from tfuse.graph.node import Graph, Node
 from tfuse.planning.fitting import require_room
 from tfuse.planning.recipe import Bound, Recipe
 from tfuse.planning.segment import Segment
-from tfuse.planning.tuning import tuned
+from tfuse.planning.stopwatch import Stopwatch
+from tfuse.planning.tuning import may_time, tuned
 from tfuse.sched.device import Device
 from tfuse.sched.schedule import Schedule
 from tfuse.sched.search import Stages, stages_of
@@ -73,8 +74,10 @@ class Steering:
 
     def steps(self, graph: Graph, price: Pricer, reschedule: Reschedule, room: Room) -> list[Step]:
         """A recipe that was accepted once never stops a call, as one with a size of 1 might: it has other axes."""
+        is_timed = self._settings.autotune and may_time(room.device)
+        timer = Stopwatch(graph, price, self._settings.contract) if is_timed else None
         try:
-            steps = segment(graph, price, self.directions, reschedule, room)
+            steps = segment(graph, price, self.directions._replace(timer=timer), reschedule, room)
         except ScheduleError as refusal:
             if self._recipe.recipe not in _accepted:
                 raise

@@ -33,14 +33,16 @@ CANDIDATES, SAMPLES = 16, 7
 LEAST_GAIN = 0.01  # below it, timings tell noise apart and not schedules
 
 
+def may_time(gpu: torch.device) -> bool:
+    """Timings differ from run to run and from cache to cache, and another schedule or form rounds otherwise."""
+    return gpu.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
+
+
 def tuned(
     chosen: Stages, device: Device, gpu: torch.device, hints: Mapping[sympy.Symbol, int], contract: bool
 ) -> Stages:
     """The fastest way to compute the domain of the `chosen` stages, at the sizes in `hints`."""
-    # Timings differ from run to run and from cache to cache, and another schedule rounds otherwise.
-    if torch.are_deterministic_algorithms_enabled():
-        return chosen
-    if sum(stage.cost.seconds for stage in chosen) < device.launch_seconds:
+    if not may_time(gpu) or sum(stage.cost.seconds for stage in chosen) < device.launch_seconds:
         return chosen
     if chosen[0].nest.schedule.skipped:  # Its time depends on masks that made-up data does not have.
         return chosen
@@ -83,7 +85,7 @@ def seconds(candidates: Sequence[Sequence[Kernel]], domain: Domain, gpu: torch.d
     fitting = [n for n, own in enumerate(candidates) if all(built[made].result().shared <= limit for made in own)]
     generator = torch.Generator(gpu)
     buffers: list[Any] = [buffer for made in functions for buffer in made.tensors]
-    tensors = {buffer: _filled(buffer, domain, generator) for buffer in dict.fromkeys(buffers)}
+    tensors = {buffer: filled(buffer, [domain], generator) for buffer in dict.fromkeys(buffers)}
 
     def runner(kernels: Sequence[Kernel]) -> Callable[[], object]:
         calls: list[Any] = [
@@ -91,33 +93,39 @@ def seconds(candidates: Sequence[Sequence[Kernel]], domain: Domain, gpu: torch.d
         ]
         return lambda: [function(*arguments) for function, *arguments in calls]
 
-    with torch.cuda.device(gpu):
-        # Reading this evicts the cache, and keeps the GPU busy while the host enqueues the next launches.
-        filler = torch.zeros(2 * torch_cuda.describe(gpu).l2_bytes, dtype=torch.float32, device=gpu)
-        times = dict(zip(fitting, _median_seconds([runner(candidates[n]) for n in fitting], filler), strict=True))
+    times = dict(zip(fitting, median_seconds([runner(candidates[n]) for n in fitting], gpu), strict=True))
     return [times.get(n, math.inf) for n in range(len(candidates))]
 
 
-def _filled(buffer: Buffer, domain: Domain, generator: torch.Generator) -> torch.Tensor:
+def filled(buffer: Buffer, domains: Sequence[Domain], generator: torch.Generator) -> torch.Tensor:
+    """With numbers like those that the domains meet."""
     narrow = buffer.dtype.is_floating_point and buffer.dtype.itemsize == 1
     tensor = torch.empty(hint(buffer.span), dtype=torch.uint8 if narrow else buffer.dtype, device=generator.device)
     if tensor.is_floating_point():
         # Tensor cores draw more power for mixed signs, and the clock then falls.
-        return tensor.uniform_(-1.1 if domain.products else 0.1, 1.1, generator=generator)
+        return tensor.uniform_(-1.1 if any(domain.products for domain in domains) else 0.1, 1.1, generator=generator)
     if tensor.element_size() < 4:
         return tensor.random_(2, generator=generator)
-    limit = min((hint(value.arg_as(Check).extent) for value in domain.values if value.op == "checked"), default=2)
+    checks = (value.arg_as(Check) for domain in domains for value in domain.values if value.op == "checked")
+    limit = min((hint(check.extent) for check in checks), default=2)
     return tensor.random_(min(max(limit, 1), 2**31 - 1), generator=generator)
 
 
-def _median_seconds(runs: Sequence[Callable[[], object]], filler: torch.Tensor) -> list[float]:
-    """They take turns, so that drift meets all alike, and so do the lines that one of them pins in L2."""
+def median_seconds(runs: Sequence[Callable[[], object]], gpu: torch.device, steps: int = 1) -> list[float]:
+    """Of runs with up to that many steps.
+
+    They take turns, so that drift meets all alike, and so do the lines that one of them pins in L2.
+    """
     events = [[[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(SAMPLES + 1)] for _ in runs]
-    for sample in range(SAMPLES + 1):
-        for run, own in zip(runs, events, strict=True):
-            filler.max()
-            own[sample][0].record()
-            run()
-            own[sample][1].record()
-    torch.cuda.current_stream().synchronize()
-    return [statistics.median(start.elapsed_time(stop) for start, stop in own[1:]) / 1e3 for own in events]
+    with torch.cuda.device(gpu):
+        # Reading this evicts the cache, and keeps the GPU busy while the host enqueues a step.
+        filler = torch.zeros(2 * torch_cuda.describe(gpu).l2_bytes, dtype=torch.float32, device=gpu)
+        for sample in range(SAMPLES + 1):
+            for run, own in zip(runs, events, strict=True):
+                for _ in range(steps):
+                    filler.max()
+                own[sample][0].record()
+                run()
+                own[sample][1].record()
+        torch.cuda.current_stream().synchronize()
+        return [statistics.median(start.elapsed_time(stop) for start, stop in own[1:]) / 1e3 for own in events]

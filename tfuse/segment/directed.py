@@ -16,6 +16,7 @@ from tfuse.segment.cuts import Cuts, Move
 from tfuse.segment.forms import Forms
 from tfuse.segment.merging import Search
 from tfuse.segment.pricing import Pricer
+from tfuse.segment.rivals import Timer, time_forms
 
 Products = Literal["auto", "generated", "library"]
 
@@ -27,6 +28,7 @@ class Directions(NamedTuple):
     join: tuple[Node, ...] = ()
     generated: tuple[Node, ...] = ()  # the results of products
     products: Products = "library"  # the form of all others
+    timer: Timer | None = None  # has the last word on those whose form is open
 
     def label(self, nodes: tuple[Node, ...]) -> str:
         return " ".join(self.names[node] for node in nodes)
@@ -59,7 +61,9 @@ def directed_cuts(graph: Graph, price: Pricer, directions: Directions) -> Cuts:
     for node in directions.join:
         with refusing(f"{directions.names[node]} cannot share a kernel with its readers"):
             _join(cuts, node)
-    if directions.products != "library":
+    if directions.products == "auto" and directions.timer:
+        time_forms(cuts, directions.timer)
+    elif directions.products != "library":
         Forms(cuts).run()
     return cuts
 
