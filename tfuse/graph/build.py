@@ -64,7 +64,7 @@ class Builder:
 
     def map(self, op: str, *operands: Node | Scalar) -> Node:
         """Numbers take the dtype of the tensors, which must agree."""
-        values = operands[1:] if op == "where" else operands
+        values = operands[1:] if op == "where" else operands[3:] if op == "within" else operands
         dtype = next(value.dtype for value in values if isinstance(value, Node))
         args = [operand if isinstance(operand, Node) else self.constant(operand, dtype) for operand in operands]
         shape = broadcast_shape([arg.shape for arg in args])

@@ -152,11 +152,12 @@ OPS = {
         f"fast_reciprocal(1.0 + fast_exp2({{0}} * -{_LOG2_E}))", 12, doubles="1.0 / (1.0 + libdevice.exp({0} * -1.0))"
     ),
     "rough_tanh": Op("rough_tanh({0})", 4),  # good to 2**-11
+    "within": Op("{3}", 0),  # which a softmax may take for -inf unless {1} <= {0} <= {2}
     "logb": _libdevice("logb", 10, jumps=True),
     "exact_div": Op("libdevice.div_rn({0}, {1})", 12),
     "reaches": Op("({0} == {1}) | ({0} != {0})", 2, "{0} == {1}", predicate=True),
-    "shift_down": Op("", 1, "{0} >> {1}"),  # by a count that is known to be in range
     "random": Op("", 24, "random_bits({0}, {1})"),
+    "random_half": Op("", 11, "random_half({0}, {1} >> 1, {1} & 1)"),
 }
 
 # Maps that only change the dtype. `copy` rounds nothing until it is stored, and `cast` always rounds.

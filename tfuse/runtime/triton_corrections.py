@@ -79,6 +79,8 @@ def _range(*ends: Any, **options: Any) -> Iterator[Any]:
 
 def _binary(a: Any, b: Any, function: Callable[..., np.ndarray]) -> Any:
     """Triton gives a comparison its operands' dtype, which goes wrong once a scalar one is broadcast."""
+    if a.dtype.scalar == tl.bfloat16:  # It would compute with the bits.
+        return _cast(_binary(_cast(a, tl.float32), _cast(b, tl.float32), function), tl.bfloat16)
     data = function(a.data, b.data)
     if data.dtype == np.bool_:
         return _Handle(data, tl.int1)
@@ -145,6 +147,9 @@ _ASSEMBLY["cvt.rn.bf16x2.f32"] = lambda x: x.to(tl.bfloat16).to(tl.float32)
 _ASSEMBLY["cvt.rna.tf32.f32"] = lambda x: tl.where(
     x != x, x, ((x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13).to(tl.float32, bitcast=True)
 )
+_ASSEMBLY["shf.r.wrap.b32"] = lambda x, shift, mask, flip, high: (
+    ((x >> shift & mask) ^ flip).to(tl.float32) + {0x4B: 2.0**23, 0x43: 2.0**7, 0x64: 2.0**10}[high.handle.data.item()]
+)
 _ASSEMBLY["rcp.approx.ftz.f32"] = lambda x: 1.0 / x
 _ASSEMBLY["tanh.approx.f32"] = lambda x: _elementwise(torch.tanh)(x)
 _ASSEMBLY["ex2.approx.ftz.f32"] = lambda x: tl.exp2(x)
@@ -165,7 +170,10 @@ _LIBDEVICE["y0"] = torch.special.bessel_y0
 _LIBDEVICE["y1"] = torch.special.bessel_y1
 
 _FIXES["libdevice."] = [(libdevice, name, _elementwise(own)) for name, own in _LIBDEVICE.items() if callable(own)]
-_FIXES["tl.inline_asm"] = [(tl, "inline_asm_elementwise", lambda text, _, args, *__: _ASSEMBLY[text.split()[0]](*args))]
+_FIXES["tl.inline_asm"] = [
+    (tl, "inline_asm_elementwise", lambda text, _, args, dtype, *__: _ASSEMBLY[text.split()[0]](*args).to(dtype)),
+    (_BUILDER, "get_bf16", lambda number: _cast(_BUILDER.get_fp32(number), tl.bfloat16)),
+]
 _FIXES["tl.range"] = [(tl, "range", _range)]
 _FIXES["tl.dot"] = [(_BUILDER, "create_dot", _dot)]
 _FIXES["tl.associative_scan"] = [(interpreter.ScanOps, "generic_scan", _scan)]

@@ -13,13 +13,14 @@ import torch
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.coordinates import Coordinate, Point, Read, broadcast, offset, point_axes, point_guards, reads
-from tfuse.graph.extents import dense_strides, hint
+from tfuse.graph.extents import bounds, dense_strides, hint
 from tfuse.graph.index import NEVER, Axis, Index, Loaded, conjunction, guard
 from tfuse.graph.node import Fold, Indexing, Node, Scan
 from tfuse.graph.pointwise import OPS
 from tfuse.graph.variants import Variant
 from tfuse.sched import values
 from tfuse.sched.axes import Inference, ordered_axes, within_fold
+from tfuse.sched.codes import is_made_of_codes
 from tfuse.sched.fragment import Fragment, Output, target, window
 from tfuse.sched.masks import with_guards
 from tfuse.sched.monoids import MONOIDS
@@ -27,7 +28,7 @@ from tfuse.sched.products import Matrices, has_a_products_digits, matrices
 from tfuse.sched.sums import simpler_sum
 from tfuse.sched.values import Buffer, Check, Value
 
-MAX_FOLD_KINDS = 5
+MAX_FOLD_KINDS, LONGEST_GROUP = 5, 256
 
 # A step of the pull: it yields each read that it needs and is sent the value, so that a long chain needs no recursion.
 Pull = Generator[Read, Value, Value]
@@ -69,6 +70,15 @@ class Domain:
     def products(self) -> dict[Value, Matrices]:
         """The folds that tensor cores can take."""
         return {fold: found for fold in self.folds if (found := matrices(fold))}
+
+    @cached_property
+    def grouped(self) -> frozenset[Axis]:
+        """The short inner axes of a sum of codes, over those that share a byte or a scale. No tile cuts them."""
+        found: set[Axis] = set()
+        for fold in (own for own in self.products if is_made_of_codes(own)):
+            inner = [axis for axis in self.axes if axis in fold.over][1:]
+            found.update(inner if math.prod(bounds(axis.extent)[1] for axis in inner) <= LONGEST_GROUP else ())
+        return frozenset(found)
 
     @cached_property
     def loaded(self) -> set[Buffer]:

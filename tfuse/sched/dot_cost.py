@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from tfuse.sched.cost import CONSTANTS, MAX_RESIDENT_PROGRAMS, MAX_THREAD_REGISTERS, Cost, Geometry, dram_bytes
 from tfuse.sched.device import VECTOR_BYTES, WARP, Device
-from tfuse.sched.dots import GROUP_ROWS, LEAST_DEPTH, SPARE_COLUMNS, SPARE_ROWS, WARP_GROUP
+from tfuse.sched.dots import GROUP_ROWS, LEAST_DEPTH, SPARE_COLUMNS, SPARE_ROWS, WARP_GROUP, WARP_ROWS
 from tfuse.sched.profile import Access, Dot, Names, Profile
 
 REDUCTION_BYTES = 2048  # of shared memory, through which warps may exchange their results
@@ -41,17 +41,21 @@ class DotConstants:
     instruction_rate: float = 141.0  # a cycle, of which some fuse a multiply and an add
     scalar_instructions: float = 10.6  # for each access by pointer that moves no whole vector
     operand_instructions: float = 20.6  # for each computed element that a dot needs in shared memory
+    byte_instructions: float = 4.0  # for each byte of a warp group's operand, which takes them two at a time
     exchange_instructions: float = 18.0  # the time that a reduction waits for other threads
     shuffle_instructions: float = 6.0  # for each result of a reduction that a thread has a part of
     across_rows: float = 2.0  # times both, for a reduction over rows
     fetching: float = 8.53e-07  # seconds for a load in a pipeline
     loading: float = 4.35e-07  # and for one that is waited for
+    reloading: float = 1e-07  # for a column of scales, which the iteration before has brought to L1
     filling: float = 1.25e-06  # to start a pipeline
     waiting: float = 4.77e-08  # for a dot whose result is needed at once
     mixing: float = 2e-07  # in each iteration of a loop whose dots differ in width
     describing: float = 2e-06  # to fetch the copy engine's descriptors
     starting: float = 1.49e-06  # for the whole kernel
     turning: float = 2.76e-07  # between two tiles
+    deepening: float = 0.08  # for each stage beyond three, where operands are decoded: it takes from their L1
+    lingering: float = 0.5  # the share of a last, thin wave that runs with nothing beside it
     unevenness: float = 0.0795  # by which masks slow programs that take the tiles in fixed turns
     gap_filling: float = 1.58  # each further resident program, beside the first
     unit_smoothness: float = 1.79  # of the maximum over a processor's units
@@ -86,7 +90,12 @@ class _Tiles:
         # A chain of dots gives each warp whole rows. The warps that are left over repeat the others' work.
         chained = [self.extents[dot.rows] for dot in work.dots[1:] if not dot.is_loaded[0] and self.in_groups(dot)]
         self.repeats = max(geometry.warps * GROUP_ROWS / WARP_GROUP / min(chained, default=math.inf), 1)
-        self.is_alone = len(work.dots) == 1 and geometry.stages > 1 and not any(parts for _, parts in work.flats)
+        is_reshaped = any(parts for _, parts in work.flats) and not work.dots[0].is_loaded[1]
+        self.is_alone = len(work.dots) == 1 and geometry.stages > 1 and not is_reshaped
+        # So do the older instructions' warps that share rows, with the operand that they compute.
+        self.sharing = max(geometry.warps * WARP_ROWS / self.extents[work.dots[0].rows], 1)
+        self.depths = {dot.depth for dot in work.dots if not self.in_groups(dot) and not dot.is_loaded[0]}
+        self.depths |= {part for name, parts in work.flats if name in self.depths for part in parts}
         self.rows = {dot.rows for dot in work.dots}
         self.rows |= {part for name, parts in work.flats if name in self.rows for part in parts}
 
@@ -97,7 +106,8 @@ class _Tiles:
         """A thread has a few rows of an accumulator, and a quarter of their columns."""
         if len(lanes) == 1 and lanes[0] not in self.rows:
             return max(self.elements(lanes) / 4, 1)
-        return max(self.elements(lanes) / self.threads * self.repeats * (4 if self.rows.issuperset(lanes) else 1), 1)
+        repeats = self.sharing if self.is_alone and self.depths.intersection(lanes) else self.repeats
+        return max(self.elements(lanes) / self.threads * repeats * (4 if self.rows.issuperset(lanes) else 1), 1)
 
     def in_groups(self, dot: Dot) -> bool:
         has_groups = self.device.architecture // 10 in (9, 10) and self.geometry.warps >= WARP_GROUP
@@ -161,7 +171,15 @@ def dot_price(work: Profile, geometry: Geometry, device: Device, k: DotConstants
         math.ceil(min(geometry.programs or count, count) / device.processors),
     )
     slots = max(int(slots), 1)
-    working = each * _tile_seconds(work, tiles, slots, k)
+    busiest, alone = _tile_seconds(work, tiles, k)
+
+    def together(count: int) -> float:
+        return busiest + (alone - busiest) / (1 + k.gap_filling * (count - 1))
+
+    last = each % slots
+    working = each * together(slots) + (last and k.lingering * last * (together(last) - together(slots)))
+    is_decoded = any(access.is_operand and access.size == 1 and not access.is_raw for access in work.accesses)
+    working *= 1 + k.deepening * is_decoded * max(geometry.stages - 3, 0)
     rounds = math.ceil(geometry.programs / device.processors / slots)
     working += k.filling * geometry.flatten * rounds + k.describing * bool(geometry.copied)
     working *= 1 + k.unevenness * bool(geometry.programs and work.densities)
@@ -190,8 +208,8 @@ def smoothly(power: float, *limits: float) -> float:
     return float(sum(limit**power for limit in limits) ** (1 / power))
 
 
-def _tile_seconds(work: Profile, tiles: _Tiles, slots: int, k: DotConstants) -> float:
-    """What one tile takes of a processor that has `slots` of them at a time."""
+def _tile_seconds(work: Profile, tiles: _Tiles, k: DotConstants) -> tuple[float, float]:
+    """What one tile takes of a processor's busiest unit, and of one that it has to itself."""
     geometry, clock = tiles.geometry, tiles.device.clock
     # Of one iteration of each set of loops: cycles, and then seconds.
     multiplying, feeding, moving, waiting, latency, unhidden = (defaultdict[Names, float](float) for _ in range(6))
@@ -214,7 +232,8 @@ def _tile_seconds(work: Profile, tiles: _Tiles, slots: int, k: DotConstants) -> 
             latency[loops] = k.fetching / (geometry.stages - 1)
         else:
             moving[loops] += size / (k.fed_bytes if access.is_operand else k.gulped_bytes)
-            unhidden[loops] = max(unhidden[loops], k.loading * (not access.cached))
+            is_a_column = len(access.strides) == 1 and access.strides[0][0] > 1 and bool(loops)
+            unhidden[loops] = max(unhidden[loops], k.reloading if is_a_column else k.loading * (not access.cached))
     instructions = _instructions(work, tiles, k)
     alone, dots, issued = k.turning * (not geometry.flatten), 0.0, 0.0
     for loops in work.loop_nests:
@@ -226,8 +245,7 @@ def _tile_seconds(work: Profile, tiles: _Tiles, slots: int, k: DotConstants) -> 
             alone += tiles.elements(loops[:-1]) * k.filling
         dots, issued = dots + trips * multiplying[loops] / clock, issued + trips * issuing
     computing = smoothly(k.unit_smoothness, dots, issued)
-    busiest = min(smoothly(k.pipeline_smoothness, computing, traffic / k.traffic_bytes / clock), alone)
-    return busiest + (alone - busiest) / (1 + k.gap_filling * (slots - 1))
+    return min(smoothly(k.pipeline_smoothness, computing, traffic / k.traffic_bytes / clock), alone), alone
 
 
 def _instructions(work: Profile, tiles: _Tiles, k: DotConstants) -> dict[Names, float]:
@@ -246,6 +264,8 @@ def _instructions(work: Profile, tiles: _Tiles, k: DotConstants) -> dict[Names, 
     for access, count in work.accesses.items():
         if not tiles.is_copied(access) and access.vector * access.size < VECTOR_BYTES:
             counts[access.loops] += count * k.scalar_instructions * max(tiles.of_a_thread(access) / access.vector, 1)
+        if access.size == 1 and access.is_operand and not access.is_raw and tiles.in_groups(work.dots[0]):
+            counts[access.loops] += count * k.byte_instructions * tiles.of_a_thread(access)
     return counts
 
 

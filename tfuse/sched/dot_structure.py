@@ -19,7 +19,7 @@ from tfuse.sched.domain import Domain
 from tfuse.sched.dot_cost import dot_price
 from tfuse.sched.dots import GROUP_ROWS, LEAST_DEPTH, least_depth
 from tfuse.sched.estimate import size_of
-from tfuse.sched.masks import data_masks, support
+from tfuse.sched.masks import data_masks, span_ends, support
 from tfuse.sched.nest import lower
 from tfuse.sched.products import factor_dtype, flops_of
 from tfuse.sched.profile import Profile
@@ -31,8 +31,8 @@ from tfuse.sched.values import Value, in_order
 MAX_STRUCTURES = 8
 SHORT = 32  # An axis up to this long is held whole, and the next one outside it is tiled.
 # Rows, columns, bytes of depth, and warps
-SEEDS = (128, 256, 128, 8), (128, 128, 128, 8), (128, 64, 128, 4), (64, 64, 128, 4), (64, 16, 256, 4), (16, 16, 32, 4)
-MAX_STAGES, USUAL_BAND = 6, 8
+SEEDS = (128, 256, 128, 8), (128, 128, 128, 8), (128, 64, 128, 4), (64, 64, 128, 4), (32, 16, 256, 2), (16, 16, 32, 4)
+WARPS, MAX_STAGES, USUAL_BAND = (2, 4, 8), 6, 8
 FEW_WAVES = 8  # With more, keeping a batch's operands in L2 matters more than the end of the last wave.
 
 Group = tuple[int, ...]  # positions among an arrangement's axes, from the outermost
@@ -43,7 +43,10 @@ def dot_structures(domain: Domain, device: Device) -> Iterator[Structure]:
     if not device.has_dots:
         return
     arranged = plainly_arranged(domain)
-    kinds: list[object] = [_folds_along(domain, leaf) or leaf for leaf in arranged.leaves]
+    kinds: list[object] = [
+        domain.grouped if leaf.roots <= domain.grouped else _folds_along(domain, leaf) or leaf
+        for leaf in arranged.leaves
+    ]
     switched = {axis for value in domain.values for g in value.guards if g.relation == "==" for axis in g.index.axes}
     pieces = [n for n, leaf in enumerate(arranged.leaves) if leaf.roots & switched and _most(leaf) <= MAX_SHARED_PIECES]
     options = {kind: _modes(arranged, kinds, kind, device) for kind in kinds}
@@ -69,6 +72,8 @@ def _most(leaf: Leaf) -> float:
 def _modes(arranged: Schedule, kinds: list[object], kind: object, device: Device) -> list[Mode]:
     domain, leaves = arranged.domain, [leaf for leaf, own in zip(arranged.leaves, kinds, strict=True) if own == kind]
     products, roots = domain.products.values(), frozenset[Axis]().union(*(leaf.roots for leaf in leaves))
+    if kind is domain.grouped:
+        return ["resident"]
     if isinstance(kind, Leaf):
         # A loop over rows keeps a small operand where it is.
         is_narrow = all(size_of(own.depth) <= LONGEST_SIDE >= size_of(own.columns) for own in products)
@@ -81,6 +86,8 @@ def _modes(arranged: Schedule, kinds: list[object], kind: object, device: Device
     if domain.shares:
         return [*whole, "loop"]
     if any(roots & own.depth for own in products):
+        roots |= domain.grouped
+        whole *= size_of(roots) <= LONGEST_SIDE
         if whole and size_of(roots) <= (LONGEST_SIDE // 2 if len(products) > 1 else GROUP_ROWS):
             return whole
         kept = max(size_of(fold.axes) for fold in domain.products if fold.over & roots)
@@ -185,9 +192,9 @@ class DotStructure(Structure):
             lanes = (*tiling.lanes[:n], int(tiling.lanes[n] * scale), *tiling.lanes[n + 1 :])
             if self.narrowest[n] <= lanes[n] <= self.widest[n]:
                 yield tiling._replace(lanes=lanes)
-                if n not in self._depths and 4 <= tiling.warps * scale <= 8:
+                if n not in self._depths and tiling.warps * scale in WARPS:
                     yield tiling._replace(lanes=lanes, warps=int(tiling.warps * scale))
-        yield tiling._replace(warps=12 - tiling.warps)
+        yield from (tiling._replace(warps=own) for own in (tiling.warps // 2, tiling.warps * 2) if own in WARPS)
         for stages in (tiling.stages - 1, tiling.stages + 1) if self.looped else ():
             yield from [tiling._replace(stages=stages)] * (1 <= stages <= MAX_STAGES)
         for programs in (tiling.programs * 2, tiling.programs // 2) if "shared" in self.modes else ():
@@ -217,6 +224,12 @@ class DotStructure(Structure):
             for leaf in self.arranged.leaves:
                 for step in (hint(condition.index.terms[root]) for root in leaf.roots & condition.index.terms.keys()):
                     trends[f"{leaf.axis.name}.outer"].add((step < 0) == (condition.relation == "<"))
+        for fold in self.arranged.domain.folds:  # Spans in data are most often those of a causal mask.
+            for (position, last), leaf in itertools.product(
+                (own.sources for own in span_ends(fold)), self.arranged.leaves
+            ):
+                if leaf.roots & position.axes or leaf.roots & {atom for atom, c in last.index.terms.items() if c == 1}:
+                    trends[f"{leaf.axis.name}.outer"].add(leaf.roots.isdisjoint(position.axes))
         return {name: own.pop() for name, own in trends.items() if len(own) == 1}
 
     def _has_data_masks(self, n: int) -> bool:
@@ -224,6 +237,13 @@ class DotStructure(Structure):
         domain, roots = self.arranged.domain, self.arranged.leaves[n].roots
         folds = [fold for fold in domain.folds if fold.over & roots]
         return bool(folds) and all(data_masks(fold, domain.products.values()) for fold in folds)
+
+    def _pipelined(self, extents: dict[str, int]) -> str | None:
+        """Of the innermost loops, the one with the most dots."""
+        loops = [loop for loop in map(self._loop, reversed(self.looped)) if extents[loop] > 1]
+        nests = [[loop for loop in dot.loops if loop in loops] for dot in self._profile.dots] if self._profile else []
+        outer = {loop for nest in nests for loop in nest[:-1]}
+        return max(loops, key=lambda loop: loop not in outer and sum(loop in nest for nest in nests), default=None)
 
     def _flattens(self, tiling: Tiling) -> bool:
         """Triton then keeps the copy engine busy across tiles. With two dots in the loop it is slower."""

@@ -9,16 +9,25 @@ from functools import partial, reduce
 import torch
 
 from tfuse.errors import ScheduleError
-from tfuse.graph.index import ALWAYS, ZERO, Axis, Guard, Guards, Index, Loaded
+from tfuse.graph.extents import canonical
+from tfuse.graph.index import ALWAYS, ZERO, Axis, Guard, Guards, Index, Loaded, conjunction, guard
 from tfuse.graph.invariance import IN_ORDER
 from tfuse.graph.pointwise import INTEGERS
 from tfuse.sched import values
 from tfuse.sched.dots import Dots, Factor
-from tfuse.sched.masks import data_masks, support
+from tfuse.sched.masks import data_masks, provisos, support
 from tfuse.sched.monoids import MONOIDS, State, identity, is_pairwise
 from tfuse.sched.schedule import Schedule
 from tfuse.sched.tiles import Tiler, listed, reducer
 from tfuse.sched.values import NO_AXES, Value
+
+# For a comparison, and whether it is negated: 0 if it bounds its first operand from above, and 1 if from below.
+_BOUNDS: dict[object, tuple[int, ...]] = {
+    ("eq", False): (0, 1),
+    ("ne", True): (0, 1),
+    ("le", False): (0,),
+    ("ge", False): (1,),
+}
 
 
 class DotTiler(Tiler):
@@ -109,9 +118,21 @@ class DotTiler(Tiler):
             first, last = (self.end(op, fold, opens, guards) for op in ("minimum", "maximum"))
             at, ends = Index.of(self.skipped), first + last
             guards |= {Guard(at + first * -1, ">=", 0), Guard(at + last * -1, "<", 0)}
+        if guards and (fails := self.any_failing(provisos(fold))):
+            guards, ends = conjunction(_unless(fails, own) for own in guards), ends + fails
         carry = Value("carry", fold.dtype, monoid, state, ends, mask, loops)
         self.supports[carry] = guards
         return carry
+
+    def any_failing(self, conditions: list[Value]) -> Index | None:
+        """1 if one of them is false anywhere in the tile, and else 0."""
+        if not conditions:
+            return None
+        self.lower_now(conditions)
+        holds = reduce(partial(values.apply, "bitwise_and"), map(self.new.__getitem__, conditions))
+        roots = NO_AXES.union(*(own.axes for own in conditions))
+        join = reducer(self.parts(roots, "lane"), self.mask(roots))
+        return Index.of(Loaded(join("maximum", values.convert(values.apply("bitwise_not", holds), torch.int32)), 2))
 
     def end(self, op: str, fold: Value, conditions: list[Value], guards: Guards) -> Index:
         """The first iteration in which the conditions hold anywhere, or the one after the last."""
@@ -125,22 +146,22 @@ class DotTiler(Tiler):
         never = values.const(self.skipped.extent if op == "minimum" else 0, torch.int32)
         state = values.apply("where", holds, at, never)
         carry = Value("carry", torch.int32, op, (state,), over=self.parts(fold.over, "loop"))
-        self.supports[carry] = guards
+        self.supports[carry] = guards & self.supports.get(carry, guards)  # Folds with other guards may share it.
         found = reducer(lanes & along, ALWAYS)(op, values.part(carry, 0))
         found = values.apply(op, found, never)
         return Index.of(Loaded(found, self.skipped.extent + 1))
 
     def relaxed(self, condition: Value, fold: Value) -> Value:
-        """A key can equal one of the rows' only between their least and their greatest. That needs no tile of pairs."""
+        """Compares a key with the least or the greatest of the rows', which needs no tile of pairs."""
         negated = condition.arg == "bitwise_not"
         test = condition.sources[0] if negated else condition
-        if test.op == "map" and test.arg == ("ne" if negated else "eq") and test.sources[0].dtype in INTEGERS:
-            for rows, key in itertools.permutations(test.sources):
-                if (lanes := self.parts(rows.axes - key.axes, "lane")) and rows.axes.isdisjoint(fold.over):
-                    join = reducer(lanes, self.mask(rows.axes - key.axes))
-                    ends = (("le", "minimum"), ("ge", "maximum"))
-                    within = (values.apply(op, join(end, self.new[rows]), self.new[key]) for op, end in ends)
-                    return values.apply("bitwise_and", *within)
+        bounds = _BOUNDS.get((test.arg, negated)) if test.op == "map" and test.sources[0].dtype in INTEGERS else None
+        for order, (rows, key) in enumerate(itertools.permutations(test.sources) if bounds else ()):
+            if bounds and (lanes := self.parts(rows.axes - key.axes, "lane")) and rows.axes.isdisjoint(fold.over):
+                join = reducer(lanes, self.mask(rows.axes - key.axes))
+                ends = ((("le", "minimum"), ("ge", "maximum"))[side != order] for side in bounds)
+                within = (values.apply(op, join(end, self.new[rows]), self.new[key]) for op, end in ends)
+                return reduce(partial(values.apply, "bitwise_and"), within)
         return self.new[condition]
 
     def in_one_accumulator(self, addition: Value) -> Value | None:
@@ -165,3 +186,12 @@ class DotTiler(Tiler):
         started = Value("carry", carry.dtype, carry.arg, (dot,), carry.index, over=carry.over)
         self.supports[started] = self.supports[carry]
         return values.part(started, 0)
+
+
+def _unless(flag: Index, condition: Guard) -> Guards:
+    """Holds where the condition does, and everywhere if the flag is 1."""
+    if condition.index.range is None or condition.relation == "==":
+        return ALWAYS
+    least, most = condition.index.range
+    reach = condition.bound - (most + 1 if condition.relation == "<" else least)
+    return guard(condition.index + flag * canonical(reach), condition.relation, condition.bound)

@@ -11,13 +11,15 @@ from tfuse.errors import ScheduleError
 from tfuse.graph.extents import dense_strides, product
 from tfuse.graph.index import ALWAYS, Axis, Div, Guards, Index, Mod, guard
 from tfuse.sched import values
+from tfuse.sched.codes import in_halves
 from tfuse.sched.values import Join, Value
 
 # Triton's least for two-byte and float32 operands. It is twice that for one-byte ones.
 LEAST_DEPTH = 16
 WARP_GROUP, GROUP_ROWS = 4, 64  # From sm_90 on, four warps multiply 64 rows together.
+WARP_ROWS = 16  # Before that, and in smaller tiles, each warp multiplies its own.
 SPARE_ROWS, SPARE_COLUMNS = Axis("spare rows", GROUP_ROWS), Axis("spare columns", LEAST_DEPTH)
-_SUBSTITUTED = frozenset(["const", "index", "test", "load", "map", "convert", "bitcast", "round", "checked"])
+_SUBSTITUTED = frozenset(["const", "index", "test", "load", "map", "convert", "unpack", "narrow", "round", "checked"])
 
 
 class Factor(NamedTuple):
@@ -96,7 +98,8 @@ class Dots:
             dtype = factor.dtype if value.buffer.dtype == factor.dtype else value.dtype
             value = Value("load", dtype, value.arg, (zero,), value.index, value.guards | mask)
         else:
-            value = values.select(mask, value, values.const(0, value.dtype))
+            value = in_halves(value, factor.dtype)
+            value = values.select(mask, value, Value("const", value.dtype, values.const(0, value.dtype).arg))
         for lane in lanes:
             value = self._flattened(value, lane) if self.flats.get(lane) else value
         return Value("narrow", factor.dtype, None, (value,), over=frozenset(lanes))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cache, lru_cache
 
 import numpy as np
@@ -25,7 +26,18 @@ _BELOW = {"lt": (1, 0), "le": (1, 1), "gt": (-1, 0), "ge": (-1, 1)}
 # For each monoid, the first component of a term that it ignores.
 _IGNORED = {"add": 0.0, "maximum": -math.inf, "exponentials": -math.inf, "weighted": -math.inf, "minimum": math.inf}
 
-Facts = frozenset[Guard | tuple[Value, bool]]  # guards, and conditions with their truth
+
+@dataclass(frozen=True)
+class Proviso:
+    """The other facts hold only in rows where this does. What a whole row shares is not masked out, and its infinity
+    must still give NaN.
+    """
+
+    shared: Value
+    holds: Value
+
+
+Facts = frozenset[Guard | tuple[Value, bool] | Proviso]  # guards, and conditions with their truth
 
 
 def with_guards(stores: list[Value]) -> list[Value]:
@@ -119,6 +131,13 @@ def support(fold: Value) -> Guards:
     return frozenset(g for g in found if g.relation != "==" and g.index.axes & fold.over and _is_linear(g.index))
 
 
+def provisos(fold: Value) -> list[Value]:
+    """Of the support and the masks on data."""
+    found = [own for own in _necessary(fold) if isinstance(own, Proviso)]
+    order = values.in_order([fold]) if found else []
+    return [own.holds for own in sorted(found, key=lambda own: (order.index(own.shared), str(own.holds.sources[0])))]
+
+
 def data_masks(fold: Value, products: Iterable[Matrices]) -> list[Value]:
     """The same on data, where that is cheap to try ahead: no load of theirs varies along both the rows and the fold."""
 
@@ -129,7 +148,8 @@ def data_masks(fold: Value, products: Iterable[Matrices]) -> list[Value]:
         is_dense = value.op == "load" and value.axes & fold.over and value.axes & rows
         return value.op not in ("fold", "checked") and not is_dense
 
-    found = [own for own in values.in_order([fold]) if own.axes & fold.over and own.dtype == torch.bool]
+    tests = (test for own in values.in_order([fold]) for test in (_ends(own) if own.arg == "within" else [own]))
+    found = [own for own in tests if own.axes & fold.over and own.dtype == torch.bool]
     pairs = ((own, truth) for own in found for truth in (True, False) if (own, truth) in _necessary(fold))
     cheap = ((own, truth) for own, truth in pairs if all(map(is_cheap, values.in_order([own]))))
     return [own if truth else values.apply("bitwise_not", own) for own, truth in cheap]
@@ -139,6 +159,10 @@ def data_masks(fold: Value, products: Iterable[Matrices]) -> list[Value]:
 def _necessary(fold: Value) -> Facts:
     is_known = fold.op == "fold" and fold.arg in _IGNORED and fold.dtype.is_floating_point
     return _Support(fold.over).unless(fold.sources[0], _IGNORED[fold.name], MAX_DEPTH) if is_known else ALWAYS
+
+
+def _provisos(facts: Facts) -> Facts:
+    return frozenset(own for own in facts if isinstance(own, Proviso))
 
 
 class _Support:
@@ -156,11 +180,22 @@ class _Support:
             condition, a, b = value.sources
             if is_const(a, number) or is_const(b, number):
                 truth = is_const(b, number)
-                return self.implied(condition, truth, depth - 1) | self.unless(a if truth else b, number, depth - 1)
-            return self.unless(a, number, depth - 1) & self.unless(b, number, depth - 1)
+                outer, inner = (
+                    self.implied(condition, truth, depth - 1),
+                    self.unless(a if truth else b, number, depth - 1),
+                )
+                return outer if inner - _provisos(inner) <= outer else outer | inner
+            left, right = (self.unless(own, number, depth - 1) for own in (a, b))
+            return left & right and left & right | _provisos(left | right)
+        if value.arg == "within" and number == -math.inf:
+            return frozenset((own, True) for own in _ends(value)) | self.unless(value.sources[-1], number, depth - 1)
         if number == 0 and value.arg in ("exp", "fast_exp", "sigmoid", "fast_sigmoid"):
             return self.unless(value.sources[0], -math.inf, depth - 1)
-        return ALWAYS.union(*(self.unless(own, number, depth - 1) for own in self.deciding(value, number)))
+        found: Facts = ALWAYS
+        for own in self.deciding(value, number):
+            if facts := self.unless(own, number, depth - 1):
+                found |= facts | self.provided(value, own, number)
+        return found
 
     def deciding(self, value: Value, number: float) -> tuple[Value, ...]:
         """The operands of which each makes the value the number, if it is that itself."""
@@ -172,16 +207,19 @@ class _Support:
                 if number == 0 or (a.dtype.is_floating_point and value.dtype.is_floating_point and not is_float8)
                 else ()
             )
-        if not all(self.is_harmless(own) for own in (a, b)):
-            return ()
         joins, undoes = ("mul", "div") if number == 0 else ("add", "sub")
         is_scaled = value.arg in ("mul", "div") and b.op == "const" and isinstance(b.arg, float) and b.arg > 0
         return (a, b) if value.arg == joins else (a,) if value.arg == undoes or is_scaled else ()
 
-    def is_harmless(self, operand: Value) -> bool:
-        """One that a whole row shares is not masked out, and its infinity must still give NaN."""
-        is_number = operand.op == "const" and (not isinstance(operand.arg, float) or math.isfinite(operand.arg))
-        return is_number or not operand.axes.isdisjoint(self.over)
+    def provided(self, value: Value, deciding: Value, number: float) -> Facts:
+        """That its other operand lets the number through, if that is the same for all terms."""
+        other = value.sources[value.sources[0] is deciding] if len(value.sources) > 1 else deciding
+        if other is deciding or not other.axes.isdisjoint(self.over) or not other.dtype.is_floating_point:
+            return ALWAYS
+        if other.op == "const" and isinstance(other.arg, float) and math.isfinite(other.arg) and other.arg != 0:
+            return ALWAYS
+        ignored = values.const(number, value.dtype)
+        return frozenset([Proviso(other, values.apply("eq", values.apply(value.name, ignored, other), ignored))])
 
     def implied(self, condition: Value, truth: bool, depth: int) -> Facts:
         """What holds wherever the condition has this truth."""
@@ -199,6 +237,22 @@ class _Support:
         if condition.arg == "where" and is_const(others[1], not truth):
             return self.implied(first, True, depth - 1) | self.implied(others[0], truth, depth - 1)
         return frozenset([(condition, truth)])
+
+
+def _ends(within: Value) -> tuple[Value, Value]:
+    position, first, last, _ = within.sources
+    return values.apply("ge", position, first), values.apply("le", position, last)
+
+
+def span_ends(fold: Value) -> list[Value]:
+    """The conditions of the form `position <= last`, where data give `last`."""
+    conditions = (own[0] for own in _necessary(fold) if not isinstance(own, Guard | Proviso) and own[1])
+    ends = (
+        own
+        for own in conditions
+        if own.arg == "le" and own.sources[1].op == "load" and _position(own.sources[0], MAX_DEPTH)
+    )
+    return [own for own in ends if own.axes & fold.over]
 
 
 @lru_cache(maxsize=1 << 10)

@@ -16,7 +16,7 @@ import torch
 
 from tfuse.graph.extents import divisibility, hint
 from tfuse.graph.index import Axis, Div, Guard, Index, Loaded, Mod
-from tfuse.graph.pointwise import OPS
+from tfuse.graph.pointwise import NARROW_FLOATS, OPS
 from tfuse.sched.device import VECTOR_BYTES
 from tfuse.sched.domain import Domain
 from tfuse.sched.masks import density, support
@@ -178,10 +178,12 @@ def profile(nest: Nest) -> Profile:
     # Arithmetic takes the layout of the loads, whose threads run along their contiguous lanes first.
     loads = sorted((key for key in accesses if not key[1]), key=lambda key: -distinct.get(key, 0))
     leading = next((lane for key in loads[:1] for own in accesses[key] for step, lane in own.strides if step == 1), "")
+    # Each thread gets all the codes of its bytes.
+    fields = {axis.name for value, _ in steps if _is_between_fields(value) for axis in value.sources[0].axes}
     return Profile(
         grid=tuple(axis.name for axis in nest.grid),
         lanes=tuple(axis.name for axis in nest.lanes),
-        dimensions=tuple(sorted(dimensions, key=lambda lanes: leading not in lanes)),
+        dimensions=tuple(sorted(dimensions, key=lambda lanes: (leading not in lanes, fields.issuperset(lanes)))),
         loop_nests=tuple(dict.fromkeys([(), *(loops for _, loops in work)])),
         accesses=Counter(access for own in accesses.values() for access in own),
         work=tuple((*key, count) for key, count in work.items() if count),
@@ -204,6 +206,11 @@ def _densities(nest: Nest) -> Iterator[tuple[str, float]]:
         yield leaf.axis.name, fmean(least if block.bounds else 1 for block in loops if block.leaf == leaf)
 
 
+def _is_between_fields(value: Value) -> bool:
+    """Whether it chooses by position between codes. That takes no instruction."""
+    return value.arg == "where" and [own.op for own in value.sources] == ["test", "unpack", "unpack"]
+
+
 def _is_raw(narrow: Value) -> bool:
     return narrow.sources[0].op == "load" and narrow.sources[0].dtype == narrow.dtype != torch.float32
 
@@ -217,15 +224,17 @@ def _is_access(value: Value) -> bool:
 
 
 def instructions(value: Value) -> float:
-    if value.op == "map":
+    if value.op == "map" and not _is_between_fields(value):
         doubled = 3 if value.sources[-1].dtype.itemsize == 8 else 1
         if value.arg == "div" and value.sources[1].axes < value.axes:  # The assembler hoists the reciprocal.
             return 2 * doubled
-        return OPS[value.name].cost * doubled
+        return OPS[value.name].cost * doubled / (2 if value.dtype in NARROW_FLOATS else 1)
     if _is_access(value):
         return 0.75 * (value.buffer.dtype != (value.sources[0] if value.op == "store" else value).dtype)
     if value.op == "narrow":
-        return 0 if _is_raw(value) else value.dtype.itemsize / 4
+        return 0 if value.sources[0].dtype == value.dtype != torch.float32 else value.dtype.itemsize / 4
+    if value.op == "unpack":
+        return 0.4 + value.dtype.itemsize / 2
     return {"convert": 2, "round": 2, "checked": 6, "index": 1}.get(value.op, 0)
 
 

@@ -196,6 +196,12 @@ def _ranked_structures(whole: Domain, device: Device) -> Iterator[tuple[int, Str
                 options[leaf.axis] = ["grid" if leaf.axis.extent == 1 else "edge"]
             elif any(is_pairwise(fold) and fold.over & leaf.roots for fold in domain.folds):
                 options[folds] = _pairwise_modes(leaf.axis, bool(leaf.roots & domain.shares), device)
+            elif leaf.roots <= domain.grouped:
+                kinds[-1] = leaf.axis
+                options[leaf.axis] = ["resident"]
+            elif len(members) > 1 and not scanned and leaf.roots & switched and _is_small(leaf.axis):
+                kinds[-1] = leaf.axis  # A row's pieces, as the halves that RoPE exchanges
+                options[leaf.axis] = ["unroll", "resident"]
             elif folds:
                 options[folds] = _fold_modes(members, scanned, finishing, device)
             else:
@@ -241,9 +247,14 @@ def _pairwise_modes(axis: Axis, is_share: bool, device: Device) -> list[Mode]:
     return ["resident"] if size <= WARP or is_share else ["resident", "spread"]
 
 
+def _is_small(axis: Axis) -> bool:
+    return isinstance(axis.extent, int) and axis.extent <= 4
+
+
 def _parallel_modes(domain: Domain, axis: Axis, roots: frozenset[Axis], switched: set[Axis]) -> list[Mode]:
-    small = isinstance(axis.extent, int) and axis.extent <= 4
-    modes: list[Mode] = ["grid"] if not small else ["unroll", "grid"] if roots & switched else ["grid", "unroll"]
+    modes: list[Mode] = (
+        ["grid"] if not _is_small(axis) else ["unroll", "grid"] if roots & switched else ["grid", "unroll"]
+    )
     # A store that overwrites an input cannot be repeated along the grid.
     overwrites = any(store.buffer in domain.loaded and not store.over & roots for store in domain.stores)
     return [*modes, "loop"] if overwrites else modes

@@ -12,7 +12,7 @@ import torch
 from tfuse.graph.index import Axis
 from tfuse.sched import values
 from tfuse.sched.monoids import MONOIDS
-from tfuse.sched.products import has_factors, simpler_product
+from tfuse.sched.products import has_factors, summed_product
 from tfuse.sched.values import Value, apply
 
 # Multiplying out grows exponentially with an expression's depth.
@@ -23,7 +23,7 @@ _DERIVED = "map", "part", "convert", "round"
 def simpler_sum(term: Value, over: frozenset[Axis]) -> Value | None:
     """The sum of `term` over the axes, if there is a better way to it than adding the terms up."""
     if has_factors(term):
-        return _softmax_weighted_product(term, over) or simpler_product(term, over)
+        return _softmax_weighted_product(term, over) or summed_product(term, over)
     return _one_hot_sum(term, over) or _softmax_weighted_sum(term, over)
 
 

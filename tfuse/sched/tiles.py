@@ -106,8 +106,8 @@ class Tiler:
                 self.states[value] = self.fold(value)
             case "part":
                 self.new[value] = self.states[value.sources[0]][value.arg_as(int)]
-            case "factor":
-                self.new[value] = new(value.sources[0])
+            case "factor" | "map" if value.op == "factor" or value.arg == "within":
+                self.new[value] = new(value.sources[-1])
             case "scan":
                 self.new[value] = self.scan(value)
             case "store":
@@ -139,6 +139,7 @@ class Tiler:
             return monoid.reduce(state, reducer(before | lanes, mask, count, monoid.is_pairwise))
         if self.reduces_each_tile(state, lanes):
             before |= lanes
+        before |= lanes & self.parts(self.domain.grouped)  # An accumulator for each code would fill the registers.
         if before:
             state, mask = monoid.reduce(state, reducer(before, mask)), ALWAYS
         carry = self.carry(fold, fold.name, state, mask)

@@ -10,7 +10,7 @@ Values are interned, so equal expressions are one object and common subexpressio
 | `load`    | buffer `arg` at `index` where `guards` hold, and anything elsewhere            |
 | `map`     | pointwise op `arg`                                                             |
 | `convert` | the source as `dtype`                                                          |
-| `bitcast` | the bits of the source as `dtype`                                              |
+| `unpack`  | a `Field` of the source, which is a byte, as a float                           |
 | `round`   | the source rounded to the narrow float `arg`                                   |
 | `factor`  | the source, which tensor cores may round to `arg`, or to TF32 if that is float32 |
 | `checked` | the source as a coordinate that passes a `Check`, asserted where `guards` hold |
@@ -29,7 +29,7 @@ Applying a schedule replaces each `fold` with these:
 A product on tensor cores needs these too:
 
 | `load`    | with a source, gives that where `guards` fail, and may keep its buffer's dtype |
-| `narrow`  | the source in the tensor cores' `dtype`, as a tile `over` two lanes            |
+| `narrow`  | the source in the tensor cores' `dtype`, as a tile `over` two lanes for a dot  |
 | `dot`     | the product of two such `over` one lane, added to any third source             |
 | `regroup` | the source with the lanes of `index` in the place of those that it is `over`   |
 | `running` | component `arg` of a carry's state so far                                      |
@@ -81,6 +81,15 @@ class Check(NamedTuple):
     complaint: str
 
 
+class Field(NamedTuple):
+    """`((byte >> shift & mask) ^ flip) - zero`, of the byte's bits with no sign."""
+
+    shift: int
+    mask: int
+    flip: int
+    zero: int
+
+
 class Join(NamedTuple):
     op: str
     is_pairwise: bool = False
@@ -93,9 +102,11 @@ class Component(NamedTuple):
 
 Op: TypeAlias = Literal[
     "const", "index", "test", "load", "map", "convert", "round", "checked", "fold", "part", "tuple", "scan", "store",
-    "bitcast", "factor", "reduce", "carry", "state", "update", "narrow", "dot", "running", "regroup",
+    "unpack", "factor", "reduce", "carry", "state", "update", "narrow", "dot", "running", "regroup",
 ]  # fmt: skip
-Arg: TypeAlias = "str | float | sympy.Expr | torch.dtype | Buffer | Store | Check | Join | Component | Value | None"
+Arg: TypeAlias = (
+    "str | float | sympy.Expr | torch.dtype | Buffer | Store | Check | Field | Join | Component | Value | None"
+)
 Kind = TypeVar("Kind")
 
 
@@ -245,7 +256,7 @@ def fits(value: Value, dtype: torch.dtype, depth: int = LOOK_BACK) -> bool:
     """Whether the value is known to need no rounding."""
     if value.op in ("round", "load"):
         return dtype == (value.arg if value.op == "round" else value.buffer.dtype)
-    if value.op == "convert":
+    if value.op in ("convert", "unpack"):
         return value.sources[0].dtype.itemsize == 1 and dtype.itemsize == 2
     picks = value.op == "part" or (value.op in ("map", "fold") and value.arg in ("abs", "neg", "maximum", "minimum"))
     return picks and depth > 0 and all(fits(source, dtype, depth - 1) for source in value.sources)

@@ -16,7 +16,7 @@ from tfuse.graph.index import ALWAYS, NEVER, Atom, Axis, Div, Guards, Index, Loa
 from tfuse.graph.pointwise import OPS
 from tfuse.sched.monoids import MONOIDS, identity
 from tfuse.sched.nest import Block, Bound, Nest, accumulator, is_recurrence
-from tfuse.sched.values import Buffer, Check, Join, Value
+from tfuse.sched.values import Buffer, Check, Field, Join, Value
 from tfuse.triton_gen.moves import Moves, choices
 from tfuse.triton_gen.prelude import combiner
 from tfuse.triton_gen.triton_layout import INNERMOST_FIRST, tile_scan, with_small_loads_first
@@ -362,8 +362,8 @@ class Printer:
                     torch.int16,
                 )
                 text = f"{source.text}{'.to(tl.int32)' * wraps}.to({type_name(value.dtype)})"
-            case "bitcast":
-                text = f"{source.text}.to({type_name(value.dtype)}, bitcast=True)"
+            case "unpack":
+                text = f"unpacked({source.text}, {', '.join(map(str, value.arg_as(Field)))}, {type_name(value.dtype)})"
             case "round" if value.arg == torch.bfloat16:
                 text = f"rounded_to_bfloat16({source.text})"
             case "round":
@@ -387,6 +387,10 @@ class Printer:
         return Term(f"tl.full([], {_literal(value.number)}, {dtype})")
 
     def map(self, value: Value) -> Term:
+        if value.arg == "random_half" and value.sources[1].op == "index":  # Only so does the compiler see the pairs.
+            halves = (self.index(own) for own in value.sources[1].index.divmod(2))
+            (seed, pair, which), lanes = self.together([self.terms[value.sources[0]], *halves])
+            return Term(f"random_half({seed}, tl.cast({pair}, tl.int64), {which})", lanes)
         texts, lanes = self.together([self.terms[source] for source in value.sources])
         if value.arg in _TAKE_LITERALS and any(source.op != "const" for source in value.sources[-2:]):
             for position, source in enumerate(value.sources):
@@ -419,7 +423,9 @@ class Printer:
             # Flat, the warps exchange their results only once. A reshape that keeps the order can take Triton minutes.
             flat = f"tl.reshape({text}, [{math.prod(self.shape(lanes))}], can_reorder=True)"
             return Term(f"{template.format(flat, 0)})")
-        for axis in (axis for axis in reversed(self.nest.lanes) if axis in over):
+        # A long run of terms is one chain of fused multiplications, and so comes before a byte's pair of codes.
+        pairs = {axis for axis in self.nest.schedule.domain.grouped if axis.extent == 2}
+        for axis in sorted((axis for axis in reversed(self.nest.lanes) if axis in over), key=pairs.__contains__):
             text = f"{template.format(text, self.dim(axis, lanes))}{', keep_dims=True' * self.keeps_dims})"
         return Term(text, self.lanes(lanes - over))
 

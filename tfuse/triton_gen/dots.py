@@ -71,7 +71,7 @@ class DotPrinter(Printer):
         match value.op:
             case "narrow":
                 (source,) = value.sources
-                term = self.expanded(self.terms[source], value.over)
+                term = self.expanded(self.terms[source], value.over or None)
                 if value.dtype == torch.float32:
                     return self.let("factor", f"rounded_to_tf32({term.text})", term.lanes)
                 text = term.text if source.dtype == value.dtype else self.narrowed(term.text, value.dtype)

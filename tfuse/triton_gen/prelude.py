@@ -62,6 +62,11 @@ def random_bits(seed, position):
         key += 0x9E3779B9
     return ((high.to(tl.uint64) << 32) | low.to(tl.uint64)).to(tl.int64)
 
+def random_half(seed, pair, which):
+    # Where one thread holds both of two neighbours, the compiler makes their one call once.
+    bits = random_bits(seed, pair)
+    return tl.where(which == 0, bits.to(tl.uint32), (bits >> 32).to(tl.uint32)).to(tl.int64)
+
 def fast_exp2(x):
     # `tl.exp2` takes three more instructions, to keep subnormal results.
     return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
@@ -85,6 +90,27 @@ def rounded_to_bfloat16(x):
 def rounded_to_tf32(x):
     # Tensor cores would cut the last 13 bits off, and so shrink every sum. The instruction keeps a NaN.
     return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+def unpacked(x, shift: tl.constexpr, mask: tl.constexpr, flip: tl.constexpr, zero: tl.constexpr, dtype: tl.constexpr):
+    # Each field becomes the low byte of a float whose last digit counts 1. Triton would take the bytes apart first.
+    byte = x.to(tl.uint8, bitcast=True)
+    if x.numel % 4 != 0 or (dtype == tl.bfloat16 and mask > 127):
+        return ((byte >> shift & mask) ^ flip ^ 128).to(tl.int8, bitcast=True).to(dtype) - (zero - 128)
+    else:
+        high: tl.constexpr = 0x4B if dtype == tl.float32 else 0x43 if dtype == tl.bfloat16 else 0x64
+        u8: tl.constexpr = tl.uint8
+        args = (byte, tl.cast(shift, u8), tl.cast(mask, u8), tl.cast(flip, u8), tl.cast(high, u8))
+        if dtype == tl.float32:
+            raised = tl.inline_asm_elementwise(
+                "shf.r.wrap.b32 $0, $4, $4, $5; lop3.b32 $0, $0, $6, $7, 0x6a; prmt.b32 $3, $0, $8, 0x4cc3; "
+                "prmt.b32 $2, $0, $8, 0x4cc2; prmt.b32 $1, $0, $8, 0x4cc1; prmt.b32 $0, $0, $8, 0x4cc0;",
+                "=r,=r,=r,=r,r,r,r,r,r", args, tl.float32, True, 4)
+        else:
+            raised = tl.inline_asm_elementwise(
+                "shf.r.wrap.b32 $0, $2, $2, $3; lop3.b32 $0, $0, $4, $5, 0x6a; "
+                "prmt.b32 $1, $0, $6, 0x4342; prmt.b32 $0, $0, $6, 0x4140;",
+                "=r,=r,r,r,r,r,r", args, tl.float16 if high == 0x64 else tl.bfloat16, True, 4)
+        return raised - (2.0**dtype.fp_mantissa_width + zero)
 
 def float8_bits(x, dropped: tl.constexpr, bias: tl.constexpr, overflow: tl.constexpr):
     # Before sm_90 Triton's cast rounds twice, through float16. Before sm_89 it also takes ties upwards, and loses NaN.

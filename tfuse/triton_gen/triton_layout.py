@@ -29,7 +29,11 @@ def with_small_loads_first(block: Block, nest: Nest) -> list[Value | Block]:
         return block.steps
     tile, threads = max(loads, key=count), nest.schedule.warp_count * WARP
     wide = min(count(tile), threads * VECTOR_BYTES // tile.buffer.dtype.itemsize)
-    small = [load for load in loads if not load.needs and threads <= count(load) < wide]
+    small = [
+        load
+        for load in loads
+        if not load.needs and threads <= count(load) < (wide if load.axes <= tile.axes else count(tile))
+    ]
     folds = [step for step in block.steps if isinstance(step, Value) and step.op == "reduce"]
     is_folded = any(load in in_order([own for own in folds if own.over & load.axes]) for load in small)
     return list(dict.fromkeys([*small, *block.steps])) if is_folded else block.steps
