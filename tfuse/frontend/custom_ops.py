@@ -59,13 +59,22 @@ def fast_exp(x: torch.Tensor) -> torch.Tensor:
 fast_exp.register_fake(lambda x: x.exp())
 
 
+@torch.library.custom_op("tfuse::within", mutates_args=())
+def _within(position: torch.Tensor, first: torch.Tensor, last: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """The values of `x`, for a softmax whose weights are known to be 0 before the first and after the last."""
+    return x.clone()
+
+
+_within.register_fake(lambda *args: torch.empty_like(args[-1]))
+
+
 @torch.library.custom_op("tfuse::random_bits", mutates_args=())
-def random_bits(seed: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
-    """64 bits for each element: a pure function of the seed and its position, so backward can draw them again."""
+def random_bits(seed: torch.Tensor, size: Sequence[int], is_half: bool = False) -> torch.Tensor:
+    """64 or 32 bits for each element: a pure function of the seed and its position, so backward can draw again."""
     raise NotImplementedError("only generated kernels compute tfuse::random_bits")
 
 
-random_bits.register_fake(lambda seed, size: seed.new_empty(size))
+random_bits.register_fake(lambda seed, size, is_half=False: seed.new_empty(size))
 
 
 @torch.library.custom_op("tfuse::checked", mutates_args=())

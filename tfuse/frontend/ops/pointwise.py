@@ -68,6 +68,7 @@ lowers(aten.special_modified_bessel_i0)(_plain("i0"))
 lowers(aten.special_modified_bessel_i1)(_plain("special_i1"))
 lowers(prims.erfcx)(_plain("special_erfcx"))
 lowers(torch.ops.tfuse.fast_exp)(_plain("fast_exp"))
+lowers(torch.ops.tfuse.within)(lambda c, *operands: c.map("within", *operands))
 
 
 @lowers(aten.exp.default, prims.exp)
@@ -344,5 +345,5 @@ def _progression(c: Context, length: Any, *, start: Scalar, step: Scalar, **_: A
 
 
 @lowers(torch.ops.tfuse.random_bits)
-def _random_bits(c: Context, seed: Node, size: Any) -> Node:
-    return c.map("random", seed, c.iota(c.shape))
+def _random_bits(c: Context, seed: Node, size: Any, is_half: bool = False) -> Node:
+    return c.map("random_half" if is_half else "random", seed, c.iota(c.shape))

@@ -21,8 +21,8 @@ TABLE: dict[Any, Callable[..., Any]] = {}
 _decomposes = partial(entering, TABLE)
 
 
-def _bits(size: Sequence[int], device: torch.device | None) -> Tensor:
-    bits: Tensor = random_bits(aten.randint.low(*SEED_RANGE, [], dtype=torch.int64, device=device), size)
+def _bits(size: Sequence[int], device: torch.device | None, is_half: bool = False) -> Tensor:
+    bits: Tensor = random_bits(aten.randint.low(*SEED_RANGE, [], dtype=torch.int64, device=device), size, is_half)
     return bits
 
 
@@ -34,7 +34,7 @@ def _unit(bits: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _below(probability: float, like: Tensor) -> Tensor:
-    return laid_out_like(like, (_bits(like.shape, like.device) & (2**32 - 1)) < round(probability * 2**32))
+    return laid_out_like(like, _bits(like.shape, like.device, is_half=True) < round(probability * 2**32))
 
 
 @_decomposes(aten.rand.default)
