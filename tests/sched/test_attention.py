@@ -120,6 +120,52 @@ def test_rows_and_first_tiles_that_are_all_masked(fill):
     check(fn, q * 100, k * 30, v, products="generated", schedule=small_tiles)
 
 
+LOWEST = torch.finfo(torch.bfloat16).min
+
+
+def added(q, k, v, mask):
+    return attend(scores(q, k) + mask, v)
+
+
+def filled(q, k, v, mask):
+    return attend(scores(q, k).masked_fill(mask != 0, LOWEST), v)
+
+
+def masked_twice(q, k, v, mask):
+    return attend(torch.where(behind(q, k) >= 0, scores(q, k), LOWEST) + mask[-1:], v)
+
+
+@pytest.mark.parametrize("fn", [added, filled, masked_twice])
+def test_a_mask_that_is_loaded_or_finite_bounds_every_sweep(fn):
+    plans = tfuse.explain(fn, *(meta(2, 8, 4096, 64, grad=True) for _ in "qkv"), meta(4096, 4096)).plans
+    sweeps = [segment.source for plan in plans for segment in plan.segments if "tl.dot(" in segment.source]
+    assert [source.count("tl.range(start_") for source in sweeps] == [1, 1, 1]
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("fill", [-INF, LOWEST], ids=["infinite", "finite"])
+@pytest.mark.parametrize("fn", [added, filled, masked_twice])
+def test_spans_with_holes_and_rows_that_have_none(fn, fill, monkeypatch):
+    monkeypatch.setattr("tfuse.frontend.autograd.spans.LEAST_LENGTH", 1)
+    monkeypatch.setattr("tfuse.frontend.autograd.spans.LEAST_SHARING", 1)
+    q, k, v = heads((90, 16), (100, 16), (100, 16), grad=True)
+    is_open = (behind(q, k).abs() < 20) & (torch.arange(100, device=DEVICE) % 7 > 0)
+    is_open[40] = fill == -INF
+    mask = torch.where(is_open, 0, fill).bfloat16()
+    plans = check(fn, q, k, v, mask, products="generated", schedule=small_tiles)
+    assert "tl.range(start_" in plans[0].source
+
+
+def test_an_added_mask_skips_only_in_rows_whose_factor_is_finite():
+    def fn(q, k, v, factor):
+        mask = torch.full((53, 70), -INF, device=q.device).triu(-16)
+        return ((scores(q, k) + mask).exp() * factor).to(v.dtype) @ v
+
+    factor = rand(53, 1).index_fill(0, torch.tensor([3, 40], device=DEVICE), INF)
+    (plan,) = check(fn, *heads((53, 24), (70, 24), (70, 20)), factor, products="generated", schedule=small_tiles)
+    assert "stop_0" in plan.source
+
+
 def documents(q, k, v, document):
     return attend(scores(q, k).masked_fill((document[:, None] != document) | (behind(q, k) < 0), -INF), v)
 

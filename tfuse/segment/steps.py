@@ -157,7 +157,8 @@ def _reason(cuts: Cuts, directions: Directions, group: Group) -> str:
         if root.storage.op == "input":
             return "it updates an input"
         if root.op in ("cut", "scatter"):
-            forced = "tfuse.cut forces it" if root.origin.chunk is None else "its source is then overwritten"
+            forced = "tfuse.cut forces it" if root.origin.op == "cut" else "it is a table for other kernels"
+            forced = forced if root.origin.chunk is None else "its source is then overwritten"
             return forced if root.op == "cut" else "it scatters"
         calls = [reader.call for reader in readers if reader.call]
         views = [reader for reader in readers if reader.call and reader.call.attr_as(Call).reason == RETURNED_VIEW]

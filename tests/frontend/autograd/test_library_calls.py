@@ -115,3 +115,10 @@ def test_a_mask_on_the_meta_device_is_left_alone():
         return F.scaled_dot_product_attention(q, q, q, torch.ones(8, 8, dtype=torch.bool, device=q.device))
 
     assert tfuse.explain(fn, meta(2, 2, 8, 16)).plans
+
+
+@pytest.mark.parametrize("padding", [None, 2])
+def test_the_gradient_of_a_small_table_is_a_sum(padding):
+    ids = torch.randint(5, (64, 70), device=DEVICE)
+    _, backward = check(lambda table: F.embedding(ids, table, padding).sin(), rand(6, 8, grad=True))
+    assert "atomic" not in backward.source

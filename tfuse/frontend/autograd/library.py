@@ -15,9 +15,10 @@ from torch import fx
 
 from tfuse.frontend import ops, torch_tracing
 from tfuse.frontend.autograd.exchange import exchange_sums
-from tfuse.frontend.autograd.fleeting import FLEETING, mark_fleeting
+from tfuse.frontend.autograd.fleeting import FLEETING, count, mark_fleeting
 from tfuse.frontend.autograd.layouts import plan_layouts
 from tfuse.frontend.autograd.ranges import bound_of
+from tfuse.frontend.autograd.spans import bound_spans
 from tfuse.frontend.importing import rehearsal
 from tfuse.frontend.ops.counting import SHORT_ROW
 from tfuse.frontend.options import Options
@@ -35,12 +36,15 @@ WASTE_PER_BYTE = 200 / 1.7
 LEAST_PEELED = 2048  # rows and columns, for each of the pieces to fill the GPU
 MAX_COUNTED = 256
 MAX_TAKEN, MAX_TAKEN_FROM = 16, 512  # by `topk`, one at a time from a row that stays in registers
+# On an H100, two million atomic additions to a table of 32 rows by 8 take 280 us.
+MAX_SUMMED_ROWS, LEAST_LOOKUPS = 32, 4096
 # On an H100, a sum of four shifted slices takes 1.6 times a copy, and PyTorch's convolution over ten.
 MAX_TAPS, MAX_GENERATED_TAPS = 4, 9
 
 
 def rewrite_around_calls(module: fx.GraphModule, options: Options) -> None:
     mark_fleeting(module.graph, options)
+    bound_spans(module.graph)
     rewriter = _Rewriter(module.graph, MAX_GENERATED_TAPS if options.form == "generated" else MAX_TAPS)
     rules: dict[Any, Callable[[fx.Node], Any]] = {
         aten.convolution.default: rewriter.convolution,
@@ -55,7 +59,8 @@ def rewrite_around_calls(module: fx.GraphModule, options: Options) -> None:
     rewriter.apply(rules, options)
     if not options.has_a_recipe_in_format_1:
         convolutions = aten.convolution.default, aten.convolution_backward.default
-        rewriter.apply({aten.topk.default: rewriter.topk, **dict.fromkeys(convolutions, rewriter.depthwise)}, options)
+        rules = {aten.topk.default: rewriter.topk, aten.embedding_dense_backward.default: rewriter.table_gradient}
+        rewriter.apply(rules | dict.fromkeys(convolutions, rewriter.depthwise), options)
         plan_layouts(module.graph, options)
     module.recompile()
 
@@ -169,6 +174,20 @@ class _Rewriter:
         if rehearsal.is_refused(node.target, *fx.map_arg((node.args, node.kwargs), fake_of)):
             return None
         return self.call(torch.ops.tfuse.selected.default, given["self"], k, given["dim"], given["largest"])
+
+    def table_gradient(self, node: Any) -> fx.Node | None:
+        """Each row of a small table sums the gradients that are its own. Atomic additions would queue at so few."""
+        gradient, ids, rows, padding, by_frequency = node.args
+        if type(rows) is not int or not 0 < rows <= MAX_SUMMED_ROWS or by_frequency or type(padding) is not int:
+            return None
+        if count(ids) < LEAST_LOOKUPS or not (dims := list(range(fake_of(ids).dim()))):
+            return None
+        table = self.call(aten.view.default, self.call(aten.arange.default, rows, device=fake_of(ids).device), [-1, 1])
+        ids = self.call(aten.unsqueeze.default, self.call(aten.unsqueeze.default, ids, -1), -1)
+        gradient = self.call(aten.unsqueeze.default, gradient, -2)
+        is_other = self.call(aten.ne.Tensor, ids, table)
+        total = self.call(aten.sum.dim_IntList, self.call(aten.masked_fill.Scalar, gradient, is_other, 0), dims)
+        return self.call(aten.masked_fill.Scalar, total, self.call(aten.eq.Scalar, table, padding), 0)
 
     def depthwise(self, node: Any) -> fx.Node | None:
         is_forward = node.target is aten.convolution.default

@@ -1,0 +1,116 @@
+"""Finds, at run time, the part of each row that a mask leaves to a softmax, so that a sweep can skip the rest.
+
+It serves the masks that a kernel cannot try cheaply itself: one that is loaded whole, and one that uses the lowest
+finite number. That leaves a weight of 0 only beside an open element, so a row with none keeps its whole span.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from tfuse.frontend import torch_tracing
+from tfuse.frontend.autograd.fleeting import FLEETING, PRODUCTS, count, made_of
+from tfuse.frontend.torch_shapes import likely
+from tfuse.frontend.torch_tracing import fake_of
+from tfuse.graph.order import post_order
+
+aten, tfuse = torch.ops.aten, torch.ops.tfuse
+GAP = 1e30  # below the highest that masks add to a row. Scores are taken to lie closer together.
+LEAST_LENGTH, LEAST_SHARING = 512, 4  # of a row, and the scores for each element of a mask, for the search to pay
+_CONVERT = torch.ops.prims.convert_element_type.default
+_CASTS = _CONVERT, aten._to_copy.default
+_SCALINGS = aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar
+_TAME = *_CASTS, aten.tanh.default, aten.view.default, aten._unsafe_view.default
+_MASKING = aten.add.Tensor, aten.where.self, aten.masked_fill.Scalar
+
+Call = Callable[..., fx.Node]
+
+
+def bound_spans(graph: fx.Graph) -> None:
+    products = (node for node in graph.nodes if node.target in PRODUCTS and node.meta.get(FLEETING))
+    scores = set[fx.Node]().union(*map(made_of, products))
+    spans: dict[str, list[fx.Node]] = {}  # Layers share a mask.
+    for x, readers in list(_softmaxes(graph, scores)):
+        if (steps := _masking(x, scores)) and _is_worth_it(x, [own for step in steps for own in step]):
+            with graph.inserting_before(min(readers)):
+                if (key := repr(steps)) not in spans:
+                    spans[key] = _span(steps, partial(_unmarked, graph, readers[0]))
+                bounded = torch_tracing.add_call(graph, x, tfuse.within.default, *spans[key], x)
+            for reader in readers:
+                reader.replace_input_with(x, bounded)
+
+
+def _softmaxes(graph: fx.Graph, scores: set[fx.Node]) -> Iterator[tuple[Any, list[fx.Node]]]:
+    """The operand of each along its last dimension, with those that read it. One may have been taken apart."""
+    for node in graph.nodes:
+        is_whole = node.target in (aten._softmax.default, aten._safe_softmax.default)
+        if (is_whole or node.target is tfuse.exponentials.default) and (x := node.args[0]) in scores:
+            shifted = [own for own in x.users if own.target is aten.sub.Tensor and node in own.all_input_nodes[-1].args]
+            is_weighing = {user.target for own in shifted for user in own.users} == {tfuse.fast_exp.default}
+            if node.args[1] in (-1, fake_of(x).dim() - 1) and (is_whole or is_weighing):
+                yield x, [node, *shifted]
+
+
+def _masking(x: Any, scores: set[fx.Node]) -> list[tuple[Any, ...]]:
+    """The ops and other operands that make `x` of a product, in their order. None stands for what came before."""
+    steps: list[tuple[Any, ...]] = []
+    while x.target in (*_CASTS, *_MASKING) and len(own := [arg for arg in x.args if arg in scores]) == 1:
+        if fake_of(x).dtype not in (torch.bfloat16, torch.float16, torch.float32) or "alpha" in x.kwargs:
+            return []
+        if x.target in _MASKING:
+            steps.insert(0, (x.target, *(None if arg in scores else arg for arg in x.args)))
+        (x,) = own
+    while x.target in _TAME or (x.target in _SCALINGS and not isinstance(x.args[1], fx.Node)):
+        x = x.args[0]
+    return steps if x.target in (aten.mm.default, aten.bmm.default) else []
+
+
+def _is_worth_it(x: fx.Node, operands: list[Any]) -> bool:
+    masks = [own for own in operands if isinstance(own, fx.Node) and count(own) > 1]
+    length = likely(fake_of(x).size(-1))
+    if length < LEAST_LENGTH or not any(likely(fake_of(own).size(-1)) == length for own in masks):
+        return False
+    sources = post_order([own for own in operands if isinstance(own, fx.Node)], lambda node: node.all_input_nodes)
+    numbers = [*operands, *(arg for node in sources for arg in node.args)]
+    numbers += [fake_of(node).constant.item() for node in sources if _is_a_constant(node)]
+    if any(isinstance(own, float) and -torch.inf < own < -GAP for own in numbers):
+        return True
+    # What differs between heads, or is learned, is a bias.
+    matrix = length * likely(fake_of(x).size(-2))
+    inputs = [fake_of(node) for node in sources if node.op == "placeholder" and count(node) >= matrix]
+    is_a_mask = any(not own.requires_grad and (own.dim() < 3 or likely(own.size(-3)) == 1) for own in inputs)
+    return is_a_mask and max(map(count, masks)) * LEAST_SHARING <= count(x)
+
+
+def _is_a_constant(node: fx.Node) -> bool:
+    return count(node) == 1 and getattr(fake_of(node), "constant", None) is not None
+
+
+def _span(steps: list[tuple[Any, ...]], call: Call) -> list[fx.Node]:
+    """The positions along a row, and of each row the first and the last that are open."""
+    like = next(own for step in steps for own in step if isinstance(own, fx.Node))
+    mask = call(aten.new_zeros.default, like, [], dtype=torch.float32)
+    for op, *operands in steps:
+        mask = call(op, *(mask if own is None else own for own in operands))
+        mask = call(_CONVERT, mask, torch.float32)
+    is_closed = call(aten.lt.Tensor, mask, call(aten.sub.Scalar, call(aten.amax.default, mask, [-1], True), GAP))
+    length = fake_of(mask).size(-1)
+    length = length if isinstance(length, int) else call(aten.sym_size.int, mask, fake_of(mask).dim() - 1)
+    positions = call(aten.arange.default, length, dtype=torch.int32, device=fake_of(mask).device)
+    first, last = (
+        call(tfuse.cut.default, call(fold, call(aten.masked_fill.Scalar, positions, is_closed, never), [-1], True))
+        for fold, never in ((aten.amin.default, 2**31 - 1), (aten.amax.default, -1))
+    )
+    return [positions, first, last]
+
+
+def _unmarked(graph: fx.Graph, like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """Backward is given the ends of the spans."""
+    node = torch_tracing.add_call(graph, like, op, *args, **kwargs)
+    node.meta[FLEETING] = op is aten.arange.default
+    return node
