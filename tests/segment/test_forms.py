@@ -160,3 +160,15 @@ def test_a_printed_recipe_keeps_its_products_when_their_prices_change(printed_un
     monkeypatch.setattr(pricing, "library_seconds", lambda *_: 1.0)
     again = tfuse.explain(fn, *args, recipe=[eval(plan.recipe) for plan in first]).plans
     assert [plan.source for plan in again] == [plan.source for plan in first]
+
+
+def test_a_long_fold_across_a_factor_is_not_priced_with_its_product(monkeypatch):
+    def estimated(fragment, *rest):
+        folds.append(sum(node.op == "fold" for node in fragment.body))
+        return usual(fragment, *rest)
+
+    folds, usual = [], pricing._estimated
+    monkeypatch.setattr(pricing, "_estimated", estimated)
+    x = torch.empty(12544, 384, dtype=torch.bfloat16, device="meta")
+    assert "library" in kinds(plan_of(lambda x, y: (x / x.amax(1, keepdim=True)).t() @ y, x, x.clone()))
+    assert max(folds) == 1

@@ -9,12 +9,17 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from operator import attrgetter
 from typing import NamedTuple
 
 from tfuse.errors import ScheduleError
+from tfuse.graph.extents import hint
+from tfuse.graph.node import Fold, Node
+from tfuse.sched.fragment import Fragment
+from tfuse.sched.tma import LONGEST_SIDE
 from tfuse.segment.cuts import Cuts, Move, Quote
 from tfuse.segment.dissolving import cut_anew, fleeting_products, region_around
 from tfuse.segment.groups import Group
@@ -166,6 +171,8 @@ class Forms:
         cuts, move, after = self.cuts, Move(groups), math.inf
         with suppress(ScheduleError):
             (fragment,) = cuts.fragments(move)
+            if len(groups) > 1 and _folds_aside(fragment):
+                raise ScheduleError("each tile of a factor would wait for a long fold of its own")
             cuts.check_order(groups, [fragment])
             move.new, after = (cuts.group(fragment, quote),), quote(fragment).seconds
         return _Offer(move, sum(map(self._seconds, groups)), after)
@@ -177,6 +184,21 @@ class Forms:
             return self._handicap * call_seconds(group.call, price.variant, price.device)
         assert group.fragment is not None
         return price.exactly(group.fragment).seconds
+
+
+def _folds_aside(fragment: Fragment) -> bool:
+    """Whether a factor of a product needs a long fold, and not one along the product's depth."""
+    before: dict[Node, set[int]] = defaultdict(set)  # the lengths of the folds that each node needs
+    products = {node.serial for node in fragment.body if node.op == "result"}
+    for node in fragment.body:
+        before[node].update(*(before[own] for own in node.operands))
+        if node.op == "fold":
+            length = math.prod(hint(node.args[0].shape[dim]) for dim in node.attr_as(Fold).dims)
+            if node.serial not in products:
+                before[node].update([length] if length > LONGEST_SIDE // 2 else [])
+            elif before.pop(node) - {length}:
+                return True
+    return False
 
 
 def _is_a_product(group: Group) -> bool:
