@@ -179,7 +179,9 @@ class Node:
 
     @cached_property
     def outline(self) -> tuple[Any, ...]:
-        """The signature, less the digits of a float that no rewrite treats otherwise than the next."""
+        """The signature, less the digits of a number that no rewrite treats otherwise than the next."""
+        if self.op == "constant" and isinstance(self.attr, int) and 2**31 < self.attr < 2**32 - 1:
+            return self.op, "a threshold for random bits", self.dtype
         is_ordinary = isinstance(self.attr, float) and 1e-12 < abs(self.attr) < 1e12 and abs(self.attr) != 1
         return (self.op, self.attr_as(float) > 0, self.dtype) if is_ordinary else self.signature
 

@@ -123,8 +123,7 @@ class Pricer:
         return Scheduled(fragment, self._once(_scheduled, fragment, fragment.key))
 
     def exactly(self, fragment: Fragment) -> Price:
-        one = self(fragment)
-        return Price(predicted_seconds([one], self.device), bytes_moved([one]), len(one.domains))
+        return self._once(_priced, fragment, fragment.outline)
 
     def roughly(self, fragment: Fragment) -> Price:
         """Found without scheduling. It accepts a few fragments that no kernel can compute."""
@@ -150,6 +149,11 @@ class Pricer:
 
 def _scheduled(fragment: Fragment, variant: Variant, device: Device) -> tuple[Stages, ...]:
     return tuple(best_stages(domain, device) for domain in domains(fragment, variant))
+
+
+def _priced(fragment: Fragment, variant: Variant, device: Device) -> Price:
+    one = Pricer(device, variant.classes)(fragment)
+    return Price(predicted_seconds([one], device), bytes_moved([one]), len(one.domains))
 
 
 def _estimated(fragment: Fragment, variant: Variant, device: Device) -> Price:
