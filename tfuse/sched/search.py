@@ -7,7 +7,7 @@ loop nest. The likeliest structures are tuned, and the best few are lowered and 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -37,6 +37,7 @@ HOPELESSLY_IDLE = 4
 DESCENTS = 3  # how many of the most promising structures are tuned
 GOOD_ENOUGH = 1.07  # times the floor; no further structure is tried then
 HOPELESS = 1.6  # times the best price so far; a structure that is estimated at more is not lowered
+LAST_RESORT = 3  # times the floor, for a product on the ordinary cores
 MAX_UNROLLED = 8
 WORTH_TUNING = 1.5  # times the best estimate
 
@@ -76,8 +77,9 @@ def best_stages(domain: Domain, device: Device) -> Stages:
     if dotted and (is_a_chain or estimated(domain, device).total(device) > seconds(dotted, device) * WORTH_TUNING):
         return dotted
     try:
-        # Where tensor cores cannot take a chain, any schedule is only a last resort.
-        plain = _without_dots(domain, device, 1 if is_a_chain and device.has_dots else None)
+        # Where tensor cores cannot take a chain or a large product, any schedule is only a last resort.
+        is_large = domain.products and seconds_without_dots(domain, device) > LAST_RESORT * _floor(domain, device)
+        plain = _without_dots(domain, device, 1 if (is_a_chain or is_large) and device.has_dots else None)
     except ScheduleError:
         if dotted:
             return dotted
@@ -87,10 +89,12 @@ def best_stages(domain: Domain, device: Device) -> Stages:
 
 def _with_dots(domain: Domain, device: Device) -> Stages:
     """Empty if no schedule with tensor cores computes the domain."""
-    seeded = []
-    for structure in dot_structures(domain, device):
+    seeded: list[tuple[float, Structure, Tiling]] = []
+    floor = floor_bytes(domain) / device.bandwidth
+    for structure in sorted(dot_structures(domain, device), key=lambda own: own.idleness > 1):
         with suppress(ScheduleError):
-            seeded.append((structure.estimate(seed := structure.seed()), structure, seed))
+            if structure.idleness == 1 or all(floor * structure.idleness < hope for hope, *_ in seeded):
+                seeded.append((structure.estimate(seed := structure.seed()), structure, seed))
     seeded.sort(key=lambda entry: entry[0])
     tuned = [own.descend(seed) for hope, own, seed in seeded[:DESCENTS] if hope <= seeded[0][0] * WORTH_TUNING]
     best: Stages = ()
@@ -102,14 +106,23 @@ def _with_dots(domain: Domain, device: Device) -> Stages:
     return best
 
 
+def _floor(domain: Domain, device: Device) -> float:
+    return floor_bytes(domain) / device.bandwidth + device.launch_seconds
+
+
 def _without_dots(domain: Domain, device: Device, most_seeded: int | None) -> Stages:
-    floor = floor_bytes(domain) / device.bandwidth + device.launch_seconds
+    floor = _floor(domain, device)
     tuned: list[tuple[float, Structure, Tiling]] = []
     seeded: list[tuple[float, Structure, Tiling]] = []
     refusal = ScheduleError("no tile of it fits in registers")
     roughly = cache(lambda local: estimate_with(domain, local, device).total(device))
     hope, good_enough = math.inf, floor * GOOD_ENOUGH + device.launch_seconds
-    for structure in structures(domain, device):
+    likely = estimated(domain, device).total(device) * HOPELESS if domain.folds else math.inf
+
+    def is_unlikely(own: Structure) -> bool:
+        return likely < math.inf and own.arranged.domain is domain and roughly(own.local) > likely
+
+    for structure in _put_last(structures(domain, device), is_unlikely):
         if (floor - device.launch_seconds) * structure.idleness > hope:
             continue
         if hope < math.inf and structure.arranged.domain is domain and roughly(structure.local) > hope * HOPELESS:
@@ -144,6 +157,17 @@ def _without_dots(domain: Domain, device: Device, most_seeded: int | None) -> St
     if best[0].cost.shared > device.shared_bytes:  # No descent found its way out of tiles that are too large.
         return _without_dots(domain, replace(device, max_tile=device.max_tile // 2), most_seeded)
     return best
+
+
+def _put_last(found: Iterable[Structure], is_unlikely: Callable[[Structure], bool]) -> Iterator[Structure]:
+    """By then a better one has been priced, and rules most of them out."""
+    later = []
+    for structure in found:
+        if is_unlikely(structure):
+            later.append(structure)
+        else:
+            yield structure
+    yield from later
 
 
 def tuned_structures(domain: Domain, device: Device) -> list[tuple[float, Structure, Tiling]]:

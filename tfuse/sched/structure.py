@@ -90,9 +90,8 @@ class Structure:
     @property
     def idleness(self) -> float:
         """The least time over a copy's that its few programs allow. A third of the processors can saturate DRAM."""
-        spread = (
-            size for size, mode in zip(self.sizes, self.modes, strict=True) if mode in ("grid", "shared", "spread")
-        )
+        axes = zip(self.sizes, self.narrowest, self.modes, strict=True)
+        spread = (-(-size // lanes) for size, lanes, mode in axes if mode in ("grid", "shared", "spread"))
         return max(self.device.processors / 3 / max(math.prod(spread), 1), 1.0)
 
     def seed(self) -> Tiling:
@@ -136,6 +135,8 @@ class Structure:
 
     def _shares(self, tiling: Tiling) -> dict[int, int]:
         """Into how many programs each shared axis is cut."""
+        if "shared" not in self.modes:
+            return {}
         blocks = [-(-size // lanes) for size, lanes in zip(self.sizes, tiling.lanes, strict=True)]
         left = tiling.programs // max(math.prod(blocks[n] for n in self.free if self.modes[n] == "grid"), 1)
         shares = {}
