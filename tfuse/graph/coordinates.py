@@ -1,6 +1,6 @@
 """Which element of each operand a node reads. Views only map coordinates; they emit no code."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
@@ -47,6 +47,7 @@ def point_guards(point: Point) -> Guards:
     return conjunction(c.guards for c in point)
 
 
+@lru_cache(maxsize=1 << 12)
 def offset(point: Point, strides: Shape) -> Index:
     return Index.sum(zip([c.index for c in point], strides, strict=True))
 
@@ -116,9 +117,9 @@ def _window(
 def reshape(point: Point, shape: Shape, source: Shape, divide: Divide = Index.divmod) -> Point:
     """The point of a tensor of shape `source` that has the same row-major position as `point` in `shape`."""
     result = [ORIGIN] * len(source)
-    for own, others in _matching_dims(shape, source):
-        coordinates = tuple(point[dim] for dim in own)
-        position = offset(coordinates, dense_strides(tuple(shape[dim] for dim in own)))
+    for own, strides, others in _matching_dims(shape, source):
+        coordinates = tuple([point[dim] for dim in own])
+        position = offset(coordinates, strides)
         if position.intricacy > MAX_INTRICACY:
             raise ScheduleError("its addresses would take too many divisions")
         guards = point_guards(coordinates)
@@ -136,9 +137,11 @@ def _guarded(index: Index, extent: Extent, guards: Guards) -> Coordinate:
     return Coordinate(index, ALWAYS if safe else guards)
 
 
-def _matching_dims(a: Shape, b: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of dimensions of `a` and `b` that are known to hold equally many elements."""
+@lru_cache(maxsize=1 << 12)
+def _matching_dims(a: Shape, b: Shape) -> list[tuple[list[int], Shape, list[int]]]:
+    """The shortest runs of dimensions of `a` and `b` known to hold equally many elements, and `a`'s strides."""
     left, right = ([dim for dim, n in enumerate(shape) if n != 1] for shape in (a, b))
+    runs = []
     while left and right:
         i = j = 1
         while i < len(left) or j < len(right):
@@ -150,5 +153,6 @@ def _matching_dims(a: Shape, b: Shape) -> Iterator[tuple[list[int], list[int]]]:
                 i += 1
             else:
                 j += 1
-        yield left[:i], right[:j]
+        runs.append((left[:i], dense_strides(tuple(a[dim] for dim in left[:i])), right[:j]))
         left, right = left[i:], right[j:]
+    return runs

@@ -99,6 +99,10 @@ class Index:
         return frozenset().union(*(leaf.value.axes if isinstance(leaf, Loaded) else [leaf] for leaf in self.leaves))
 
     @cached_property
+    def divisions(self) -> tuple[Div | Mod, ...]:
+        return tuple(atom for atom in self.terms if isinstance(atom, Div | Mod))
+
+    @cached_property
     def intricacy(self) -> int:
         """Its number of terms, where those under a div or a mod count twice."""
         return sum(1 + 2 * atom.operand.intricacy if isinstance(atom, Div | Mod) else 1 for atom in self.terms)
@@ -125,7 +129,7 @@ class Index:
         """Put `replace(leaf)` in the place of each leaf for which it is not None."""
         changed: dict[Atom, Index] = {}
         for atom in self.terms:
-            if isinstance(atom, Div | Mod):
+            if isinstance(atom, (Div, Mod)):
                 operand = atom.operand.substitute(replace)
                 new = None if operand is atom.operand else operand.divmod(atom.divisor)[isinstance(atom, Mod)]
             else:

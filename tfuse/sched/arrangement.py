@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import canonical, divisibility, hint
-from tfuse.graph.index import Axis, Div, Index, Mod
+from tfuse.graph.index import Axis, Index
 from tfuse.sched.domain import Domain
 from tfuse.sched.profile import stride
 from tfuse.sched.schedule import Schedule
@@ -81,9 +81,7 @@ def _in_memory_order(schedule: Schedule) -> Schedule:
 def _merged(schedule: Schedule, indices: list[Index]) -> Schedule:
     """Merge each run of axes that all of the indices walk as one."""
     domain = schedule.domain
-    nested = {
-        axis for index in indices for atom in index.terms if isinstance(atom, Div | Mod) for axis in atom.operand.axes
-    }
+    nested = {axis for index in indices for atom in index.divisions for axis in atom.operand.axes}
     axes = [leaf.axis for leaf in schedule.leaves if leaf.axis.extent != 1]
     name = axes[0].name if axes else ""
     for outer, inner in itertools.pairwise(axes):

@@ -112,6 +112,8 @@ class Inference:
         return axes.union(*(self._free_axes(self._loaded[axis]) for axis in axes if axis in self._loaded))
 
     def _distinct_points(self, node: Node) -> list[Point]:
+        if len(self._points[node]) == 1:
+            return self._points[node]
         kept: list[Point] = []
         for point in dict.fromkeys(map(self.resolve_point, self._points[node])):
             if not kept:

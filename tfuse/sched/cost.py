@@ -400,7 +400,8 @@ def dram_bytes(
             moved = count * accesses[0].size * float(sum(math.prod(map(extents.__getitem__, own)) for own in leaves))
             requested = 0.0
         else:
-            first, *again = [max([passes(load, distinct) for load in sweep]) for sweep in sweeps] or [1.0]
+            stays = distinct <= 0.6 * capacity
+            first, *again = [1.0 if stays else max([passes(load, distinct) for load in own]) for own in sweeps] or [1.0]
             moved = count * distinct * (first + sum(again) * missed_by_sweeps)
             # Short runs waste requests, also where they find their data in L2.
             requested = count * distinct * (first + sum(again)) * min(map(waste.__getitem__, accesses))

@@ -14,7 +14,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tfuse.graph.extents import hint
-from tfuse.graph.index import Atom, Axis, Div, Mod
+from tfuse.graph.index import Atom, Axis
 from tfuse.sched.cost import CONSTANTS, SECTOR
 from tfuse.sched.device import WARP, Device
 from tfuse.sched.domain import Domain
@@ -106,20 +106,21 @@ def _launch(values: Sequence[Value], local: Axes, device: Device) -> Estimate:
     issued = _instructions(values, every - local, contiguous)
     computing = issued / (CONSTANTS.issue_rate * device.clock * device.processors)
     loaded = sum(count for (_, is_store), count in moved.items() if not is_store)
+    widths = [SECTOR // size * scale for scale in (1, 2, 4, 16)] if is_across else [1]
+    sweeps = _later_sweeps(values, local) if row * widths[-1] > device.max_tile else 0
 
     def seconds(width: int) -> float:
         """For tiles with this many lanes across the row."""
         programs, traffic = max(points / row / width, 1), total
         if row * width > device.max_tile:
             in_flight = max(loaded * min(2 * device.processors / programs, 1), 1)
-            traffic += _later_sweeps(values, local) * loaded * max(1 - L2_KEPT * device.l2_bytes / in_flight, 0.1)
+            traffic += sweeps * loaded * max(1 - L2_KEPT * device.l2_bytes / in_flight, 0.1)
         traffic *= 1 + SHORT_RUN / (width * size) if is_across else 1
         idle = device.processors / programs
         streaming = traffic / (device.bandwidth * CONSTANTS.dram_speedup)
         limits = streaming * max(idle * SATURATING, 1), computing * max(idle, 1)
         return float(sum(limit**CONSTANTS.smoothness for limit in limits) ** (1 / CONSTANTS.smoothness))
 
-    widths = [SECTOR // size * scale for scale in (1, 2, 4, 16)] if is_across else [1]
     return Estimate(min(map(seconds, widths)), 1, total)
 
 
@@ -129,8 +130,7 @@ def _instructions(values: Sequence[Value], parallel: Axes, contiguous: set[Atom]
         if value.op in ("fold", "scan"):
             work[value.axes | value.over] += FOLD + EACH_STATE * len(value.sources)
         elif value.op in ("load", "store"):
-            divisions = sum(isinstance(atom, Div | Mod) for atom in value.index.terms)
-            work[value.axes] += instructions(value) + ACCESS + DIVISION * divisions
+            work[value.axes] += instructions(value) + ACCESS + DIVISION * len(value.index.divisions)
         else:
             work[value.axes] += instructions(value)
     largest = max(map(size_of, work))

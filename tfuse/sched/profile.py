@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, lru_cache
 from statistics import fmean
 from typing import NamedTuple
 
@@ -108,7 +108,7 @@ def footprints(accesses: Iterable[Value]) -> dict[tuple[Buffer, bool], float]:
     """The bytes that the accesses move whatever the schedule, by buffer and by whether they are stored."""
     touched: dict[tuple[Buffer, bool], float] = defaultdict(float)
     for access in accesses:
-        elements = math.prod(hint(axis.extent) for axis in access.index.axes) * _share(access)
+        elements = math.prod([hint(axis.extent) for axis in access.index.axes]) * _share(access)
         touched[access.buffer, access.op == "store"] += elements
     return {key: min(n, max(hint(key[0].span), 0)) * key[0].dtype.itemsize for key, n in touched.items()}
 
@@ -125,6 +125,7 @@ def profile(nest: Nest) -> Profile:
         for _ in (top.walk() if isinstance(top, Block) else [top])
     ]
 
+    @cache
     def lanes(axes: frozenset[Axis]) -> Names:
         return tuple(axis.name for axis in nest.lanes if axis in axes)
 
@@ -139,10 +140,11 @@ def profile(nest: Nest) -> Profile:
     reductions, dots = [], []
     seen: set[object] = set()
     edge = {leaf.axis for leaf in nest.schedule.leaves if nest.schedule.domain.edge in leaf.roots}
+    names = {around: tuple(axis.name for axis in around) for around in {around for _, around in steps}}
     for (value, around), sweep in zip(steps, sweep_of, strict=True):
-        loops = tuple(axis.name for axis in around)
+        loops = names[around]
         work[lanes(value.axes), loops] += instructions(value)
-        for part in (*value.guards, *(a for a in value.index.terms if isinstance(a, Div | Mod))):
+        for part in (*value.guards, *value.index.divisions):
             if (part, loops) not in seen:
                 seen.add((part, loops))
                 index = part.index if isinstance(part, Guard) else part.operand
@@ -188,7 +190,7 @@ def profile(nest: Nest) -> Profile:
         accesses=Counter(access for own in accesses.values() for access in own),
         work=tuple((*key, count) for key, count in work.items() if count),
         reductions=Counter(reductions),
-        phases=Counter(_phases(nest, steps)),
+        phases=Counter(_phases(nest, steps, lanes)),
         streams=Counter(streams),
         only_folds=bool(folded) and not any(value.op == "store" and value.axes & folded for value, _ in steps),
         doubles=frozenset(lanes(value.axes) for value, _ in steps if value.dtype.itemsize == 8 and _is_data(value)),
@@ -223,6 +225,7 @@ def _is_access(value: Value) -> bool:
     return value.op in ("load", "store")
 
 
+@lru_cache(maxsize=1 << 12)
 def instructions(value: Value) -> float:
     if value.op == "map" and not _is_between_fields(value):
         doubled = 3 if value.sources[-1].dtype.itemsize == 8 else 1
@@ -240,6 +243,8 @@ def instructions(value: Value) -> float:
 
 def _share(access: Value) -> float:
     """The fraction of the points that pass the guards, were they spread evenly."""
+    if not access.guards:
+        return 1
     windows: dict[Index, list[int]] = {}
     for g in access.guards:
         if not g.tail and g.relation != "==" and g.index.range is not None:
@@ -304,7 +309,9 @@ def _access(value: Value, nest: Nest, loops: Names) -> Access:
     return Access(size, is_store, atomic, cached, loops, strides, vector, interior, masked, _share(value), *for_dots)
 
 
-def _phases(nest: Nest, steps: list[tuple[Value, tuple[Axis, ...]]]) -> list[Phase]:
+def _phases(
+    nest: Nest, steps: list[tuple[Value, tuple[Axis, ...]]], lanes: Callable[[frozenset[Axis]], Names]
+) -> list[Phase]:
     """Cut the code at each reduction and loop boundary, and see what is held across each cut."""
     starts = [0]
     for position in range(1, len(steps)):
@@ -330,16 +337,19 @@ def _phases(nest: Nest, steps: list[tuple[Value, tuple[Axis, ...]]]) -> list[Pha
     # These stay in shared memory, or in their accumulator.
     unheld = {own for value in defined if value.op == "narrow" and _is_raw(value) for own in (value, *value.sources)}
     unheld |= {value for value in defined if value.op == "dot" and value.sources[2:]}
+    tiles = [
+        (position, value, loops, first, last, lanes(value.axes), value.dtype.itemsize / 4)
+        for position, ((value, loops), (first, last)) in enumerate(zip(steps, spans, strict=True))
+        if value.op not in ("const", "test", "index") and value not in unheld
+    ]
     phases = []
     for start, end in zip(starts, [*starts[1:], len(steps)], strict=True):
         live: dict[Names, float] = defaultdict(float)
         leaving: dict[Names, float] = defaultdict(float)
         waits, streams = 0, False
-        for position, ((value, loops), (first, last)) in enumerate(zip(steps, spans, strict=True)):
-            if value.op in ("const", "test", "index") or first >= end or last < start or value in unheld:
+        for position, value, loops, first, last, names, words in tiles:
+            if first >= end or last < start:
                 continue
-            names = tuple(axis.name for axis in nest.lanes if axis in value.axes)
-            words = value.dtype.itemsize / 4
             if value.op == "load" and start <= position:
                 live[names] += max(value.buffer.dtype.itemsize / 4, 0.5)
                 waits = max(waits, 1 + any(needed.op == "checked" and _needs_a_load(needed) for needed in value.needs))

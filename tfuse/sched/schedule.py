@@ -103,7 +103,7 @@ class Schedule:
         outer = Axis(f"{axis}.outer", rest if inner else factor)
         within = Axis(f"{axis}.inner", factor if inner else rest)
         parts = [Leaf(outer, leaf.roots), Leaf(within, leaf.roots, limited=False)]
-        index = Index.of(outer) * within.extent + Index.of(within)
+        index = Index.sum([(Index.of(outer), within.extent), (Index.of(within), 1)])
         step = f".split({axis!r}, {factor}{'' if inner else ', inner=False'})"
         return self._limiting(leaf)._replacing({leaf: parts}, {leaf.axis: index}, step)
 
@@ -275,12 +275,16 @@ class Schedule:
 
     def _replacing(self, leaves: Mapping[Leaf, list[Leaf]], indices: Mapping[Axis, Index], step: str) -> Schedule:
         def new(index: Index) -> Index:
+            if index.axes.isdisjoint(indices):
+                return index
             return index.substitute(lambda leaf: indices.get(leaf) if isinstance(leaf, Axis) else None)
 
         return replace(
             self,
             leaves=tuple(part for leaf in self.leaves for part in leaves.get(leaf, [leaf])),
-            coordinates=tuple(map(new, self.coordinates)),
-            limits=tuple(limit._replace(index=new(limit.index)) for limit in self.limits),
+            coordinates=tuple(map(new, self.coordinates)) if indices else self.coordinates,
+            limits=tuple(Limit(new(own.index), own.extent, own.roots) for own in self.limits)
+            if indices
+            else self.limits,
             calls=(*self.calls, step),
         )
