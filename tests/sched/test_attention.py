@@ -166,6 +166,19 @@ def test_an_added_mask_skips_only_in_rows_whose_factor_is_finite():
     assert "stop_0" in plan.source
 
 
+def test_a_bias_with_its_heads_innermost_is_copied_once():
+    def fn(q, k, v, table, mask):
+        return attend(scores(q, k) + (table.permute(2, 0, 1) + mask), v)
+
+    args = (
+        *(rand(3, 2, 80, 16, dtype=torch.bfloat16) for _ in "qkv"),
+        rand(80, 80, 2).bfloat16(),
+        rand(3, 1, 1, 80).bfloat16(),
+    )
+    (plan,) = check(fn, *args, products="generated")
+    assert "a table for other kernels" in kernels(plan)[0].reason
+
+
 def documents(q, k, v, document):
     return attend(scores(q, k).masked_fill((document[:, None] != document) | (behind(q, k) < 0), -INF), v)
 

@@ -13,6 +13,7 @@ from tfuse.graph.extents import bounds, hint, power_of_two
 from tfuse.graph.index import Axis
 from tfuse.graph.invariance import IN_ORDER
 from tfuse.sched.arrangement import plainly_arranged
+from tfuse.sched.codes import is_made_of_codes
 from tfuse.sched.cost import Cost, Geometry
 from tfuse.sched.device import Device
 from tfuse.sched.domain import Domain
@@ -31,8 +32,9 @@ from tfuse.sched.values import Value, in_order
 MAX_STRUCTURES = 8
 SHORT = 32  # An axis up to this long is held whole, and the next one outside it is tiled.
 # Rows, columns, bytes of depth, and warps
-SEEDS = (128, 256, 128, 8), (128, 128, 128, 8), (128, 64, 128, 4), (64, 64, 128, 4), (32, 16, 256, 2), (16, 16, 32, 4)
-WARPS, MAX_STAGES, USUAL_BAND = (2, 4, 8), 6, 8
+SEEDS = (128, 256, 128, 8), (128, 128, 128, 8), (128, 64, 128, 4), (64, 64, 128, 4), (64, 16, 256, 4), (16, 16, 32, 4)
+SEED_OF_CODES = 64, 16, 256, 2  # Too few warps for a group, so each unpacks its own rows from whole words.
+MAX_STAGES, USUAL_BAND = 6, 8
 FEW_WAVES = 8  # With more, keeping a batch's operands in L2 matters more than the end of the last wave.
 
 Group = tuple[int, ...]  # positions among an arrangement's axes, from the outermost
@@ -104,6 +106,7 @@ class DotStructure(Structure):
         domain = arranged.domain
         main = max(domain.products, key=flops_of)
         self._size = factor_dtype(main).itemsize
+        self._warps = (2, 4, 8) if len(domain.fold_kinds) == 1 and is_made_of_codes(main) else (4, 8)
         self.narrowest, self.widest = [1] * len(modes), [1] * len(modes)
         self._sides: list[tuple[Group, Group, Group]] = []
         for fold in domain.products:
@@ -166,7 +169,7 @@ class DotStructure(Structure):
         if nest.rest is not None and nest.rest.products:
             raise ScheduleError("its second launch would compute the product again")
         work = self._study(nest)
-        seeds = [self._seeded(*sizes) for sizes in SEEDS]
+        seeds = [self._seeded(*sizes) for sizes in (*SEEDS, SEED_OF_CODES) if sizes[-1] in self._warps]
         banded = [seed._replace(band=USUAL_BAND) for seed in seeds]
         if self._banded and self.estimate(banded[1]) < self.estimate(seeds[1]) * (1 - LEAST_GAIN):
             seeds = banded
@@ -192,9 +195,9 @@ class DotStructure(Structure):
             lanes = (*tiling.lanes[:n], int(tiling.lanes[n] * scale), *tiling.lanes[n + 1 :])
             if self.narrowest[n] <= lanes[n] <= self.widest[n]:
                 yield tiling._replace(lanes=lanes)
-                if n not in self._depths and tiling.warps * scale in WARPS:
+                if n not in self._depths and tiling.warps * scale in self._warps:
                     yield tiling._replace(lanes=lanes, warps=int(tiling.warps * scale))
-        yield from (tiling._replace(warps=own) for own in (tiling.warps // 2, tiling.warps * 2) if own in WARPS)
+        yield from (tiling._replace(warps=own) for own in (tiling.warps // 2, tiling.warps * 2) if own in self._warps)
         for stages in (tiling.stages - 1, tiling.stages + 1) if self.looped else ():
             yield from [tiling._replace(stages=stages)] * (1 <= stages <= MAX_STAGES)
         for programs in (tiling.programs * 2, tiling.programs // 2) if "shared" in self.modes else ():

@@ -18,7 +18,8 @@ def with_small_loads_first(block: Block, nest: Nest) -> list[Value | Block]:
     """Where two loads meet, Triton takes the layout of the later one, and converts the other's values to it.
 
     A broadcast operand with an element for each thread has a layout of its own, in narrower vectors than the tile's.
-    A reduction along it would then be spread over all warps, with several times the shuffles.
+    A reduction along it would then be spread over all warps, with several times the shuffles. Codes that are
+    unpacked would change their layout as floats.
     """
 
     def count(value: Value) -> int:
@@ -28,15 +29,26 @@ def with_small_loads_first(block: Block, nest: Nest) -> list[Value | Block]:
     if not loads or nest.schedule.dots or block.prefetched:
         return block.steps
     tile, threads = max(loads, key=count), nest.schedule.warp_count * WARP
+    unpacked = in_order(step for step in block.steps if isinstance(step, Value) and step.op == "unpack")
+    if codes := {load: count(load) for load in loads if load in unpacked and 2 * count(load) >= count(tile)}:
+        return _with_first(block, [load for load in loads if load not in codes and count(load) < sum(codes.values())])
     wide = min(count(tile), threads * VECTOR_BYTES // tile.buffer.dtype.itemsize)
-    small = [
-        load
-        for load in loads
-        if not load.needs and threads <= count(load) < (wide if load.axes <= tile.axes else count(tile))
-    ]
+    small = [load for load in loads if not load.needs and threads <= count(load) < wide]
     folds = [step for step in block.steps if isinstance(step, Value) and step.op == "reduce"]
     is_folded = any(load in in_order([own for own in folds if own.over & load.axes]) for load in small)
-    return list(dict.fromkeys([*small, *block.steps])) if is_folded else block.steps
+    return _with_first(block, small) if is_folded else block.steps
+
+
+def _with_first(block: Block, loads: list[Value]) -> list[Value | Block]:
+    """Those that wait for no fold, and what they need of the block."""
+    needs = (in_order([load]) for load in loads)
+    first = (
+        value
+        for own in needs
+        if all(value.op not in ("reduce", "scan", "part", "state") for value in own)
+        for value in own
+    )
+    return list(dict.fromkeys([*filter(set(block.steps).__contains__, first), *block.steps]))
 
 
 def tile_scan(tile: str, dim: int, join: str, is_narrow: bool) -> str:

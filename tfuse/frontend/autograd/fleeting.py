@@ -6,6 +6,7 @@ padding for a library's sake comes between them.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,6 +54,34 @@ def mark_fleeting(graph: fx.Graph, options: Options) -> None:
             reached.add(node)
     if reached:
         _mark_positions(graph)
+
+
+def fleeting_scores(graph: fx.Graph) -> set[fx.Node]:
+    """The marked products, and what is made of them."""
+    return set[fx.Node]().union(
+        *(made_of(own) for own in graph.nodes if own.target in PRODUCTS and own.meta.get(FLEETING))
+    )
+
+
+def copy_scattered_operands(graph: fx.Graph, scores: set[fx.Node]) -> None:
+    """A bias with its heads innermost gets a contiguous copy. Each tile would load it element by element."""
+    copies: dict[fx.Node, fx.Node] = {}
+    pending = sorted(node for node in scores if _is_a_map(node))
+    for node in pending:
+        for own in (own for own in node.all_input_nodes if own not in scores and count(own) > 1):
+            if count(own) == count(node):
+                pending += [own] * (_is_a_map(own) and own not in pending)
+            elif _is_scattered(fake_of(own)) and not own.meta.get(FLEETING):
+                if own not in copies:
+                    with graph.inserting_before(min(own.users)):
+                        call = partial(torch_tracing.add_call, graph, own)
+                        dense = call(aten.clone.default, own, memory_format=torch.contiguous_format)
+                        copies[own] = call(torch.ops.tfuse.cut.default, dense)
+                node.replace_input_with(own, copies[own])
+
+
+def _is_scattered(x: torch.Tensor) -> bool:
+    return x.dim() > 2 and all(likely(x.size(dim)) > 1 and likely(x.stride(dim)) > 1 for dim in (-2, -1))
 
 
 def count(node: fx.Node) -> int:

@@ -15,7 +15,7 @@ from torch import fx
 
 from tfuse.frontend import ops, torch_tracing
 from tfuse.frontend.autograd.exchange import exchange_sums
-from tfuse.frontend.autograd.fleeting import FLEETING, count, mark_fleeting
+from tfuse.frontend.autograd.fleeting import FLEETING, copy_scattered_operands, count, fleeting_scores, mark_fleeting
 from tfuse.frontend.autograd.layouts import plan_layouts
 from tfuse.frontend.autograd.ranges import bound_of
 from tfuse.frontend.autograd.spans import bound_spans
@@ -44,7 +44,8 @@ MAX_TAPS, MAX_GENERATED_TAPS = 4, 9
 
 def rewrite_around_calls(module: fx.GraphModule, options: Options) -> None:
     mark_fleeting(module.graph, options)
-    bound_spans(module.graph)
+    copy_scattered_operands(module.graph, scores := fleeting_scores(module.graph))
+    bound_spans(module.graph, scores)
     rewriter = _Rewriter(module.graph, MAX_GENERATED_TAPS if options.form == "generated" else MAX_TAPS)
     rules: dict[Any, Callable[[fx.Node], Any]] = {
         aten.convolution.default: rewriter.convolution,

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from tfuse.frontend import torch_tracing
-from tfuse.frontend.autograd.fleeting import FLEETING, PRODUCTS, count, made_of
+from tfuse.frontend.autograd.fleeting import FLEETING, count
 from tfuse.frontend.torch_shapes import likely
 from tfuse.frontend.torch_tracing import fake_of
 from tfuse.graph.order import post_order
@@ -31,9 +31,7 @@ _MASKING = aten.add.Tensor, aten.where.self, aten.masked_fill.Scalar
 Call = Callable[..., fx.Node]
 
 
-def bound_spans(graph: fx.Graph) -> None:
-    products = (node for node in graph.nodes if node.target in PRODUCTS and node.meta.get(FLEETING))
-    scores = set[fx.Node]().union(*map(made_of, products))
+def bound_spans(graph: fx.Graph, scores: set[fx.Node]) -> None:
     spans: dict[str, list[fx.Node]] = {}  # Layers share a mask.
     for x, readers in list(_softmaxes(graph, scores)):
         if (steps := _masking(x, scores)) and _is_worth_it(x, [own for step in steps for own in step]):
