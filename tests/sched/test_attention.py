@@ -179,6 +179,20 @@ def test_a_bias_with_its_heads_innermost_is_copied_once():
     assert "a table for other kernels" in kernels(plan)[0].reason
 
 
+def test_layers_that_share_a_stored_mask_all_keep_their_scores_out_of_memory():
+    def fn(q, k, v, document):
+        at = torch.arange(2048, device=q.device)
+        is_open = (document[at][:, None] == document[at]) & (behind(q, k) >= 0)
+        mask = torch.where(is_open, q.new_zeros(()), LOWEST)
+        for _ in range(3):
+            q = attend((scores(q, k) / 9).tanh() * 9 + mask, v)
+        return q
+
+    args = *(meta(1, 8, 2048, 128, grad=True) for _ in "qkv"), torch.empty(2048, dtype=torch.int64, device="meta")
+    sources = "".join(plan.source for plan in tfuse.explain(fn, *args).plans)
+    assert "8, 2048, 2048)" not in "".join(re.findall(r"empty\(.*", sources))
+
+
 def documents(q, k, v, document):
     return attend(scores(q, k).masked_fill((document[:, None] != document) | (behind(q, k) < 0), -INF), v)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from tfuse.errors import ScheduleError
+from collections.abc import Set
+
 from tfuse.graph.node import Node
+from tfuse.graph.order import post_order
 from tfuse.segment.cuts import Cuts, Move
 from tfuse.segment.groups import Group
 from tfuse.segment.merging import Search
@@ -31,21 +33,24 @@ def region_around(cuts: Cuts, start: Group) -> tuple[list[Group], float]:
     return region if has_large else [], least
 
 
-def cut_anew(cuts: Cuts, region: list[Group], least: float) -> Move:
-    """All its products are generated."""
+def cut_anew(cuts: Cuts, region: list[Group], least: float, borrowed: Set[Node] = frozenset()) -> Move:
+    """All its products are generated. What it would store and another kernel does, such as a mask, is borrowed."""
     partition = cuts.partition
     made = {root for group in region for root in group.roots}
-    given = {node for group in region for node in group.needs} - made
+    given = {node for group in region for node in group.needs} - made | set(borrowed)
     inside = made.union(*(group.body for group in region))
     calls = {node.args[0] for node in inside if node.op == "result"}
-    nodes = cuts.graph.in_order((inside | calls) - given)
     kept = {root for root in made if root in cuts.pinned or not set(region).issuperset(partition.readers[root])}
+    inside = (inside | calls) - given
+    if borrowed:
+        inside &= set(post_order(kept, lambda node: () if node in given else cuts.graph.dag.pred[node]))
+    nodes = cuts.graph.in_order(inside)
     unstored = {node for node in nodes if _is_large(cuts, node, least)} - kept
     anew = Cuts(cuts.graph, nodes, kept, given, cuts.price, calls, cuts.forced, unstored)
     Search(anew).run()
     roots = {root for group in anew.partition.groups for root in group.roots}
-    if not partition.maker.keys().isdisjoint(roots - made):
-        raise ScheduleError("another kernel stores one of its values already")
+    if stored := partition.maker.keys() & (roots - made):
+        return cut_anew(cuts, region, least, stored | borrowed)
     return Move(tuple(region), None, tuple(anew.partition.groups), frozenset(made - roots))
 
 
