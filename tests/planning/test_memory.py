@@ -1,11 +1,13 @@
 """What plans hold at the sizes of real models. Meta tensors need none of it."""
 
+import gc
 import re
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import meta
+from harness import either_entry, meta, rand
 
 import tfuse
 from tfuse.segment.reuse import saved_buffers
@@ -160,3 +162,23 @@ def test_a_printed_recipe_of_a_chunked_plan_holds():
     again = tfuse.explain(loss, *args, recipe=[eval(plan.recipe) for plan in first]).plans
     assert "chunk3." in first[0].recipe
     assert [plan.recipe for plan in again] == [plan.recipe for plan in first]
+
+
+def updating(x, y):
+    y.detach().mul_(2)
+    return (x * y).sin()
+
+
+@either_entry
+@pytest.mark.parametrize("has_gradient", [False, True])
+@pytest.mark.parametrize(
+    "fn", [torch.mul, updating, lambda x, y: (x.view(-1), y.exp().t())], ids=["plain", "updating", "views"]
+)
+def test_the_first_arguments_are_not_kept(fn, has_gradient, entry, tmp_path, monkeypatch):
+    monkeypatch.setenv("TFUSE_CACHE_DIR", str(tmp_path))
+    compiled, args = entry(lambda x, y: fn(x, y)), [rand(4, 8, grad=has_gradient) * 2 for _ in "xy"]
+    memory = [weakref.ref(x.untyped_storage()) for x in args]
+    compiled(*args)
+    del args
+    gc.collect()
+    assert [own() for own in memory] == [None, None]

@@ -26,8 +26,6 @@ PRODUCTS = aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.d
 _NORMALIZING = torch.ops.tfuse.exponentials.default, aten._softmax.default, aten._safe_softmax.default
 # Of its result over its operands. Stored, the weights of a softmax between two products cross memory several times.
 LEAST_GROWTH, LEAST_GROWTH_OF_WEIGHTS = 2, 0.7
-# Where only folds read it, a deeper one is predicted to take longer twice over than to store.
-DEEPEST_ALONE = 128
 
 
 def mark_fleeting(graph: fx.Graph, options: Options) -> None:
@@ -44,7 +42,6 @@ def mark_fleeting(graph: fx.Graph, options: Options) -> None:
             is_fleeting &= not any(looks_for_its_bits(node) for node in large if node in backward)
             is_chained = any(own.target in PRODUCTS and own not in backward for node in large for own in node.users)
             is_normalized = any(own.target in _NORMALIZING for node in large for own in node.users)
-            is_fleeting &= is_chained or likely(fake_of(product.args[-1]).size(-2)) <= DEEPEST_ALONE
             # A layer's activation is saved. With its derivative, a second product leaves a kernel no registers.
             is_saved = any(own in backward for node in large for own in node.users)
             is_fleeting &= is_normalized or fake_of(product).dim() > 2 or not is_saved

@@ -91,6 +91,7 @@ def compile_with_autograd(
     """
     codes: list[_Code] = []
     findings: list[Any] = []
+    count, inputs = len(inputs), list(inputs)
 
     def finished(wrapper: Any, run: Any, about: Any) -> tuple[Any, Any, Any]:
         """The last step, also for a graph from the cache."""
@@ -147,9 +148,10 @@ def compile_with_autograd(
         ExitStack() as stack,
     ):
         stack.callback(_codes.reset, _codes.set(codes))
-        compiled = backend(module, inputs)
+        stack.callback(inputs.clear)  # Autograd keeps the functions above, which must not keep the first arguments.
+        compiled = backend(module, list(inputs))
     passes = [code.run for code in codes]
-    if codes and codes[0].bare_inputs == len(inputs):
+    if codes and codes[0].bare_inputs == count:
         return lambda *args: passes[0](list(args)), passes, findings[-1]
     return compiled, passes, findings[-1]
 
