@@ -28,7 +28,7 @@ class DotConstants:
     """Fitted to timings on an H100 by `perf.calibrate`."""
 
     dot_slowdown: float = 1.0  # over the data sheet's rate
-    warp_slowdown: float = 3.34  # of the older instructions, by which each warp multiplies on its own
+    warp_slowdown: float = 1.59  # of the older instructions, by which each warp multiplies on its own
     step_cycles: float = 33.7  # the least for 16 terms of a sum, however narrow its tile
     shared_rate: float = 100.0  # bytes of operands that a processor reads from shared memory in a cycle
     fed_bytes: float = 57.0  # that it can load in a cycle
@@ -36,27 +36,27 @@ class DotConstants:
     gulped_bytes: float = 22.0  # the same, past the dots, where no pipeline asks for them ahead
     stored_bytes: float = 30.0
     copied_bytes: float = 36.0  # the same, by the copy engine
-    line_waste: float = 0.537  # what the bytes of a cache line cost that a row leaves unused
+    line_waste: float = 0.588  # what the bytes of a cache line cost that a row leaves unused
     sector_waste: float = 2.74
     instruction_rate: float = 141.0  # a cycle, of which some fuse a multiply and an add
-    scalar_instructions: float = 9.72  # for each access by pointer that moves no whole vector
-    unstaged_instructions: float = 1.26  # more, for an operand's that is too narrow for a pipeline
-    operand_instructions: float = 24.2  # for each computed element that a dot needs in shared memory
-    byte_instructions: float = 7.47  # for each byte of a warp group's operand, which takes them two at a time
+    scalar_instructions: float = 10.6  # for each access by pointer that moves no whole vector
+    operand_instructions: float = 20.6  # for each computed element that a dot needs in shared memory
+    byte_instructions: float = 6.25  # for each byte of a warp group's operand, which takes them two at a time
+    warp_byte_instructions: float = 1.04  # and of a single warp's, which takes whole words
     exchange_instructions: float = 18.0  # the time that a reduction waits for other threads
     shuffle_instructions: float = 6.0  # for each result of a reduction that a thread has a part of
     across_rows: float = 2.0  # times both, for a reduction over rows
     fetching: float = 8.53e-07  # seconds for a load in a pipeline
-    loading: float = 6.14e-07  # and for one that is waited for
-    reloading: float = 2.7e-07  # for a column of scales, which the iteration before has brought to L1
+    loading: float = 6.32e-07  # and for one that is waited for
+    reloading: float = 2.08e-07  # for a column of scales, which the iteration before has brought to L1
     filling: float = 1.25e-06  # to start a pipeline
     waiting: float = 4.77e-08  # for a dot whose result is needed at once
     mixing: float = 2e-07  # in each iteration of a loop whose dots differ in width
     describing: float = 2e-06  # to fetch the copy engine's descriptors
     starting: float = 1.51e-06  # for the whole kernel
     turning: float = 2.76e-07  # between two tiles
-    deepening: float = 0.0416  # for each stage beyond three, where operands are decoded or chained
-    lingering: float = 0.545  # the share of a last, thin wave that runs with nothing beside it
+    deepening: float = 0.0357  # for each stage beyond three, where operands are decoded or chained
+    lingering: float = 0.626  # the share of a last, thin wave that runs with nothing beside it
     unevenness: float = 0.0795  # by which masks slow programs that take the tiles in fixed turns
     gap_filling: float = 1.58  # each further resident program, beside the first
     unit_smoothness: float = 1.79  # of the maximum over a processor's units
@@ -180,7 +180,8 @@ def dot_price(work: Profile, geometry: Geometry, device: Device, k: DotConstants
     last = each % slots
     working = each * together(slots) + (last and k.lingering * last * (together(last) - together(slots)))
     is_decoded = any(access.is_operand and access.size == 1 and not access.is_raw for access in work.accesses)
-    working *= 1 + k.deepening * (is_decoded or len(work.dots) > 1) * max(geometry.stages - 3, 0)
+    is_chained = not all(all(dot.is_loaded) for dot in work.dots[1:])
+    working *= 1 + k.deepening * (is_decoded or is_chained) * max(geometry.stages - 3, 0)
     rounds = math.ceil(geometry.programs / device.processors / slots)
     working += k.filling * geometry.flatten * rounds + k.describing * bool(geometry.copied)
     working *= 1 + k.unevenness * bool(geometry.programs and work.densities)
@@ -264,11 +265,10 @@ def _instructions(work: Profile, tiles: _Tiles, k: DotConstants) -> dict[Names, 
         counts[loops] += count * (tiles.held(over + kept) + shuffles)
     for access, count in work.accesses.items():
         if not tiles.is_copied(access) and access.vector * access.size < VECTOR_BYTES:
-            is_unstaged = access.is_operand and access.vector * access.size < 4 and len(access.strides) > 1
-            each = k.scalar_instructions + k.unstaged_instructions * is_unstaged
-            counts[access.loops] += count * each * max(tiles.of_a_thread(access) / access.vector, 1)
-        if access.size == 1 and access.is_operand and not access.is_raw and tiles.in_groups(work.dots[0]):
-            counts[access.loops] += count * k.byte_instructions * tiles.of_a_thread(access)
+            counts[access.loops] += count * k.scalar_instructions * max(tiles.of_a_thread(access) / access.vector, 1)
+        if access.size == 1 and access.is_operand and not access.is_raw:
+            each = k.byte_instructions if tiles.in_groups(work.dots[0]) else k.warp_byte_instructions
+            counts[access.loops] += count * each * tiles.of_a_thread(access)
     return counts
 
 

@@ -18,6 +18,7 @@ from tfuse.graph.index import Atom, Axis
 from tfuse.sched.cost import CONSTANTS, SECTOR
 from tfuse.sched.device import WARP, Device
 from tfuse.sched.domain import Domain
+from tfuse.sched.products import has_factors
 from tfuse.sched.profile import footprints, instructions
 from tfuse.sched.values import NO_AXES, Value, in_order
 
@@ -128,7 +129,8 @@ def _instructions(values: Sequence[Value], parallel: Axes, contiguous: set[Atom]
     work: dict[Axes, float] = defaultdict(float)
     for value in values:
         if value.op in ("fold", "scan"):
-            work[value.axes | value.over] += FOLD + EACH_STATE * len(value.sources)
+            is_a_product = value.arg == "add" and has_factors(value.sources[0])  # Each term is one fused instruction.
+            work[value.axes | value.over] += 1 if is_a_product else FOLD + EACH_STATE * len(value.sources)
         elif value.op in ("load", "store"):
             work[value.axes] += instructions(value) + ACCESS + DIVISION * len(value.index.divisions)
         else:

@@ -209,7 +209,7 @@ def _densities(nest: Nest) -> Iterator[tuple[str, float]]:
 
 
 def _is_between_fields(value: Value) -> bool:
-    """Whether it chooses by position between codes. That takes no instruction."""
+    """Whether it chooses by position between codes."""
     return value.arg == "where" and [own.op for own in value.sources] == ["test", "unpack", "unpack"]
 
 
@@ -227,7 +227,9 @@ def _is_access(value: Value) -> bool:
 
 @lru_cache(maxsize=1 << 12)
 def instructions(value: Value) -> float:
-    if value.op == "map" and not _is_between_fields(value):
+    if _is_between_fields(value):  # Narrow ones are dealt to other pairs.
+        return value.dtype in NARROW_FLOATS
+    if value.op == "map":
         doubled = 3 if value.sources[-1].dtype.itemsize == 8 else 1
         if value.arg == "div" and value.sources[1].axes < value.axes:  # The assembler hoists the reciprocal.
             return 2 * doubled
