@@ -1,7 +1,7 @@
 """How Triton deals the generated tiles to threads, read from their instructions."""
 
 import torch
-from harness import meta
+from harness import check, meta, rand
 
 import tfuse
 from tfuse.runtime.launchable import Launchable
@@ -25,3 +25,19 @@ def test_a_weight_between_two_norms_adds_no_shuffles():
     x, weight = meta(4096, 128), meta(128)
     weighted = shuffles(lambda x, w: norm(norm(x) * w).bfloat16(), x, weight)
     assert weighted == shuffles(lambda x: norm(norm(x) * 2).bfloat16(), x)
+
+
+def test_a_small_load_goes_first_in_a_kernel_that_also_loops():
+    def fn(x, weight, long):
+        return (x * weight).sum(1) + long.sum(1)
+
+    def schedule(segment):
+        own = segment.schedule.reset()
+        rows, *folded = own.axes
+        short = min(folded, key=own.axes.get)
+        own = own.split(rows, 8).parallelize(f"{rows}.outer", "grid").parallelize(f"{rows}.inner", "lane")
+        return own.parallelize(short, "lane").warps(1)
+
+    args = rand(16, 32), rand(32), rand(16, 40)
+    (plan,) = check(fn, *args, schedule=schedule)
+    assert plan.source.index("tl.load(in_weight") < plan.source.index("tl.load(in_x")

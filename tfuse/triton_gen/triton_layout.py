@@ -42,13 +42,9 @@ def with_small_loads_first(block: Block, nest: Nest) -> list[Value | Block]:
 def _with_first(block: Block, loads: list[Value]) -> list[Value | Block]:
     """Those that wait for no fold, and what they need of the block."""
     needs = (in_order([load]) for load in loads)
-    first = (
-        value
-        for own in needs
-        if all(value.op not in ("reduce", "scan", "part", "state") for value in own)
-        for value in own
-    )
-    return list(dict.fromkeys([*filter(set(block.steps).__contains__, first), *block.steps]))
+    ready = (own for own in needs if all(value.op not in ("reduce", "scan", "part", "state") for value in own))
+    first = dict.fromkeys(value for own in ready for value in own if value in block.steps)
+    return [*first, *(step for step in block.steps if isinstance(step, Block) or step not in first)]
 
 
 def tile_scan(tile: str, dim: int, join: str, is_narrow: bool) -> str:
