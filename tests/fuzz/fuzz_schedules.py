@@ -70,7 +70,7 @@ def _with_random_tiles(rng, schedule):
 def random_dot_schedule(rng, schedule):
     if rng.random() < 0.05:
         schedule = schedule.peel(rng.choice(list(schedule.axes)))
-    if rng.random() < 0.3:
+    if rng.random() < 0.3 and len(schedule.axes) > 1:
         with suppress(tfuse.ScheduleError):
             schedule = schedule.merge(*rng.sample(list(schedule.axes), 2))
     roles, schedule = _with_random_tiles(rng, schedule)

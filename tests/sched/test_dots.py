@@ -132,6 +132,7 @@ REFUSED = {
     "no product": lambda s: s.reset().parallelize("i", "lane").dot("i"),
     "at least 16 lanes": lambda s: tiled(s, k=8),
     "apply dot first": lambda s: s.reset().tma(),
+    "guards the edges itself": lambda s: tiled(s).tma().unswitch("i.outer"),
     "positive int": lambda s: tiled(s).persist(0),
 }
 

@@ -128,6 +128,8 @@ def lower(schedule: Schedule, keep_units: bool = False) -> Nest:
     switch = next((leaf for leaf in schedule.leaves if leaf.axis.name == schedule.unswitched), None)
     if switch is not None and switch.role not in ("grid", "loop"):
         raise ScheduleError(f"cannot unswitch {switch.axis.name!r}: it is {switch.role}, not a loop or a grid axis")
+    if switch is not None and schedule.copied:  # Triton 3.6 fails to compile its loads in a branch of a loop.
+        raise ScheduleError(f"cannot unswitch {switch.axis.name!r} with tma: the copy engine guards the edges itself")
     placer = _Placer([leaf for leaf in leaves if leaf.role == "loop"], grid, schedule, supports)
     body = placer.place(Block(None), list(stores), frozenset(), set())
     if switch is not None and switch.role == "grid":
