@@ -238,3 +238,7 @@ def test_an_integer_divided_by_a_constant_zero_compiles(divide, dtype):
         assert fused(torch.ones(5, dtype=dtype, device=DEVICE)).dtype == dtype
     assert not plans[0].fallbacks
     compile_for_the_gpu(plans)
+
+
+def test_the_gradient_of_a_product_with_an_empty_vector():
+    check(lambda matrix, vector: (matrix @ vector).sin(), param(4, 0), param(0))

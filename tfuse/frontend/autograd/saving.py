@@ -209,7 +209,7 @@ def _price(node: Node) -> float:
     if not ops.is_library(node.target):
         return float(sum(map(_size, [*operands, *results])))
     first, second = operands[-2:] if node.target in PRODUCTS else operands[:2]
-    depth = likely(first.size(-1)) if node.target in PRODUCTS else likely(second.numel()) / likely(second.size(0))
+    depth = likely(first.size(-1)) if node.target in PRODUCTS else math.prod(map(likely, second.shape[1:]))
     arithmetic = 2 * likely(results[0].numel()) * depth / FLOPS_PER_BYTE * results[0].element_size() / 2
     return float(sum(map(_size, [*operands, *results, *results])) + arithmetic)
 
