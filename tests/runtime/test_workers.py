@@ -180,3 +180,20 @@ def test_however_a_program_ends_its_queue_is_dropped_and_its_workers_go(ending, 
         finally:
             os.kill(fork, signal.SIGKILL)
     assert len(list((tmp_path / "cache" / "kernels").iterdir())) < 1000
+
+
+def test_a_parse_that_another_thread_disturbed_is_repeated(monkeypatch):
+    from tfuse.runtime import triton_compiler
+
+    assemble = triton_compiler._without_tritons_cache
+    failures = [SystemError("AST constructor recursion depth mismatch (before=36, after=32)")]
+
+    def disturbed(*args):
+        if failures:
+            raise failures.pop()
+        return assemble(*args)
+
+    monkeypatch.setattr(triton_compiler, "_without_tritons_cache", disturbed)
+    function = triton_compiler.define("@triton.jit\ndef one(x):\n    tl.store(x, 1.0)\n")
+    assert triton_compiler.compile_kernel(function, triton_compiler.Job(["*fp32"], [True], {}, 90)).cubin
+    assert not failures

@@ -7,6 +7,7 @@ import re
 import subprocess
 import tempfile
 import threading
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -16,7 +17,7 @@ import triton
 from triton._C.libtriton import get_cache_invalidating_env_vars, ir
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import ASTSource, CompilationError, make_backend
 from triton.runtime.cache import triton_key
 
 from tfuse.errors import OptionError
@@ -147,7 +148,13 @@ def compile_kernel(function: Any, job: Job, with_tritons_cache: bool = False) ->
     source = ASTSource(function, dict(zip(function.arg_names, job.types, strict=True)), {}, attrs)
     assemble = _with_tritons_cache if with_tritons_cache or is_watched() else _without_tritons_cache
     target, options = GPUTarget("cuda", job.arch, WARP), {**OPTIONS, **job.options}
-    compiled = assemble(source, target, options)
+    try:
+        compiled = assemble(source, target, options)
+    except (SystemError, CompilationError) as error:
+        # In early releases of Python 3.11 and 3.12, `ast.parse` can fail if another thread parses meanwhile.
+        if "AST constructor recursion depth" not in "".join(traceback.format_exception(error)):
+            raise
+        compiled = assemble(source, target, options)
     # The allowance of registers comes from an estimate, and spilling costs more than occupancy gains.
     if "maxnreg" in options and report(compiled).spills > HARMLESS_SPILL_BYTES:
         return assemble(source, target, options | {"maxnreg": None})

@@ -91,10 +91,10 @@ class _Tiles:
         # A chain of dots gives each warp whole rows. The warps that are left over repeat the others' work.
         chained = [self.extents[dot.rows] for dot in work.dots[1:] if not dot.is_loaded[0] and self.in_groups(dot)]
         self.repeats = max(geometry.warps * GROUP_ROWS / WARP_GROUP / min(chained, default=math.inf), 1)
-        is_reshaped = any(parts for _, parts in work.flats) and not work.dots[0].is_loaded[1]
+        is_reshaped = any(parts for _, parts in work.flats) and not all(dot.is_loaded[1] for dot in work.dots)
         self.is_alone = len(work.dots) == 1 and geometry.stages > 1 and not is_reshaped
         # So do the older instructions' warps that share rows, with the operand that they compute.
-        self.sharing = max(geometry.warps * WARP_ROWS / self.extents[work.dots[0].rows], 1)
+        self.sharing = max([1, *(geometry.warps * WARP_ROWS / self.extents[dot.rows] for dot in work.dots[:1])])
         self.depths = {dot.depth for dot in work.dots if not self.in_groups(dot) and not dot.is_loaded[0]}
         self.depths |= {part for name, parts in work.flats if name in self.depths for part in parts}
         self.rows = {dot.rows for dot in work.dots}
