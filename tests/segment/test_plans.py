@@ -132,7 +132,7 @@ def test_equal_layers_share_their_kernels():
                 x = x + F.gelu(F.layer_norm(x, (N,)) @ w) @ w
             return x
 
-        return plans(fn, meta(M, N), meta(N, N))[0]
+        return tfuse.explain(fn, meta(M, N), meta(N, N), products="library").plans[0]
 
     assert passes(layers(4)) == pytest.approx(2 + 4 * 2 + 3 * 4 + 3, rel=0.01)
     assert layers(4).source.count("@launchable") == layers(12).source.count("@launchable")
