@@ -24,10 +24,12 @@ SUITES = (
     "products",
     "attention",
     "shapes",
+    "sdpa",
     "decoder",
     "cliffs",
     "stencils",
 )
+DRAWN = "shapes", "sdpa"  # at random. `shapes:1` is another draw.
 
 
 @dataclass(frozen=True)
@@ -56,13 +58,12 @@ def load(source: str) -> dict[str, Workload]:
 
 
 def _listed(source: str) -> list[Workload]:
-    if source.startswith("shapes:"):
-        from . import shapes
-
-        seed = source.removeprefix("shapes:")
-        if seed not in map(str, range(shapes.SEEDS)):
-            raise UsageError(f"the seed in {source!r} must be from 0 to {shapes.SEEDS - 1}")
-        return shapes.drawn(int(seed))
+    name, has_a_seed, seed = source.partition(":")
+    if has_a_seed and name in DRAWN:
+        suite = importlib.import_module(f"{__name__}.{name}")
+        if seed not in map(str, range(suite.SEEDS)):
+            raise UsageError(f"the seed in {source!r} must be from 0 to {suite.SEEDS - 1}")
+        return list(suite.drawn(int(seed)))
     return importlib.import_module(f"{__name__}.{source}").WORKLOADS if source in SUITES else _read(source)
 
 

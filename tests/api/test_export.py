@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 import tfuse
 from tfuse import Input
-from tfuse.frontend.autograd import library
+from tfuse.frontend.autograd import alignment
 from tfuse.runtime.launchable import Launchable
 
 
@@ -96,8 +96,8 @@ def test_an_exported_kernel_compiles_to_the_same_binary(tmp_path):
 
 
 def test_an_export_holds_a_product_that_is_computed_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr(library, "WASTE_PER_BYTE", 0)
-    monkeypatch.setattr(library, "LEAST_PEELED", 4)
+    monkeypatch.setattr(alignment, "WASTE_PER_BYTE", 0)
+    monkeypatch.setattr(alignment, "LEAST_PEELED", 4)
     layer, x = torch.nn.Linear(16, 43, device=DEVICE).bfloat16(), rand(19, 16, dtype=torch.bfloat16)
     with torch.no_grad():
         tfuse.fuse(layer).plan(x).export(tmp_path / "logits.py")

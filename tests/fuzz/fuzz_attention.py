@@ -98,6 +98,8 @@ GRAMMAR = {
         "p = (s.float() - s.float().logsumexp(-1, keepdim=True)).exp()",
         "p = s.log_softmax(-1).exp()",
         "p = torch.cat([s, slope.to(s.dtype).expand(*s.shape[:-1], 1)], -1).softmax(-1)[..., :-1]",
+        "z = torch.cat([gate.to(s.dtype), s], -1); p = (z - z.max(-1, keepdim=True).values).softmax(-1)[..., 1:]",
+        "e = torch.exp(s - s.max(dim=-1, keepdim=True)[0]).float(); p = e / e.sum(-1, keepdim=True).detach()",
         "p = s.softmax(-2)",
         "p = (s - 2).sigmoid()",
         "p = (s / 64).relu().square()",
@@ -127,6 +129,9 @@ GRAMMAR = {
         "o = (p.to(v.dtype) @ v) * gate.sigmoid() + 1",
         "o = torch.cat([p.to(v.dtype) @ v, p.to(v.dtype) @ k2], -1)",
         "o = (p.to(v.dtype) @ v) / (p.sum(-1, keepdim=True) + 1)",
+        "o = F.scaled_dot_product_attention(q, k, v, keep.expand(*s.shape[:2], M, N))",
+        "o = F.scaled_dot_product_attention(q, k, v, torch.where(keep, bias[None], -INF), scale=0.3)",
+        "o = F.scaled_dot_product_attention(q, k[:, :1], v[:, :1], is_causal=True, enable_gqa=True)",
     ],
     "result": ["return o", "return o, s.float().logsumexp(-1)", "return o, p", "return o, p.sum(-2)"],
     "wrapper": [

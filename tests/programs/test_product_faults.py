@@ -7,7 +7,7 @@ from harness import DEVICE, GENERATED, check, ids, param, rand
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 import tfuse
-from tfuse.frontend.autograd import library
+from tfuse.frontend.autograd import alignment
 
 
 def whole(*shape, dtype, most=2):
@@ -91,7 +91,7 @@ def test_a_branch_that_scatters_is_differentiated(flag):
 @pytest.mark.parametrize("is_padded", [False, True])
 def test_an_addend_with_a_factor_of_zero_is_not_read(is_padded, options, monkeypatch):
     if is_padded:
-        monkeypatch.setattr(library, "WASTE_PER_BYTE", 0)
+        monkeypatch.setattr(alignment, "WASTE_PER_BYTE", 0)
 
     def fn(addend, a, b):
         return torch.addmm(addend, a, b, beta=0, alpha=-2), torch.addmm(b[0], a, b, beta=2, alpha=0.5).relu()
@@ -139,7 +139,7 @@ def test_a_prologue_that_does_not_keep_zero_is_differentiated(depth, dtype, opti
 
 @either_form
 def test_padding_comes_after_the_ops_that_do_not_keep_zero(options, monkeypatch):
-    monkeypatch.setattr(library, "WASTE_PER_BYTE", 0)
+    monkeypatch.setattr(alignment, "WASTE_PER_BYTE", 0)
     a, b = (2.0 ** whole(*shape, dtype=torch.bfloat16, most=1) for shape in ((3, 13), (13, 5)))
     check(lambda a, b: a.reciprocal() @ (b / b + b.log2()), a, b, **options)
 
@@ -247,7 +247,7 @@ def test_each_switch_of_precision_is_taken(name, monkeypatch):
     def fn(x, w):
         return (x @ w).relu(), F.conv1d(x[None], w[None, :, :2])
 
-    monkeypatch.setattr(library, "WASTE_PER_BYTE", 0)
+    monkeypatch.setattr(alignment, "WASTE_PER_BYTE", 0)
     SWITCHES[name]()
     args = whole(7, 7, dtype=torch.float32), whole(7, 5, dtype=torch.float32)
     with tfuse.record() as plans:

@@ -306,3 +306,79 @@ def test_few_queries_spread_the_keys_over_the_gpu():
 def test_eager_rounding_moves_no_rounding():
     (plan,) = check(causal, *heads(*[(20, 16)] * 3), products="generated", eager_rounding=True)
     assert "weighted" not in plan.source
+
+
+def test_a_finite_mask_skips_nothing_where_a_score_may_make_up_for_it(monkeypatch):
+    monkeypatch.setattr("tfuse.frontend.autograd.spans.LEAST_LENGTH", 1)
+    q, k, v = heads((90, 16), (100, 16), (100, 16))
+    mask = torch.where(behind(q, k) >= 0, 0, LOWEST).bfloat16()
+    q[:, :, :20, 0], k[:, :, :20, 0] = 1, -INF
+    q[:, :, 20:, 0] = q[:, :, 20:, 0].abs() + 1
+    (plan,) = check(filled, q, k, v, mask, products="generated", schedule=small_tiles)
+    assert "tl.range(start_" in plan.source
+
+
+def with_a_sink(q, k, v, sink):
+    s = scores(q, k).masked_fill(behind(q, k) < 3, -INF)
+    joined = torch.cat([s, sink.view(-1, 1, 1).expand(*s.shape[:-1], 1)], -1)
+    return (joined - joined.max(-1, keepdim=True).values).softmax(-1)[..., :-1] @ v
+
+
+def with_sinks_in_front(q, k, v, sink):
+    s = scores(q, k).masked_fill(behind(q, k) < 3, -INF)
+    return torch.cat([sink.view(-1, 1, 1).expand(*s.shape[:-1], 2), s], -1).softmax(-1)[..., 2:] @ v
+
+
+@pytest.mark.parametrize("fn", [with_a_sink, with_sinks_in_front])
+def test_an_extra_column_costs_no_sweep(fn):
+    plans = tfuse.explain(fn, *(meta(2, 8, 4096, 64, grad=True) for _ in "qkv"), meta(8, grad=True)).plans
+    assert [plan.source.count("tl.dot(") for plan in plans] == [2, 7]
+    check(
+        fn, *heads((53, 24), (70, 24), (70, 20), grad=True), rand(2).bfloat16().requires_grad_(), products="generated"
+    )
+
+
+@pytest.mark.parametrize("sinks", [(300, -300), (INF, -INF)], ids=str)
+def test_an_extra_column_far_from_the_scores(sinks):
+    sinks = torch.tensor(sinks, dtype=torch.bfloat16, device=DEVICE)
+    check(with_a_sink, *heads((53, 24), (70, 24), (70, 20)), sinks, products="generated", schedule=small_tiles)
+
+
+def test_a_maximum_that_only_stabilizes_has_no_gradient():
+    forward, backward = tfuse.explain(written_out, *(meta(2, 8, 4096, 64, grad=True) for _ in "qkv")).plans
+    assert max(forward.peak_bytes, backward.peak_bytes) < 40e6
+
+
+def _without_a_gradient(e):
+    with torch.no_grad():
+        return e.sum(-1, keepdim=True)
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda e: e.sum(-1, keepdim=True).detach(),
+        _without_a_gradient,
+        lambda e: e.sum(-1, keepdim=True) + 1,
+        lambda e: e.sum(-2, keepdim=True),
+        lambda e: e.sum(-1),
+        lambda e: (e * e).sum(-1, keepdim=True),
+    ],
+)
+def test_a_maximum_that_does_not_cancel_keeps_its_gradient(total):
+    def fn(s):
+        e = (s - s.amax(-1, keepdim=True)).exp()
+        return e / total(e)
+
+    check(fn, rand(6, 6, grad=True))
+
+
+def test_grouped_heads_are_not_copied_for_backward():
+    def fn(q, k, v):
+        return causal(q, k.repeat_interleave(4, 1), v.repeat_interleave(4, 1))
+
+    forward, _ = tfuse.explain(
+        fn, meta(1, 16, 4096, 128, grad=True), *(meta(1, 4, 4096, 128, grad=True) for _ in "kv")
+    ).plans
+    assert forward.launches == 1
+    assert forward.peak_bytes < 1.1 * 16 * 4096 * 128 * 2

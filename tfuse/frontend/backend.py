@@ -18,8 +18,8 @@ from tfuse.frontend.autograd import torch_aot, torch_aot_cache, torch_cudagraphs
 from tfuse.frontend.autograd.advancing import advance_gradients
 from tfuse.frontend.autograd.decompositions import early_decompositions, is_kept_whole
 from tfuse.frontend.autograd.gradients import Flow
-from tfuse.frontend.autograd.library import rewrite_around_calls
 from tfuse.frontend.autograd.passes import Backward, Pass, planned
+from tfuse.frontend.autograd.rewrites import rewrite_joint_graph
 from tfuse.frontend.autograd.saving import choose_saved
 from tfuse.frontend.autograd.thrift import Thrift, equate_rows, within_the_limit
 from tfuse.frontend.autograd.torch_joins import Views, add_twins, unless_bypassed
@@ -27,6 +27,7 @@ from tfuse.frontend.autograd.torch_wiring import Wiring
 from tfuse.frontend.capture import torch_streams
 from tfuse.frontend.capture.attention import simplify_masks
 from tfuse.frontend.capture.sharing import SHARED, in_eager, shares_memory, while_shared_alike
+from tfuse.frontend.capture.stabilizers import detach_stabilizers
 from tfuse.frontend.capture.torch_checkpoints import RepeatedUpdate, restore_checkpoints
 from tfuse.frontend.capture.torch_frames import has_an_eager_backward, true_inputs
 from tfuse.frontend.capture.torch_guards import complete_guards
@@ -129,12 +130,13 @@ def _compiled(module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: _Co
         run = torch_streams.run_in_order(module, needs_a_plan=names is not None)
         return nothing_to_compile(options)._replace(run=run, written=None)
     simplify_masks(module, options)
+    detach_stabilizers(module, options)
     complete_guards(module)
     if not compiler.views.is_sound:
         return _left_to_eager(module, options, "one result is a view of another that is expanded or has another dtype")
 
     def rewrite(aten: torch.fx.GraphModule) -> None:
-        rewrite_around_calls(aten, options)
+        rewrite_joint_graph(aten, options)
         equate_rows(aten.graph, options)
         advance_gradients(aten.graph, options, thrift.least_advanced)
 
@@ -145,7 +147,11 @@ def _compiled(module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: _Co
     decompositions = early_decompositions(options, has_backward)
     key = _cache_key(module, inputs, options, thrift) if names is None else None
     try:
-        with patched(When.INTERPOLATING, partial(is_kept_whole, options)), with_rare_collections():
+        with (
+            patched(When.INTERPOLATING, partial(is_kept_whole, options)),
+            patched(When.ATTENDING, options),
+            with_rare_collections(),
+        ):
             run, passes, about = torch_aot.compile_with_autograd(
                 module, inputs, compiler, decompositions, rewrite, choose, key, options.cudagraphs
             )

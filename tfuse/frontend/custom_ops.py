@@ -122,6 +122,19 @@ for _op in (_depthwise, _depthwise_backward):
     torch.library.custom_op(f"tfuse::{_op.__name__[1:]}", _op, mutates_args=()).register_fake(_op)
 _peeled_product = torch.library.custom_op("tfuse::peeled_product", support.peeled_product, mutates_args=())
 _peeled_product.register_fake(lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]))
+wide_product = torch.library.custom_op("tfuse::wide_product", support.wide_product, mutates_args=())
+wide_product.register_fake(lambda a, b: a.new_empty((*a.shape[:2], b.shape[2]), dtype=torch.float32))
+
+
+def _wide_product_backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    a, b = context.saved_tensors
+    gradient = gradient.to(a.dtype)
+    return gradient.bmm(b.mT), a.mT.bmm(gradient)
+
+
+wide_product.register_autograd(
+    _wide_product_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)
 
 
 def _decomposed(op: Any, blank: Callable[..., Results], *args: Any) -> Results:

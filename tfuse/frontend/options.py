@@ -74,6 +74,11 @@ class Options:
         return "generated" if self.batch_invariant and form == "auto" else form
 
     @property
+    def may_recompute_products(self) -> bool:
+        """Other tiles may give a product another last bit."""
+        return not (self.form == "library" or self.eager_rounding or self.batch_invariant)
+
+    @property
     def has_a_recipe_in_format_1(self) -> bool:
         """It names the values of a graph in eager's layouts, in which `topk` ranks and forward saves more."""
         return any(recipe.format == 1 for recipe in self.recipes)

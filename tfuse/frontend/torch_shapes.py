@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_or_false, sym_eq
 from torch.utils._sympy import functions
 
 from tfuse.graph import extents
@@ -47,6 +47,11 @@ def guards_of(shapes: ShapeEnv, names: Mapping[sympy.Symbol, str]) -> list[sympy
 def likely(value: Any) -> Any:
     """The hint, or a guess where there is none."""
     return extents.DEFAULT_HINT if hint_of(value) is None else hint_of(value)
+
+
+def are_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    """Of two shapes. Later calls are held to the answer."""
+    return len(a) == len(b) and guard_or_false(sym_eq(tuple(a), tuple(b)))
 
 
 def has_spare_storage(x: Any) -> bool:

@@ -13,12 +13,14 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.fx import traceback
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import guard_or_false, sym_eq
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tfuse.frontend.torch_private import OpOverload, diverted, faking, is_dense
+from tfuse.frontend.torch_private import OpOverload, diverted, faking, in_forward_mode, is_dense
 
-CUSTOM_BACKWARD = "tfuse_custom_backward"
+CUSTOM_BACKWARD, _REASON = "tfuse_custom_backward", "tfuse_reason"
 
 
 def fake_of(node: Any) -> Any:
@@ -125,6 +127,28 @@ def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
 def as_eager_composes() -> AbstractContextManager[Any]:
     """Ops are taken apart by eager's own code, so their results alias what eager's do."""
     return no_python_dispatcher()
+
+
+def is_plain(x: torch.Tensor) -> bool:
+    """Whether no subclass, transform of `torch.func` or forward-mode tangent needs a rule for each op on it."""
+    is_transformed = torch._C._are_functorch_transforms_active() or in_forward_mode()
+    return not (is_transformed or x.is_nested or hasattr(x, "__tensor_flatten__")) and x.layout == torch.strided
+
+
+def giving_the_reason(reason: str) -> AbstractContextManager[Any]:
+    """For the library calls that are traced inside."""
+    context: AbstractContextManager[Any] = traceback.annotate({_REASON: reason})
+    return context
+
+
+def reason_of(node: fx.Node) -> str | None:
+    reason: str | None = node.meta.get("custom", {}).get(_REASON)
+    return reason
+
+
+def unrecorded() -> AbstractContextManager[Any]:
+    """Ops run on the trace's tensors, and leave no nodes."""
+    return disable_proxy_modes_tracing()
 
 
 @contextmanager

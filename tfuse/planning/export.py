@@ -58,7 +58,7 @@ if DEVICE == "cpu":
 LARGEST_SIZE = 2**31 - 1
 MAX_CONSTANT_ELEMENTS = 4096
 LEAST_SHARED_BYTES = 64 << 10  # sm_75's
-_PEELED_PRODUCT = "tfuse.peeled_product.default"
+_OF_SUPPORT = {f"tfuse.{name}.default": name for name in ("peeled_product", "wide_product")}
 _SUPPORT = triton_target, triton_wgmma, triton_standalone, expecting, standalone_op, overlap, support
 
 
@@ -199,14 +199,14 @@ def _is_identity(function: Any) -> bool:
 
 
 def _can_be_written(target: Any) -> bool:
-    is_op = getattr(target, "namespace", None) in ("aten", "prims") or str(target) == _PEELED_PRODUCT
+    is_op = getattr(target, "namespace", None) in ("aten", "prims") or str(target) in _OF_SUPPORT
     return is_op or _is_identity(target.func if isinstance(target, partial) else target)
 
 
 def _spelled(planner: Planner, value: Any) -> str:
     """Python for what has no literal. The file chooses its own device, and has no ops of tfuse."""
     if text := in_torch(value):
-        return "DEVICE" if value == planner.device else "peeled_product" if str(value) == _PEELED_PRODUCT else text
+        return "DEVICE" if value == planner.device else _OF_SUPPORT.get(str(value), text)
     if _is_identity(value):
         return ""  # The brackets of its call are left.
     if isinstance(value, int | float | complex):

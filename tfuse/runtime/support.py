@@ -1,4 +1,4 @@
-"""What generated host programs run on: launchable kernels, allocation, views, and a product in pieces."""
+"""What generated host programs run on: launchable kernels, allocation, views, and two kinds of product."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tfuse.runtime.ledger import poisoned
 from tfuse.runtime.torch_autograd import unless_retained
 from tfuse.runtime.torch_cuda import current_device, empty_on_current_device
 
-__all__ = ["conform", "empty", "execute", "launchable", "peeled_product", "strided", "unless_retained"]
+__all__ = ["conform", "empty", "execute", "launchable", "peeled_product", "strided", "unless_retained", "wide_product"]
 
 _JITTED = re.compile(r"^(?:@(launchable.*)\n)?@triton\.jit\n(def (\w+).*\n(?:\n* .*\n)+)", re.MULTILINE)
 
@@ -81,3 +81,8 @@ def peeled_product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) 
         else:
             torch.addmm(bias[body].clone(), a[row::width], b[:, body], out=out[row::width, body])
     return out
+
+
+def wide_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """`bmm` of narrow floats, with its sums left in float32."""
+    return torch.bmm(a, b, torch.float32) if a.is_cuda else torch.bmm(a.float(), b.float())

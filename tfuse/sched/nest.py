@@ -230,7 +230,8 @@ class _Placer:
             loads = [step for step in loop.steps if isinstance(step, Value) and step.op == "load"]
             loop.prefetched = {load: _prefetch(load, leaf) for load in loads if known.issuperset(load.needs)}
         elif not scans and not any(value.op == "checked" for value, _ in loop.walk()):
-            shared = frozenset.intersection(*(self.supports.get(value, ALWAYS) for value in swept))
+            carries = (value.arg_as(Value) if value.op == "update" else value for value in swept)
+            shared = frozenset.intersection(*(self.supports.get(carry, ALWAYS) for carry in carries))
             found = (_bound(own, leaf.axis, self.grid | opened) for own in sorted(shared, key=str))
             loop.bounds = tuple(filter(None, found))
         if leaf.axis.name == self.schedule.unswitched:

@@ -131,10 +131,25 @@ def _weighted_terms(summand: Value, over: frozenset[Axis]) -> list[_Term] | None
         is_statistic = value.op == "fold" and value.over == over
         is_number = value.op == "const" and value.arg not in (math.inf, -math.inf)
         needs = [own for own in value.needs if own.op != "const" or value.arg != "eq"]
-        if is_statistic or is_number or (value.op in _DERIVED and scales.issuperset(needs)):
+        is_a_share = value.op == "map" and value.arg == "reciprocal" and _is_a_wider_sum(value.sources[0], scales, over)
+        if is_statistic or is_number or is_a_share or (value.op in _DERIVED and scales.issuperset(needs)):
             scales.add(value)
     terms = _multiplied_out(summand, late, scales, MAX_DEPTH) if summand in late else None
     return terms if terms and all(term.weight for term in terms) else None
+
+
+def _is_a_wider_sum(total: Value, scales: set[Value], over: frozenset[Axis]) -> bool:
+    """A sum of exponentials with more of them added. It is 0 only if that sum is."""
+    is_a_sum = total.op == "map" and total.arg == "add" and total.axes.isdisjoint(over)
+    return is_a_sum and not scales.isdisjoint(total.sources) and _is_never_negative(total)
+
+
+def _is_never_negative(value: Value) -> bool:
+    if value.op == "map" and value.arg in ("add", "mul"):
+        return all(map(_is_never_negative, value.sources))
+    if value.op == "part":
+        return (value.sources[0].arg, value.arg) == ("exponentials", 1)
+    return (value.op == "map" and value.arg in ("exp", "fast_exp")) or values.is_const(value, 1)
 
 
 def _sum_of(term: _Term) -> Value:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from harness import DEVICE, check, kernels, meta, param, rand
 
 import tfuse
-from tfuse.frontend.autograd import library
+from tfuse.frontend.autograd import alignment
 
 
 def products(plan):
@@ -26,15 +26,15 @@ def products(plan):
     ],
 )
 def test_a_padded_product_is_the_same_product(fn, shapes, monkeypatch):
-    monkeypatch.setattr(library, "WASTE_PER_BYTE", 0)
+    monkeypatch.setattr(alignment, "WASTE_PER_BYTE", 0)
     forward, _ = check(fn, *(param(*shape, dtype=torch.bfloat16) for shape in shapes))
     assert forward.launches
 
 
 @pytest.mark.parametrize(("rows", "columns", "bias"), [(19, 43, False), (5, 33, True), (16, 38, True), (9, 47, False)])
 def test_a_misaligned_product_that_is_returned_is_computed_in_place(rows, columns, bias, monkeypatch):
-    monkeypatch.setattr(library, "WASTE_PER_BYTE", 0)
-    monkeypatch.setattr(library, "LEAST_PEELED", 4)
+    monkeypatch.setattr(alignment, "WASTE_PER_BYTE", 0)
+    monkeypatch.setattr(alignment, "LEAST_PEELED", 4)
     shapes = [(rows, 16), (columns, 16), (columns,)][: 2 + bias]
     forward, _ = check(F.linear, *(param(*shape, dtype=torch.bfloat16) for shape in shapes))
     assert "peeled_product" in forward.source

@@ -7,13 +7,14 @@ the same tensors, as by a dropout's mask.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from tfuse.frontend import ops
+from tfuse.frontend.autograd.editing import Call, calls, is_last
 from tfuse.frontend.autograd.fleeting import FLEETING
 from tfuse.graph.order import post_order
 
@@ -41,14 +42,31 @@ class _Chain(NamedTuple):
     nodes: list[Any]  # from the tensor to the source
 
 
-def exchange_sums(node: Any, call: Callable[..., fx.Node]) -> fx.Node | None:
-    """What takes the place of a `_softmax_backward_data`. `call` adds an op to the graph."""
+def exchanged_gradient(node: Any, call: Call) -> fx.Node | None:
+    """What takes the place of a `_softmax_backward_data`."""
     gradient, weights, dim, dtype = node.args
+    if not node.meta.get(FLEETING) or not is_last(weights, dim) or _is_summed_along_rows(node):
+        return None
+    if (total := _row_sums(node, gradient, weights, call)) is None:
+        return None
+    gradient, weights = (call(_CONVERT, x, torch.float32) for x in (gradient, weights))
+    return call(_CONVERT, call(aten.mul.Tensor, weights, call(aten.sub.Tensor, gradient, total)), dtype)
+
+
+def exchanged_sum(node: Any, call: Call) -> fx.Node | None:
+    """What takes the place of such a sum that stands alone."""
+    terms, dims, *keeps = node.args
+    is_plain = terms.meta.get(FLEETING) and calls(terms, aten.mul.Tensor) and len(terms.all_input_nodes) == 2
+    if not is_plain or not is_last(terms, dims) or keeps != [True] or node.meta["val"].dtype != torch.float32:
+        return None
+    return _row_sums(node, *terms.args, call) if _shape(terms.args[0]) == _shape(terms.args[1]) else None  # type: ignore[call-arg]
+
+
+def _row_sums(node: fx.Node, gradient: fx.Node, weights: fx.Node, call: Call) -> fx.Node | None:
+    """Of `gradient * weights`, from a product that comes before the node."""
     shape = _shape(weights)
     back, own = _chain(gradient, shape), _chain(weights, None)
-    if not node.meta.get(FLEETING) or dim not in (-1, len(shape) - 1) or back.source.target not in _PRODUCTS:
-        return None
-    if _is_summed_along_rows(node):
+    if back.source.target not in _PRODUCTS:
         return None
     outer, transposed = back.source.args
     values = _transposed(transposed)
@@ -58,13 +76,10 @@ def exchange_sums(node: Any, call: Callable[..., fx.Node]) -> fx.Node | None:
             # Rounded, a gradient would no longer cancel against the sum where one weight is all.
             for cast in (cast for cast in back.nodes if cast.target is aten._to_copy.default):
                 cast.target, cast.args, cast.kwargs = _CONVERT, (cast.args[0], cast.meta["val"].dtype), {}
-            outer, result, gradient, weights = (
-                call(_CONVERT, x, torch.float32) for x in (outer, product, gradient, weights)
-            )
+            outer, result = (call(_CONVERT, x, torch.float32) for x in (outer, product))
             total = call(aten.sum.dim_IntList, call(aten.mul.Tensor, outer, result), [-1], True)
-            if view := next((view for view in back.nodes if view.target in _RESHAPES), None):
-                total = call(aten.view.default, total, [*view.args[1][:-1], 1])
-            return call(_CONVERT, call(aten.mul.Tensor, weights, call(aten.sub.Tensor, gradient, total)), dtype)
+            view = next((view for view in back.nodes if view.target in _RESHAPES), None)
+            return call(aten.view.default, total, [*view.args[1][:-1], 1]) if view else total
     return None
 
 

@@ -6,7 +6,6 @@ padding for a library's sake comes between them.
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +21,8 @@ from tfuse.sched.tma import LONGEST_SIDE
 
 aten = torch.ops.aten
 FLEETING = "tfuse_fleeting"  # in the `meta` of such a tensor's node
-PRODUCTS = aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default
+PLAIN_PRODUCTS = aten.mm.default, aten.bmm.default, torch.ops.tfuse.wide_product.default
+PRODUCTS = *PLAIN_PRODUCTS, aten.addmm.default, aten.baddbmm.default
 _NORMALIZING = torch.ops.tfuse.exponentials.default, aten._softmax.default, aten._safe_softmax.default
 # Of its result over its operands. Stored, the weights of a softmax between two products cross memory several times.
 LEAST_GROWTH, LEAST_GROWTH_OF_WEIGHTS = 2, 0.7
@@ -30,10 +30,8 @@ LEAST_GROWTH, LEAST_GROWTH_OF_WEIGHTS = 2, 0.7
 
 def mark_fleeting(graph: fx.Graph, options: Options) -> None:
     """A product of backward's counts if it meets one of forward's, as the gradient of the weights does."""
-    if options.form == "library" or options.eager_rounding or options.batch_invariant:
-        return
     backward, reached = torch_tracing.nodes_of_backward(graph), set[fx.Node]()
-    for product in (node for node in graph.nodes if _is_shallow(node) and options.fuses_on(fake_of(node).device)):
+    for product in (node for node in graph.nodes if is_shallow(node, options)):
         large = made_of(product)
         if product in backward:
             is_fleeting = not reached.isdisjoint(large)
@@ -51,6 +49,7 @@ def mark_fleeting(graph: fx.Graph, options: Options) -> None:
             reached.add(node)
     if reached:
         _mark_positions(graph)
+        _mark_repeats(reached)
 
 
 def fleeting_scores(graph: fx.Graph) -> set[fx.Node]:
@@ -60,36 +59,16 @@ def fleeting_scores(graph: fx.Graph) -> set[fx.Node]:
     )
 
 
-def copy_scattered_operands(graph: fx.Graph, scores: set[fx.Node]) -> None:
-    """A bias with its heads innermost gets a contiguous copy. Each tile would load it element by element."""
-    copies: dict[fx.Node, fx.Node] = {}
-    pending = sorted(node for node in scores if _is_a_map(node))
-    for node in pending:
-        for own in (own for own in node.all_input_nodes if own not in scores and count(own) > 1):
-            if count(own) == count(node):
-                pending += [own] * (_is_a_map(own) and own not in pending)
-            elif _is_scattered(fake_of(own)) and not own.meta.get(FLEETING):
-                if own not in copies:
-                    with graph.inserting_before(min(own.users)):
-                        call = partial(torch_tracing.add_call, graph, own)
-                        dense = call(aten.clone.default, own, memory_format=torch.contiguous_format)
-                        copies[own] = call(torch.ops.tfuse.cut.default, dense)
-                node.replace_input_with(own, copies[own])
-
-
-def _is_scattered(x: torch.Tensor) -> bool:
-    return x.dim() > 2 and all(likely(x.size(dim)) > 1 and likely(x.stride(dim)) > 1 for dim in (-2, -1))
-
-
 def count(node: fx.Node) -> int:
     return int(likely(fake_of(node).numel())) if isinstance(fake_of(node), torch.Tensor) else 0
 
 
-def _is_shallow(node: fx.Node) -> bool:
-    if node.target not in PRODUCTS or fake_of(node).dtype not in (torch.bfloat16, torch.float16):
+def is_shallow(node: fx.Node, options: Options) -> bool:
+    if node.target not in PRODUCTS or fake_of(node.args[-1]).dtype not in (torch.bfloat16, torch.float16):
         return False
     is_large, depth = _growth(node) >= LEAST_GROWTH_OF_WEIGHTS, likely(fake_of(node.args[-1]).size(-2))
-    return is_large and 0 < depth <= LONGEST_SIDE and torch_cuda.describe(fake_of(node).device).has_dots
+    device = fake_of(node).device
+    return is_large and 0 < depth <= LONGEST_SIDE and options.fuses_on(device) and torch_cuda.describe(device).has_dots
 
 
 def _growth(product: Any) -> float:
@@ -109,7 +88,7 @@ def made_of(product: fx.Node) -> set[fx.Node]:
 def _may_go(node: fx.Node, large: set[fx.Node], backward: dict[fx.Node, None]) -> bool:
     """Whether kernels compute it and all that forward makes of it, and nothing as large comes out."""
     readers = (own for own in node.users if own not in large and (own not in backward or own.op == "output"))
-    is_cheap = node.target in PRODUCTS or ops.is_view(node.target) or _is_a_map(node) or node.target in norms.TABLE
+    is_cheap = node.target in PRODUCTS or ops.is_view(node.target) or is_a_map(node) or node.target in norms.TABLE
     return is_cheap and all(own.target in PRODUCTS or ops.is_fusible(own.target) for own in readers)
 
 
@@ -119,8 +98,20 @@ def looks_for_its_bits(node: fx.Node) -> bool:
     return node.target in (aten.eq.Tensor, aten.ne.Tensor) and operands[0].is_floating_point()
 
 
-def _is_a_map(node: fx.Node) -> bool:
+def is_a_map(node: fx.Node) -> bool:
     return ops.is_elementwise(node.target) or node.target in (aten.tril.default, aten.triu.default)
+
+
+def _mark_repeats(scores: set[fx.Node]) -> None:
+    """A factor that only repeats a smaller tensor, as grouped heads do. Backward is given that one."""
+    products = (own for node in scores for own in (node, *node.users) if own.target in PRODUCTS)
+    for node in (own for product in products for own in product.args[-2:] if own not in scores):
+        path: list[Any] = [node]
+        while ops.is_view(path[-1].target) or (path[-1].target is aten.clone.default and path[-1].kwargs):
+            path.append(path[-1].args[0])
+        smallest = min(path, key=count)
+        for own in path[: path.index(smallest)]:
+            own.meta[FLEETING] = True
 
 
 def _mark_positions(graph: fx.Graph) -> None:
@@ -128,7 +119,7 @@ def _mark_positions(graph: fx.Graph) -> None:
     found: set[fx.Node] = set()
     for node in graph.nodes:
         tensors = [own for own in node.all_input_nodes if isinstance(fake_of(own), torch.Tensor)]
-        is_plain = (ops.is_view(node.target) or _is_a_map(node)) if tensors else ops.is_fusible(node.target)
+        is_plain = (ops.is_view(node.target) or is_a_map(node)) if tensors else ops.is_fusible(node.target)
         if is_plain and found.issuperset(tensors) and not node.is_impure():
             found.add(node)
     for node in reversed(graph.nodes):

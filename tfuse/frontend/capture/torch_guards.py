@@ -45,6 +45,11 @@ def attention_switches() -> Hashable:
     return *[is_on() for is_on in _ATTENTION], torch._C._get_math_sdp_allow_fp16_bf16_reduction()
 
 
+def has_chosen_attention_kernels() -> bool:
+    """As inside `sdpa_kernel`."""
+    return not all(is_on() for is_on in _ATTENTION)
+
+
 class _First(Guard):
     """Guards are built after the backend has returned. This one is built before the others, and so can mend them."""
 

@@ -34,6 +34,7 @@ from tfuse.frontend.ops.products import PRODUCTS
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_private import OpOverload, TorchDispatchMode, leaves_of, map_leaves, pytree
 from tfuse.frontend.torch_shapes import SYMBOLIC, may_overlap, rounded_floats
+from tfuse.frontend.torch_tracing import reason_of
 from tfuse.graph.build import identity
 from tfuse.graph.node import RETURNED_VIEW, Graph, Node, Origin
 from tfuse.graph.pointwise import DTYPES, NARROW_FLOATS, compute_dtype
@@ -67,6 +68,7 @@ class _Importer(Calls):
         self.seeds: dict[torch.device, Iterator[Traced]] = {}
         self.writes: dict[Traced, Traced] = {}  # each updated input, by its new value
         self.coarse = False
+        self.reason: str | None = None  # why the latest op is a library call, if tracing has decided that
         self.lookups: list[Node] = []  # the gathers and scatters of the latest op
         self.checked_lookups: list[Node] = []  # all those whose indices eager checks
         self.bounded: set[tuple[Any, torch.dtype]] = set()  # the numbers that the host checks
@@ -82,6 +84,7 @@ class _Importer(Calls):
             fake = node.meta.get("val")
             name = ops.name(node.meta.get("original_aten") or node.target)
             self.origin = Origin(name, line_of(node), node.meta.get(RECOMPUTED, False), FLEETING in node.meta)
+            self.reason = reason_of(node)
             if node.op == "placeholder":
                 self.origin = self.origin._replace(label=node.meta.get(LABEL, ""))
                 values[node] = self.input(fake, len(inputs))
@@ -214,7 +217,7 @@ class _Importer(Calls):
         tensors, traits = [own.fake for own in leaves_of(Traced, (args, kwargs))], {}
         if op in PRODUCTS and all(own.device == fake.device and not self.obstacle(own) for own in (*tensors, fake)):
             traits = product_of(self, op, args, kwargs, fake, self.options.eager_rounding, self.is_late)
-        reason = "its library is faster than a generated kernel"
+        reason = self.reason or "its library is faster than a generated kernel"
         return self.call(op, args, kwargs, fake, "library", reason, **traits)
 
     def checked_as_in_eager(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:

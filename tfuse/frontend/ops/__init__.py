@@ -34,7 +34,7 @@ aten = torch.ops.aten
 
 _LIBRARY = frozenset(
     """mm addmm bmm baddbmm addbmm mv addmv dot vdot _int_mm _scaled_mm _grouped_mm _scaled_grouped_mm
-    peeled_product convolution convolution_backward _convolution""".split()  # noqa: SIM905
+    peeled_product wide_product convolution convolution_backward _convolution""".split()  # noqa: SIM905
 )
 # Eager raises on some values in the tensors that these take.
 _CHECKING = frozenset(

@@ -76,6 +76,9 @@ def _mm(c: Multiplier, a: Node, b: Node, out_dtype: torch.dtype | None = None) -
     return c.matrices(a, b)
 
 
+_multiplies(torch.ops.tfuse.wide_product.default)(Multiplier.matrices)
+
+
 @_multiplies(aten.addmm.default, aten.baddbmm.default)
 def _addmm(c: Multiplier, bias: Node, a: Node, b: Node, beta: Any = 1, alpha: Any = 1) -> Node:
     return c.added(bias, _mm(c, a, b), beta, alpha)

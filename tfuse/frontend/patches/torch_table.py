@@ -17,7 +17,7 @@ from torch._C import DispatchKey
 
 from tfuse.frontend.capture import torch_breaks, torch_checkpoints
 from tfuse.frontend.custom_ops import MODES
-from tfuse.frontend.ops import composites, interpolation
+from tfuse.frontend.ops import attention, composites, interpolation
 from tfuse.frontend.patches import torch_keys, torch_meta, torch_numbers, torch_reads, torch_results, torch_tangents
 from tfuse.frontend.patches.torch_hooks import Hooks, configured, saved_values
 from tfuse.frontend.patches.torch_updates import Updates, as_a_slice, faked, with_its_gaps
@@ -39,6 +39,7 @@ class When(Enum):
     UPDATING = auto()  # `Updates`
     WINDOWING = auto()  # `Windows`
     INTERPOLATING = auto()  # whether an op on a tensor is kept whole
+    ATTENDING = auto()  # `Options`
     PARTITIONING = auto()  # what chooses the saved values
     CACHING = auto()  # tfuse's part of the key
 
@@ -140,6 +141,10 @@ PATCHES: dict[When, list[Patch]] = {
         Patch(f"torch:ops.aten.{name}.vec", partial(interpolation.kept_whole, name),
               "it is taken apart into gathers, whose backward needs atomics")
         for name in MODES
+    ],
+    When.ATTENDING: [
+        Patch("torch:ops.aten.scaled_dot_product_attention.default", attention.in_the_cheaper_form,
+              "it picks one of the library's kernels before any backend sees it"),
     ],
     When.PARTITIONING: [
         Patch("torch._functorch.partitioners:choose_saved_values_set", saved_values,

@@ -1,0 +1,52 @@
+"""The rewrites of the ATen graph before it is split into forward and backward, in their order."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from tfuse.frontend.autograd import library
+from tfuse.frontend.autograd.alignment import aligned
+from tfuse.frontend.autograd.columns import split_columns
+from tfuse.frontend.autograd.editing import Rule, apply_rules
+from tfuse.frontend.autograd.exchange import exchanged_gradient, exchanged_sum
+from tfuse.frontend.autograd.fleeting import fleeting_scores, mark_fleeting
+from tfuse.frontend.autograd.layouts import plan_layouts
+from tfuse.frontend.autograd.scattered import copy_scattered_operands
+from tfuse.frontend.autograd.shifts import drop_shifts
+from tfuse.frontend.autograd.spans import bound_spans
+from tfuse.frontend.options import Options
+
+aten = torch.ops.aten
+
+
+def rewrite_joint_graph(module: fx.GraphModule, options: Options) -> None:
+    graph = module.graph
+    if options.may_recompute_products:
+        drop_shifts(graph, options)
+        split_columns(graph, options)
+        mark_fleeting(graph, options)
+        copy_scattered_operands(graph, scores := fleeting_scores(graph))
+        bound_spans(graph, scores)
+    rules: dict[Any, Rule] = {
+        aten.convolution.default: library.convolution,
+        aten.convolution_backward.default: library.convolution_backward,
+        aten._softmax_backward_data.default: exchanged_gradient,
+        aten.sum.dim_IntList: exchanged_sum,
+        aten.clone.default: library.clone,
+        aten.sort.default: library.sort,
+        aten.sort.stable: library.sort,
+    }
+    if options.form != "generated":
+        rules |= dict.fromkeys([aten.mm.default, aten.bmm.default, aten.addmm.default], partial(aligned, {}))
+    apply_rules(graph, rules, options)
+    if not options.has_a_recipe_in_format_1:
+        taps = library.MAX_GENERATED_TAPS if options.form == "generated" else library.MAX_TAPS
+        convolutions = aten.convolution.default, aten.convolution_backward.default
+        rules = {aten.topk.default: library.topk, aten.embedding_dense_backward.default: library.table_gradient}
+        apply_rules(graph, rules | dict.fromkeys(convolutions, partial(library.depthwise, taps)), options)
+        plan_layouts(graph, options)
+    module.recompile()
