@@ -5,9 +5,12 @@ The choice is due before backward is traced, when there are no fragments to pric
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tfuse.sched.device import Device
+from tfuse.sched.dot_cost import smoothly
 
 
 class Attention(NamedTuple):
