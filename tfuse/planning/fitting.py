@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import product
+from tfuse.runtime import triton_compiler
 from tfuse.runtime.launchable import Launchable, shared_bytes
 from tfuse.runtime.support import execute
 from tfuse.sched.device import WARP, Device
@@ -34,10 +35,10 @@ def fitted(first: Loaded, plan_for: Callable[[Device], Loaded], device: Device, 
     All of them are checked before any runs, since one may overwrite its inputs.
     """
     candidate, smaller = first, _ever_smaller(device)
-    while (needed := shared_bytes(candidate.kernels, arch)) > device.shared_bytes:
-        log.info("%s is planned again: it %s", first.function.__name__, _excess(needed, device))
+    while complaint := _complaint(candidate.kernels, device, arch):
+        log.info("%s is planned again: it %s", first.function.__name__, complaint)
         if (pretended := next(smaller, None)) is None:
-            raise ScheduleError(f"no schedule of {first.function.__name__} fits: the least {_excess(needed, device)}")
+            raise ScheduleError(f"no schedule of {first.function.__name__} fits: the least {complaint}")
         candidate = plan_for(pretended)
     return candidate.function
 
@@ -53,16 +54,24 @@ def _ever_smaller(device: Device) -> Iterator[Device]:
 def require_room(stage: Stage, device: Device, contract: bool) -> None:
     """Raises `ScheduleError` for a user's schedule that does not fit. One that may not is compiled to find out."""
     tile = product(lane.extent for lane in stage.nest.lanes)
-    if stage.cost.shared + tile * WIDEST_ELEMENT <= device.shared_bytes:
+    if stage.cost.shared + tile * WIDEST_ELEMENT <= device.shared_bytes or not triton_compiler.can_compile():
         return
     made = kernel([stage], "sized", lambda _, buffer: buffer, contract)
     own = execute(launcher.module([made]))[made.name]
-    if (needed := shared_bytes([own], device.architecture)) > device.shared_bytes:
+    if complaint := _complaint([own], device, device.architecture):
         staged = [leaf.axis.name for leaf in stage.nest.schedule.leaves if leaf.stages > 1 and not leaf.explicit]
         culprit = f"the pipeline along {staged[0]!r}" if staged else f"its tile of {tile} elements"
         advice = "fewer stages or fewer lanes" if staged else "fewer lanes"
-        raise ScheduleError(f"{culprit} overfills shared memory: it {_excess(needed, device)}; use {advice}")
+        raise ScheduleError(f"{culprit} {complaint}; use {advice}")
 
 
-def _excess(needed: int, device: Device) -> str:
-    return f"needs {needed} bytes, and a program on this GPU has {device.shared_bytes}"
+def _complaint(kernels: Sequence[Launchable], device: Device, arch: int) -> str | None:
+    """Triton's pipeliner gives up on some loops, which it compiles with one stage."""
+    try:
+        needed = shared_bytes(kernels, arch)
+    except RuntimeError as error:
+        if not triton_compiler.is_of_a_pass(error):
+            raise
+        return "makes a pass of Triton's compiler fail"
+    excess = f"overfills shared memory: it needs {needed} bytes, and a program on this GPU has {device.shared_bytes}"
+    return excess if needed > device.shared_bytes else None

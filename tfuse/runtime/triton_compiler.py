@@ -141,8 +141,19 @@ def is_watched() -> bool:
     )
 
 
+def can_compile() -> bool:
+    """Under TRITON_INTERPRET, Triton's own functions are made for its interpreter alone."""
+    return not triton.knobs.runtime.interpret
+
+
+def is_of_a_pass(error: Exception) -> bool:
+    return "PassManager::run failed" in str(error)
+
+
 def compile_kernel(function: Any, job: Job, with_tritons_cache: bool = False) -> Assembled:
     """That cache first hashes all of Triton, and writes out each stage, so it is not for what tfuse's own will keep."""
+    if not can_compile():
+        raise OptionError("Triton compiles no kernel for a GPU while TRITON_INTERPRET is set; unset it")
     correct_wgmma()
     attrs = {(n,): [["tt.divisibility", 16]] for n, is_aligned in enumerate(job.aligned) if is_aligned}
     source = ASTSource(function, dict(zip(function.arg_names, job.types, strict=True)), {}, attrs)

@@ -62,11 +62,11 @@ def generated_seconds(work: Attention, device: Device, kernels: Mapping[str, Ker
 
 
 def _seconds(work: Attention, device: Device, kernels: Kernels) -> float:
-    rows, columns = (math.ceil(n / tile) * tile for n, tile in zip((work.queries, work.keys), kernels, strict=False))
+    rows, columns = (math.ceil(n / tile) * tile for n, tile in ((work.queries, kernels.rows), (work.keys, kernels.columns)))
     scores = work.matrices * work.group * rows * columns / (2 if work.is_causal else 1)
     widths, total = work.width + work.value_width, 0.0
     copying = 2 * (work.matrices * (work.group * work.queries + work.keys) * widths + work.mask) / device.bandwidth
-    for own in kernels[2 : 3 + work.has_backward]:
+    for own in [kernels.forward, kernels.backward][: 1 + work.has_backward]:
         cycles = own.multiplying * 2 * widths / device.flops(2) + own.weighing + own.masking * bool(work.mask)
         total += smoothly(3, scores * cycles / device.processors / device.clock, own.streaming * copying) + own.latency
     return total

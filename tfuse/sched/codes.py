@@ -52,7 +52,11 @@ def _less(code: Value, zero: int) -> Value | None:
 
 
 def is_made_of_codes(factor: Value) -> bool:
-    return any(own.op == "load" and own.buffer.dtype.itemsize == 1 for own in values.in_order([factor]))
+    return any(own.op == "load" and _is_a_code(own.buffer.dtype) for own in values.in_order([factor]))
+
+
+def _is_a_code(dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 1 and dtype != torch.bool
 
 
 def in_halves(value: Value, dtype: torch.dtype) -> Value:

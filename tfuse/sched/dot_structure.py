@@ -35,6 +35,7 @@ SHORT = 32  # An axis up to this long is held whole, and the next one outside it
 SEEDS = (128, 256, 128, 8), (128, 128, 128, 8), (128, 64, 128, 4), (64, 64, 128, 4), (64, 16, 256, 4), (16, 16, 32, 4)
 SEED_OF_CODES = 64, 16, 256, 2  # Too few warps for a group, so each unpacks its own rows from whole words.
 MAX_STAGES, USUAL_BAND = 6, 8
+FIXED_DEPTH = 128  # of a product that adds in order, if its factors have one byte. Half that otherwise.
 FEW_WAVES = 8  # With more, keeping a batch's operands in L2 matters more than the end of the last wave.
 
 Group = tuple[int, ...]  # positions among an arrangement's axes, from the outermost
@@ -114,12 +115,15 @@ class DotStructure(Structure):
             rows, columns = sorted(sides, key=self._place, reverse=transposes)
             rows, columns = (rows, columns) if rows else (columns, rows)
             self._sides.append((rows, columns, depth))
-            least = least_depth(factor_dtype(fold))
+            least = least_depth(factor_dtype(fold), fold.sources)
             # Other instructions than a warp group's, or another depth in float8, might round otherwise.
             is_fixed = fold.arg == IN_ORDER
             for group in (rows, columns):
                 self._give_lanes(group, GROUP_ROWS if is_fixed else LEAST_DEPTH, LONGEST_SIDE)
-            self._give_lanes(depth, *((4 * least, 4 * least) if is_fixed else (least, LONGEST_SIDE)))
+            self._give_lanes(
+                depth,
+                *([FIXED_DEPTH // min(factor_dtype(fold).itemsize, 2)] * 2 if is_fixed else (least, LONGEST_SIDE)),
+            )
         self._depths = {n for *_, depth in self._sides for n in depth}
         self.looped.sort(key=self._nesting)
         tiled = [n for n in self.free if self.modes[n] in ("grid", "spread") and self.widest[n] > 1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,8 +27,14 @@ class Factor(NamedTuple):
     dtype: torch.dtype
 
 
-def least_depth(dtype: torch.dtype) -> int:
-    return LEAST_DEPTH * (2 if dtype.itemsize == 1 else 1)
+def least_depth(dtype: torch.dtype, factors: Iterable[Value]) -> int:
+    """Of a factor that joins pairs and comes from bytes, Triton gives each of four threads eight terms. With fewer
+    than that it adds some twice.
+    """
+    sources = values.in_order(factors)
+    has_bytes = any(own.op == "load" and own.buffer.dtype.itemsize == 1 for own in sources)
+    has_pairs = any(own.op == "test" and g.relation == "==" for own in sources for g in own.guards)
+    return LEAST_DEPTH * (2 if dtype.itemsize == 1 or (has_bytes and has_pairs) else 1)
 
 
 class Dots:
@@ -44,7 +50,7 @@ class Dots:
         a, b = (factor.value.axes.intersection(self.lanes) - depth for factor in factors)
         if shared := a & b:
             raise ScheduleError(f"a dot along {name!r} cannot have lanes along {min(shared).name!r}: both factors vary")
-        if (k := self._flat(depth)).extent < (least := least_depth(factors[0].dtype)):
+        if (k := self._flat(depth)).extent < (least := least_depth(factors[0].dtype, (own.value for own in factors))):
             raise ScheduleError(f"a dot along {name!r} needs at least {least} lanes there")
         spares = iter([SPARE_COLUMNS] if a or b else [SPARE_ROWS, SPARE_COLUMNS])
         sides = [self._flat(own) if own else self._spare(next(spares)) for own in (a, b)]

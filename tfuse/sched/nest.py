@@ -16,7 +16,7 @@ import torch
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import known_le
-from tfuse.graph.index import ALWAYS, NEVER, Axis, Div, Guard, Guards, Index, Mod, conjunction, guard
+from tfuse.graph.index import ALWAYS, NEVER, Axis, Div, Guard, Guards, Index, conjunction, guard
 from tfuse.graph.order import post_order
 from tfuse.sched import values
 from tfuse.sched.domain import Domain
@@ -137,6 +137,9 @@ def lower(schedule: Schedule, keep_units: bool = False) -> Nest:
     for block in body.blocks():
         (_put_off if schedule.dots else _reuse_between_sweeps)(block)
     _check_overwrites(body, grid, schedule.domain)
+    depths = {len(loops) for value, loops in body.walk() if value.op == "narrow"}
+    if schedule.flatten and not keep_units and depths - {1}:  # Triton 3.6 fails to compile the others.
+        raise ScheduleError("persist can flatten only a kernel whose dots and their loads are in one loop")
     return Nest(schedule, grid, lanes, body, rest, flats)
 
 
@@ -246,8 +249,7 @@ def _bound(condition: Guard, loop: Axis, fixed: frozenset[Axis]) -> Bound | None
         (condition.index, condition.bound) if condition.relation == "<" else (condition.index * -1, 1 - condition.bound)
     )
     step, others = index.terms.get(loop), Index({a: c for a, c in index.terms.items() if a != loop})
-    is_linear = not any(isinstance(atom, Div | Mod) for atom in others.terms)
-    if not isinstance(step, int) or not is_linear or (least := _extreme(others, fixed, greatest=False)) is None:
+    if not isinstance(step, int) or others.divisions or (least := _extreme(others, fixed, greatest=False)) is None:
         return None
     room = least * -1 + bound  # step * loop < room
     return Bound(room, step, False) if step > 0 else Bound(room * -1 + 1, -step, True)

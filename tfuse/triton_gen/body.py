@@ -427,6 +427,7 @@ class Printer:
         pairs = {axis for axis in self.nest.schedule.domain.grouped if axis.extent == 2}
         for axis in sorted((axis for axis in reversed(self.nest.lanes) if axis in over), key=pairs.__contains__):
             text = f"{template.format(text, self.dim(axis, lanes))}{', keep_dims=True' * self.keeps_dims})"
+            lanes -= {axis}
         return Term(text, self.lanes(lanes - over))
 
     def pairwise(self, tile: Term, axis: Axis, join: str) -> Term:

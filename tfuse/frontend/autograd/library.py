@@ -65,7 +65,7 @@ def topk(node: fx.Node, call: Call) -> fx.Node | None:
     length = x.size(given["dim"]) if x.dim() else 0
     if not (given["sorted"] and type(k) is int and k and hint_of(length)) or x.dtype == torch.bool:
         return None
-    if k > MAX_TAKEN or not SHORT_ROW < length <= MAX_TAKEN_FROM:
+    if k > MAX_TAKEN or not length > SHORT_ROW or (k > 1 and length > MAX_TAKEN_FROM):
         return None
     if rehearsal.is_refused(node.target, *fx.map_arg((node.args, node.kwargs), fake_of)):
         return None

@@ -31,6 +31,8 @@ DISTANCE_PENALTY = 0.01
 ROUNDING_PENALTY = 2.5  # makes a sum in a narrow float dearer than in float32
 FLOPS_PER_BYTE = 230  # in bfloat16 on an H100
 WORTHS, BISECTIONS = (0.01, 1e5), 14  # the range of what a byte of memory is worth in traffic, and the steps through it
+MOST_PACKED = 0.6  # of a factor's bytes, in the inputs that backward makes it from again
+_MOVING = aten.cat.default, aten.stack.default, aten.index.Tensor, aten.index_select.default, aten.embedding.default
 RECOMPUTED = "tfuse_recomputed"  # marks, in its `meta`, a node that both passes compute
 
 
@@ -104,7 +106,7 @@ def _choices(graph: Graph, forward: set[Node], backward: set[Node], is_frugal: b
     for node in reversed(graph.nodes):
         seen_by[node] = [r for user in node.users for r in (seen_by[user] if ops.is_view(user.target) else [user])]
         distance[node] = min((distance[user] + 1 for user in node.users), default=50) if node in forward else 0
-    overwritten, rounded = overwritten_inputs(graph), _rounded_sums(graph)
+    overwritten, rounded, unpacked = overwritten_inputs(graph), _rounded_sums(graph), _unpacked(graph, forward)
 
     stored: dict[Node, bool] = {}
     base: dict[Node, Node] = {}
@@ -140,6 +142,7 @@ def _choices(graph: Graph, forward: set[Node], backward: set[Node], is_frugal: b
         lasting.update([node] * (is_chained or (outlives and ops.is_elementwise(node.target))))
         spans_layers = outlives and (is_chained or not is_frugal)
         recomputable = node in forward and _may_recompute(node, readers, storing, forward, spans_layers)
+        recomputable |= is_frugal and node in unpacked and _may_repeat(node, readers, forward)
         if is_input or (node in forward and not checkpointed and not recomputable):
             network.add_edge("source", (node, "in"))
             prices |= {node: _price(node)} if _may_repeat(node, readers, forward) else {}
@@ -154,6 +157,22 @@ def _choices(graph: Graph, forward: set[Node], backward: set[Node], is_frugal: b
         network.add_edges_from(((node, "out"), (user, "in")) for user in node.users)
         held[node] = 0 if base[node].op == "placeholder" else _bytes(node)
     return _Choices(network, held, prices)
+
+
+def _unpacked(graph: Graph, forward: set[Node]) -> set[Node]:
+    """The factors that are far larger than the inputs they are made of, as quantized weights are, with all between."""
+    cheap: set[Node] = set()
+    for node in (node for node in graph.nodes if node in forward or node.op == "placeholder"):
+        is_cheap = ops.is_alias(node.target) or ops.is_elementwise(node.target) or node.target in _MOVING
+        is_made = node.all_input_nodes and not isinstance(node.meta.get("val"), SYMBOLIC) and node.op != "get_attr"
+        if is_cheap and cheap.issuperset(node.all_input_nodes) if is_made else not _is_call(node):
+            cheap.add(node)
+    found: set[Node] = set()
+    for factor in {own for node in forward if node.target in PRODUCTS for own in node.all_input_nodes} & cheap:
+        sources = post_order([factor], lambda node: node.all_input_nodes)
+        if sum(_bytes(own) for own in sources if own.op == "placeholder") <= MOST_PACKED * _bytes(factor):
+            found.update(sources)
+    return found
 
 
 def _rounded_sums(graph: Graph) -> set[Node]:

@@ -14,7 +14,7 @@ from tfuse.frontend.custom_ops import checked
 from tfuse.frontend.ops.lowering import Context, Unsupported, decomposes, lowers, wide
 from tfuse.frontend.torch_private import fma
 from tfuse.graph.build import Scalar
-from tfuse.graph.node import Node
+from tfuse.graph.node import VIEWS, Node
 from tfuse.graph.pointwise import INTEGERS, NARROW_FLOATS, OPS, compute_dtype
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -39,7 +39,16 @@ def apply(c: Context, op: str, *operands: Operand, dtype: torch.dtype | None = N
         raise Unsupported(f"{op} is not defined for {dtype}")
     # Arithmetic on narrow floats keeps a number's float32 digits, as eager's does.
     exact = compute_dtype(dtype) if not OPS[op].predicate else dtype
-    return c.map(op, *(c.convert(x, dtype if isinstance(x, Node) else exact) for x in operands))
+    return c.map(op, *(_promoted(c, x, dtype) if isinstance(x, Node) else c.convert(x, exact) for x in operands))
+
+
+def _promoted(c: Context, x: Node, dtype: torch.dtype) -> Node:
+    """A wider result would show the digits that eager's product has lost."""
+    source = x
+    while source.op in VIEWS:
+        source = source.args[0]
+    is_a_product = source.op == "result" and source.args[0].pattern is not None and x.dtype in NARROW_FLOATS
+    return c.cast(x, dtype) if is_a_product and dtype.itemsize > x.dtype.itemsize else c.convert(x, dtype)
 
 
 def _divided(op: str, c: Context, a: Operand, b: Operand) -> Node:
