@@ -212,7 +212,8 @@ class Attention(NamedTuple):
         if name in ("padding", "dense"):
             return (uniform < 0.7 if name == "dense" else (uniform < 0.03).cumsum(-1) % 2 == self.seed % 2).to(DEVICE)
         x = torch.randn(shape, generator=generator) * (self.scale if name in ("q", "k") else 1)
-        x = x.to(DEVICE, torch.float32 if "autocast" in self._line("wrapper") else self.dtype)
+        x = x.to(DEVICE, self.dtype)  # Also for autocast, since the reference in float64 would not round it.
+        x = x.float() if "autocast" in self._line("wrapper") else x
         if self.transposed and len(shape) == 4:
             x = x.transpose(1, 2).contiguous().transpose(1, 2)
         return x.requires_grad_(name in self.learned)

@@ -64,6 +64,19 @@ def test_generated_products(dtype):
         assert torch.equal(fused(x[:rows], *weights), whole[:rows])
 
 
+def test_a_quantized_weight_is_rounded_but_not_stored():
+    def fn(x, codes, scales):
+        return F.linear(x, codes.to(x.dtype) * scales)
+
+    (plan,) = tfuse.explain(
+        fn, meta(8, 4096), meta(4096, 4096, dtype=torch.int8), meta(4096, 1), batch_invariant=True
+    ).plans
+    assert plan.peak_bytes < 1e6
+    x, *weight = rand(70, 200).bfloat16(), rand(40, 200, dtype=torch.int8), rand(40, 1).bfloat16()
+    fused = tfuse.fuse(fn, batch_invariant=True)
+    assert torch.equal(fused(x[:3], *weight), fused(x, *weight)[:3])
+
+
 def test_a_product_whose_depth_is_two_dimensions():
     args, options = (meta(2, 16, 31), meta(2, 40, 31)), {"products": "auto", "batch_invariant": True}
     (plan,) = tfuse.explain(lambda a, b: torch.einsum("bmk,bnk->mn", a, b), *args, **options).plans

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, check, ids, rand
+from harness import DEVICE, GENERATED, check, ids, meta, rand
 
 import tfuse
 
@@ -142,3 +142,58 @@ def test_refusals_say_why(complaint):
     recipe = tfuse.Recipe({"mm.product_0": REFUSED[complaint]})
     with pytest.raises(tfuse.ScheduleError, match=complaint):
         tfuse.explain(torch.mm, half(20, 24), half(24, 18), recipe=recipe)
+
+
+def _unpacked(pairs, like):
+    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2).to(like.dtype) - 8
+
+
+def whole_lanes(schedule):
+    schedule = schedule.reset()
+    for name in schedule.axes:
+        schedule = schedule.parallelize(name, "lane")
+    return schedule.dot("k0")
+
+
+def test_pairs_of_codes_need_a_depth_of_32():
+    """Triton would add each term twice."""
+    args = half(32, 16), rand(48, 8, dtype=torch.uint8)
+    with pytest.raises(Exception, match="needs at least 32 lanes"):
+        scheduled(whole_lanes, lambda x, pairs: x @ _unpacked(pairs, x).T, *args)
+    check(lambda x, pairs: x @ _unpacked(pairs, x).T, *args, **GENERATED)
+
+
+def test_a_fold_over_pairs_beside_a_dot():
+    def fn(x, pairs):
+        return x @ _unpacked(pairs, x).T + x.float().amax(1, keepdim=True)
+
+    scheduled(whole_lanes, fn, half(16, 32), rand(16, 16, dtype=torch.uint8))
+
+
+def test_only_one_loop_can_be_flattened():
+    def rewrite(schedule):
+        schedule = schedule.reset().split("j", 16).parallelize("j.inner", "lane")
+        return schedule.parallelize("i", "lane").parallelize("k", "lane").dot("k").tma().persist(3, flatten=True)
+
+    with pytest.raises(Exception, match="can flatten only"):
+        scheduled(rewrite, torch.mm, half(64, 16), half(16, 64))
+
+
+def test_a_product_is_rounded_before_it_is_widened():
+    x, w, scale = ids(3, 24, 16).to(BF16), ids(127, 16, 8).to(BF16), rand(8)
+    assert torch.equal(tfuse.fuse(lambda: x @ w * scale, **GENERATED)(), x @ w * scale)
+
+
+def test_backward_unpacks_a_quantized_weight_again():
+    def fn(x, pairs, scales):
+        return F.linear(x, _unpacked(pairs, x) * scales).tanh()
+
+    plans = tfuse.explain(fn, meta(16, 4096, grad=True), meta(4096, 2048, dtype=torch.uint8), meta(4096, 1)).plans
+    assert max(plan.peak_bytes for plan in plans) < 4096 * 4096 / 2
+    check(fn, half(8, 64).requires_grad_(), rand(24, 32, dtype=torch.uint8), half(24, 1) / 64)
+
+
+def test_the_best_of_a_long_row_of_a_product_is_not_stored():
+    (plan,) = tfuse.explain(lambda a, b: (a @ b.T).topk(1), meta(1024, 128), meta(100_000, 128)).plans
+    assert not plan.fallbacks
+    assert plan.peak_bytes < 20e6

@@ -202,3 +202,20 @@ def test_deterministic_mode_times_no_schedule(monkeypatch):
         assert tuning.tuned(chain, H100, torch.device("cuda", 0), {}, True) is chain
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_a_kernel_on_which_triton_fails_is_planned_again(monkeypatch):
+    def shared_bytes(kernels, arch):
+        if kernels == ["pipelined"]:
+            raise RuntimeError("PassManager::run failed")
+        return 0
+
+    monkeypatch.setattr(fitting, "shared_bytes", shared_bytes)
+    assert fitting.fitted(fitting.Loaded(abs, ["pipelined"]), lambda _: fitting.Loaded(max, []), H100, 90) is max
+
+
+def test_compiling_under_tritons_interpreter_names_the_variable(monkeypatch):
+    (plan,) = tfuse.explain(torch.sin, meta(8)).plans
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(tfuse.OptionError, match="TRITON_INTERPRET"):
+        plan.segments[0].compile("sm_90")

@@ -15,6 +15,7 @@ from tfuse.graph.build import Builder
 from tfuse.graph.extents import product
 from tfuse.graph.node import Call, Fold, Graph, Node
 from tfuse.graph.order import post_order
+from tfuse.graph.pointwise import NARROW_FLOATS
 
 PAIRWISE = {"add": "pairwise_add", "mul": "pairwise_mul"}  # the monoids that join neighbours first
 IN_ORDER = "add_in_order"  # of a product: tensor cores add 16 terms after 16, whatever the tile
@@ -35,7 +36,8 @@ def invariant(graph: Graph, products: bool, has_dots: bool) -> Graph:
         if products and (pattern := node.pattern):
             for own in post_order([pattern], lambda own: own.args):
                 made[own] = rewritten(own, tuple(made[arg] for arg in own.args))
-            return replace(node, attr=node.attr_as(Call)._replace(pattern=made[pattern]))
+            call = node.attr_as(Call)._replace(pattern=made[pattern])
+            return replace(node, args=tuple(map(_rounded, args)), attr=call)
         if node.op == "map" and node.attr == "div":
             return replace(node, attr="exact_div")
         if node.op == "fold" and node.attr_as(Fold).monoid in ("moments", "exponentials"):
@@ -48,7 +50,13 @@ def invariant(graph: Graph, products: bool, has_dots: bool) -> Graph:
 
     graph = graph.rebuilt(rewritten)
     results = [node for node in graph.nodes if products and node.op == "result" and node.args[0].pattern]
-    return graph.with_effects(own for node in results for own in (*node.args[0].args, node)) if results else graph
+    return graph.with_effects(results) if results else graph
+
+
+def _rounded(operand: Node) -> Node:
+    if operand.op in ("input", "result") or operand.dtype not in NARROW_FLOATS:
+        return operand
+    return replace(operand, op="map", args=(operand,), attr="cast", origin=operand.origin._replace(recomputed=False))
 
 
 def _pairwise(fold: Node, op: str, x: Node) -> Node:

@@ -150,6 +150,7 @@ _ASSEMBLY["cvt.rna.tf32.f32"] = lambda x: tl.where(
 _ASSEMBLY["shf.r.wrap.b32"] = lambda x, shift, mask, flip, high: (
     ((x >> shift & mask) ^ flip).to(tl.float32) + {0x4B: 2.0**23, 0x43: 2.0**7, 0x64: 2.0**10}[high.handle.data.item()]
 )
+_ASSEMBLY["shl.b32"] = lambda x: x
 _ASSEMBLY["rcp.approx.ftz.f32"] = lambda x: 1.0 / x
 _ASSEMBLY["tanh.approx.f32"] = lambda x: _elementwise(torch.tanh)(x)
 _ASSEMBLY["ex2.approx.ftz.f32"] = lambda x: tl.exp2(x)

@@ -62,7 +62,9 @@ def generated_seconds(work: Attention, device: Device, kernels: Mapping[str, Ker
 
 
 def _seconds(work: Attention, device: Device, kernels: Kernels) -> float:
-    rows, columns = (math.ceil(n / tile) * tile for n, tile in ((work.queries, kernels.rows), (work.keys, kernels.columns)))
+    rows, columns = (
+        math.ceil(n / tile) * tile for n, tile in ((work.queries, kernels.rows), (work.keys, kernels.columns))
+    )
     scores = work.matrices * work.group * rows * columns / (2 if work.is_causal else 1)
     widths, total = work.width + work.value_width, 0.0
     copying = 2 * (work.matrices * (work.group * work.queries + work.keys) * widths + work.mask) / device.bandwidth

@@ -69,6 +69,12 @@ def in_halves(value: Value, dtype: torch.dtype) -> Value:
     return _exactly(value, dtype, LOOK_BACK) or value
 
 
+def scaled_in_halves(factor: Value, dtype: torch.dtype) -> Value:
+    """For the ordinary cores. Widening a code that is already scaled takes less than subtracting and scaling would."""
+    half = in_halves(factor, dtype) if factor.op == "map" and factor.arg == "mul" else factor
+    return factor if half is factor else Value("convert", factor.dtype, None, (half,))
+
+
 def _exactly(value: Value, dtype: torch.dtype, depth: int) -> Value | None:
     if value.op == "unpack":
         return Value("unpack", dtype, value.arg, value.sources)

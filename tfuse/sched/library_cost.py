@@ -59,7 +59,7 @@ class LibraryConstants:
     latency: float = 2.94e-06
     splitting: float = 1.82e-06  # for the launch that adds the parts of a long sum
 
-    # Rows off a 16-byte boundary get older kernels, which load a few bytes at a time and seldom split a sum.
+    # Rows off a 16-byte boundary get older kernels, which load a few bytes at a time.
     older_slowdown: float = 5.19
     older_streaming: float = 1.36
     older_step: float = 3.17e-10  # for each term of a sum, however few the tiles
@@ -80,7 +80,7 @@ def library_seconds(product: Matmul, device: Device, k: LibraryConstants = LIBRA
     if factor_bytes and (least := min(*operands, result)) < VECTOR_BYTES and min(rows, columns) > 1:
         limits = computing * k.older_slowdown, streaming * k.older_streaming, depth * k.older_step
         busy = smoothly(k.smoothness, *limits) * (k.narrowest_slowdown if least <= factor_bytes else 1)
-        return busy + k.older_latency + device.launch_seconds
+        return busy + k.older_latency + k.splitting * is_split + device.launch_seconds
     ragged = (k.line_slowdown * (own < LINE_BYTES) + k.sector_slowdown * (own < SECTOR_BYTES) for own in operands)
     computing *= k.slowdown + sum(ragged)
     storing = k.storing + k.ragged_storing * (result < SECTOR_BYTES)

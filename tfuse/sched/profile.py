@@ -240,6 +240,8 @@ def instructions(value: Value) -> float:
         return 0 if value.sources[0].dtype == value.dtype != torch.float32 else value.dtype.itemsize / 4
     if value.op == "unpack":
         return 0.4 + value.dtype.itemsize / 2
+    if value.op == "convert" and value.sources[0].dtype in NARROW_FLOATS:
+        return 0.5  # A pair's halves go to different units.
     return {"convert": 2, "round": 2, "checked": 6, "index": 1}.get(value.op, 0)
 
 

@@ -11,11 +11,14 @@ from collections.abc import Collection, Iterable
 from functools import reduce
 from typing import NamedTuple
 
+import torch
+
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import Extent, bounds, dense_strides, maximum, product
 from tfuse.graph.index import ALWAYS, NEVER, ZERO, Axis, Guards, Index, Loaded, conjunction, guard
 from tfuse.graph.invariance import IN_ORDER
 from tfuse.sched import values
+from tfuse.sched.codes import scaled_in_halves
 from tfuse.sched.domain import Domain
 from tfuse.sched.monoids import MONOIDS, Reduce, State, identity
 from tfuse.sched.schedule import MAX_LANES, MAX_UNROLL, Leaf, Role, Schedule
@@ -66,6 +69,7 @@ class Tiler:
             (limit.roots, guard(limit.index.substitute(without_units), "<", limit.extent, tail=True))
             for limit in schedule.limits
         ]
+        self.has_dots = bool(schedule.dots)
         self.new: dict[Value, Value] = {}
         self.states: dict[Value, State] = {}
         self.supports: dict[Value, Guards] = {}
@@ -106,6 +110,8 @@ class Tiler:
                 self.states[value] = self.fold(value)
             case "part":
                 self.new[value] = self.states[value.sources[0]][value.arg_as(int)]
+            case "factor" if not self.has_dots:
+                self.new[value] = scaled_in_halves(new(value.sources[0]), value.arg_as(torch.dtype))
             case "factor" | "map" if value.op == "factor" or value.arg == "within":
                 self.new[value] = new(value.sources[-1])
             case "scan":

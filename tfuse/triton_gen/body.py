@@ -354,6 +354,8 @@ class Printer:
                     text = f"tl.full([], {term.text}, {type_name(value.dtype)})"
             case "map":
                 stem, (text, lanes) = value.name, self.map(value)
+            case "convert" if value.sources[0].dtype == torch.bfloat16:
+                text = f"widened_in_pairs({source.text})"
             case "convert":
                 # A float that is out of range for a narrow integer wraps in eager, and saturates in one instruction.
                 wraps = value.sources[0].dtype.is_floating_point and value.dtype in (
@@ -362,6 +364,8 @@ class Printer:
                     torch.int16,
                 )
                 text = f"{source.text}{'.to(tl.int32)' * wraps}.to({type_name(value.dtype)})"
+            case "narrow":
+                text = narrowed(source.text, value.dtype)
             case "unpack":
                 text = f"unpacked({source.text}, {', '.join(map(str, value.arg_as(Field)))}, {type_name(value.dtype)})"
             case "round" if value.arg == torch.bfloat16:

@@ -91,6 +91,11 @@ def rounded_to_tf32(x):
     # Tensor cores would cut the last 13 bits off, and so shrink every sum. The instruction keeps a NaN.
     return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
 
+def widened_in_pairs(x):
+    # Triton's cast takes two instructions for the upper half of a word.
+    text: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+    return tl.inline_asm_elementwise(text, "=r,=r,r", [x], tl.float32, True, 2)
+
 def unpacked(x, shift: tl.constexpr, mask: tl.constexpr, flip: tl.constexpr, zero: tl.constexpr, dtype: tl.constexpr):
     # Each field becomes the low byte of a float whose last digit counts 1. Triton would take the bytes apart first.
     byte = x.to(tl.uint8, bitcast=True)
