@@ -7,7 +7,7 @@ from typing import Any
 from .. import suites
 from ..errors import UsageError
 from ..measure.gpu import Cuda
-from . import fitting, timings
+from . import attention, fitting, timings
 
 
 def main() -> None:
@@ -22,8 +22,14 @@ def main() -> None:
     fit = commands.add_parser("fit", help="print the constants that fit the timings best")
     fit.add_argument("files", type=Path, nargs="+")
     fit.add_argument("--steps", type=int, default=8, help="0 only judges the present constants")
+    attend = commands.add_parser("attention", help="print the rates of attention that fit runs of the suite sdpa best")
+    attend.add_argument("runs", type=Path, nargs="+")
+    attend.add_argument("--steps", type=int, default=50, help="0 only judges the present rates")
     options = parser.parse_args()
     try:
+        if options.command == "attention":
+            attention.print_fit(attention.timed_calls(options.runs), options.steps)
+            return
         if options.command == "measure":
             entries = suites.select(options.suite.split(","), options.pattern)
             timings.measure(entries, options.candidates, options.seed, options.file, Cuda())

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
+from tfuse.sched.attention_cost import Rates
 from tfuse.sched.cost import CONSTANTS, Constants, Cost, Geometry, geometry_of, price
 from tfuse.sched.device import H100
 from tfuse.sched.dot_cost import DOT_CONSTANTS, DotConstants, dot_price
@@ -33,7 +34,7 @@ __all__ = [
 
 Vector = NDArray[np.float64]
 Fitted = TypeVar("Fitted", Constants, DotConstants)
-Solved = TypeVar("Solved", Constants, DotConstants, LibraryConstants)
+Solved = TypeVar("Solved", Constants, DotConstants, LibraryConstants, Rates)
 Calls = Sequence[tuple[Matmul, float]]  # of the library, with their microseconds
 
 EVENT_MICROSECONDS = 3.0  # what the events measure around a kernel that does nothing
@@ -108,8 +109,8 @@ def fit(kernels: Sequence[Sequence[Point]], start: Fitted, steps: int) -> Fitted
             errors.append(weights * (gaps - np.average(gaps, weights=weights) * LEVEL_DISCOUNT))
         return np.concatenate(errors)
 
-    counted = _solve(start, lambda name: "register" in name, register_errors, steps)
-    return _solve(counted, lambda name: "register" not in name and name not in FIXED, time_errors, steps)
+    counted = solve(start, lambda name: "register" in name, register_errors, steps)
+    return solve(counted, lambda name: "register" not in name and name not in FIXED, time_errors, steps)
 
 
 def _library_errors(calls: Calls, constants: LibraryConstants) -> Vector:
@@ -124,10 +125,10 @@ def judge_library(calls: Calls, constants: LibraryConstants) -> str:
 
 
 def fit_library(calls: Calls, start: LibraryConstants, steps: int) -> LibraryConstants:
-    return _solve(start, lambda name: True, lambda own: _library_errors(calls, own), steps)
+    return solve(start, lambda name: True, lambda own: _library_errors(calls, own), steps)
 
 
-def _solve(start: Solved, is_free: Callable[[str], bool], errors: Callable[[Solved], Vector], steps: int) -> Solved:
+def solve(start: Solved, is_free: Callable[[str], bool], errors: Callable[[Solved], Vector], steps: int) -> Solved:
     names = [field.name for field in fields(start) if is_free(field.name) and getattr(start, field.name) > 0]
     origin = np.log([getattr(start, name) for name in names])
 

@@ -194,7 +194,8 @@ class Attention(NamedTuple):
 
     def function(self):
         scope = {"torch": torch, "F": F, "checkpoint": checkpoint, "__name__": __name__}
-        scope |= {"INF": torch.inf, "LOWEST": torch.finfo(self.dtype).min, "DTYPE": self.dtype}
+        lowest = -3e4 if self.dtype == torch.float16 else torch.finfo(self.dtype).min  # Or eager's sums overflow.
+        scope |= {"INF": torch.inf, "LOWEST": lowest, "DTYPE": self.dtype}
         exec(self.source(), scope)
         return scope["program"]
 

@@ -1,5 +1,6 @@
 """The suites with matrix products, and what is reported of them."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -8,13 +9,17 @@ from perf_support import CountingInstruments, header, result, write
 from torch.utils.flop_counter import FlopCounterMode
 
 from perf import suites
+from perf.calibrate import attention
 from perf.cli import main
 from perf.errors import UsageError
 from perf.measure import backends
 from perf.measure.bench import Bench, Job
-from perf.suites import decoder
+from perf.suites import decoder, sdpa
 from perf.suites.product_functions import int4_linear
 from perf.workload import Step
+from tfuse.frontend.ops.attention import work_of
+from tfuse.sched.attention_cost import generated_seconds, library_seconds
+from tfuse.sched.device import H100
 
 SMALL = decoder.Sizes(layers=1, width=128, hidden=256, head=32, cached_heads=2, capacity=16, vocabulary=64)
 
@@ -132,3 +137,11 @@ def test_the_choice_is_judged_against_the_better_form_and_the_library(tmp_path, 
 def test_a_run_without_the_three_forms_cannot_be_judged(tmp_path, capsys):
     assert report("choice", [result("a")], tmp_path) == 2
     assert "tfuse-library,tfuse-generated,tfuse-auto" in capsys.readouterr().err
+
+
+def test_the_rates_of_attention_are_fitted_to_both_forms(capsys):
+    works = [work_of(*own.arguments("meta"), **own.fn.keywords, enable_gqa=True) for own in sdpa.drawn(2)[:30]]
+    calls = [attention.Timed(own, 2 * library_seconds(own, H100), generated_seconds(own, H100)) for own in works]
+    attention.print_fit(calls, steps=20)
+    before, after = map(float, re.findall(r"median error ([\d.]+)%", capsys.readouterr().out))
+    assert after < before / 3

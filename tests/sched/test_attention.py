@@ -318,6 +318,26 @@ def test_a_finite_mask_skips_nothing_where_a_score_may_make_up_for_it(monkeypatc
     assert "tl.range(start_" in plan.source
 
 
+@pytest.mark.parametrize("by_data", [False, True], ids=["positions", "documents"])
+def test_the_nan_of_a_row_that_is_masked_whole_reaches_every_key(by_data):
+    def fn(q, k, v, of_query, of_key):
+        is_open = of_query[:, None] == of_key if by_data else behind(q, k) >= 20
+        return attend(scores(q, k) + torch.where(is_open, 0, -INF).to(q.dtype), v)
+
+    documents = (torch.arange(n, device=DEVICE) // 40 + first for n, first in ((90, 0), (100, 1)))
+    args = *heads((90, 16), (100, 16), (100, 16), grad=True), *documents
+    _, backward = check(fn, *args, products="generated", schedule=small_tiles)
+    assert "start_" in backward.source
+
+
+def test_a_sink_whose_weights_are_returned():
+    def fn(q, k, sink):
+        s = scores(q, k)
+        return torch.cat([s, sink.expand(*s.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
+
+    check(fn, *heads((53, 8), (70, 8)), rand(1).bfloat16())
+
+
 def with_a_sink(q, k, v, sink):
     s = scores(q, k).masked_fill(behind(q, k) < 3, -INF)
     joined = torch.cat([s, sink.view(-1, 1, 1).expand(*s.shape[:-1], 1)], -1)
@@ -332,7 +352,8 @@ def with_sinks_in_front(q, k, v, sink):
 @pytest.mark.parametrize("fn", [with_a_sink, with_sinks_in_front])
 def test_an_extra_column_costs_no_sweep(fn):
     plans = tfuse.explain(fn, *(meta(2, 8, 4096, 64, grad=True) for _ in "qkv"), meta(8, grad=True)).plans
-    assert [plan.source.count("tl.dot(") for plan in plans] == [2, 7]
+    assert plans[0].source.count("tl.dot(") == 2
+    assert sum(own.kind == "product" for own in plans[1].segments) <= 3
     check(
         fn, *heads((53, 24), (70, 24), (70, 20), grad=True), rand(2).bfloat16().requires_grad_(), products="generated"
     )

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tfuse.frontend.torch_private import OpOverload, diverted, faking, in_forward_mode, is_dense
 
-CUSTOM_BACKWARD, _REASON = "tfuse_custom_backward", "tfuse_reason"
+CUSTOM_BACKWARD = "tfuse_custom_backward"
 
 
 def fake_of(node: Any) -> Any:
@@ -53,13 +53,18 @@ def move_to_forward(node: fx.Node) -> None:
 
 def add_call(graph: fx.Graph, like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """At the graph's insertion point, with the source line and the tags of `like`."""
-    fakes, named = fx.map_arg((args, kwargs), lambda own: own.meta["val"])
-    with faking(fakes[:1]):
-        fake = op(*fakes, **named)
     node = graph.call_function(op, args, kwargs)
-    node.meta = {**like.meta, "val": fake}
-    node.meta.pop("tensor_meta", None)
+    node.meta = like.meta.copy()
+    trace_again(node)
     return node
+
+
+def trace_again(node: Any) -> None:
+    """Gives it the value that its operands now lead to."""
+    fakes, named = fx.map_arg((node.args, node.kwargs), lambda own: own.meta["val"])
+    with faking(fakes[:1]):
+        node.meta["val"] = node.target(*fakes, **named)
+    node.meta.pop("tensor_meta", None)
 
 
 def is_a_derivative(op: Any) -> bool:
@@ -135,15 +140,14 @@ def is_plain(x: torch.Tensor) -> bool:
     return not (is_transformed or x.is_nested or hasattr(x, "__tensor_flatten__")) and x.layout == torch.strided
 
 
-def giving_the_reason(reason: str) -> AbstractContextManager[Any]:
-    """For the library calls that are traced inside."""
-    context: AbstractContextManager[Any] = traceback.annotate({_REASON: reason})
+def noting(**notes: object) -> AbstractContextManager[Any]:
+    """On each node that is traced inside."""
+    context: AbstractContextManager[Any] = traceback.annotate({f"tfuse_{name}": own for name, own in notes.items()})
     return context
 
 
-def reason_of(node: fx.Node) -> str | None:
-    reason: str | None = node.meta.get("custom", {}).get(_REASON)
-    return reason
+def note_on(node: fx.Node, name: str) -> Any:
+    return node.meta.get("custom", {}).get(f"tfuse_{name}")
 
 
 def unrecorded() -> AbstractContextManager[Any]:

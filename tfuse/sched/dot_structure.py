@@ -257,7 +257,7 @@ class DotStructure(Structure):
         assert self._profile is not None
         dots, nests = self._profile.dots, self._profile.loop_nests
         is_simple = len(dots) == 1 and dots[0].accumulates and all(dots[0].is_loaded) and len(nests) == 2
-        is_simple &= not self._profile.densities
+        is_simple &= not self._profile.densities and self._pipelined(self.extents(tiling)) is not None
         return bool(tiling.copied and tiling.resident) and is_simple and tiling.stages > 1
 
     def _priced(self, work: Profile, tiling: Tiling) -> Cost:

@@ -118,21 +118,33 @@ class DotTiler(Tiler):
             first, last = (self.end(op, fold, opens, guards) for op in ("minimum", "maximum"))
             at, ends = Index.of(self.skipped), first + last
             guards |= {Guard(at + first * -1, ">=", 0), Guard(at + last * -1, "<", 0)}
-        if guards and (fails := self.any_failing(provisos(fold))):
+        if guards and (fails := self.any_failing(fold, self.shared_provisos(fold))):
             guards, ends = conjunction(_unless(fails, own) for own in guards), ends + fails
         carry = Value("carry", fold.dtype, monoid, state, ends, mask, loops)
         self.supports[carry] = guards
         return carry
 
-    def any_failing(self, conditions: list[Value]) -> Index | None:
-        """1 if one of them is false anywhere in the tile, and else 0."""
+    def shared_provisos(self, fold: Value) -> list[Value]:
+        """Also those of the folds that may share its loop, which only the guards that all have can bound."""
+        siblings = (own for own in self.domain.folds if own.over == fold.over and own.op == "fold")
+        found = (own for sibling in siblings for own in provisos(sibling, self.domain.products.values()))
+        within = (own for own in dict.fromkeys(found) if own.axes <= fold.axes | fold.over)
+        mine = provisos(fold, self.domain.products.values())
+        return [own for own in within if own in mine or not any(v.op == "fold" for v in values.in_order([own]))]
+
+    def any_failing(self, fold: Value, conditions: list[Value]) -> Index | None:
+        """1 if one of them is false anywhere in the tile or along the fold, and else 0."""
         if not conditions:
             return None
         self.lower_now(conditions)
         holds = reduce(partial(values.apply, "bitwise_and"), map(self.new.__getitem__, conditions))
         roots = NO_AXES.union(*(own.axes for own in conditions))
-        join = reducer(self.parts(roots, "lane"), self.mask(roots))
-        return Index.of(Loaded(join("maximum", values.convert(values.apply("bitwise_not", holds), torch.int32)), 2))
+        fails = values.convert(values.apply("bitwise_not", holds), torch.int32)
+        fails = values.select(self.mask(roots), fails, values.const(0, torch.int32))
+        fails = reducer(self.parts(roots & fold.over, "unroll"), ALWAYS)("maximum", fails)
+        if loops := self.parts(roots & fold.over, "loop"):
+            fails = values.part(Value("carry", torch.int32, "maximum", (fails,), over=loops), 0)
+        return Index.of(Loaded(reducer(self.parts(roots, "lane"), ALWAYS)("maximum", fails), 2))
 
     def end(self, op: str, fold: Value, conditions: list[Value], guards: Guards) -> Index:
         """The first iteration in which the conditions hold anywhere, or the one after the last."""

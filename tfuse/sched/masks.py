@@ -13,7 +13,7 @@ import sympy
 import torch
 
 from tfuse.graph.extents import bounds, hint
-from tfuse.graph.index import ALWAYS, Atom, Axis, Guard, Guards, Index, conjunction, guard
+from tfuse.graph.index import ALWAYS, ZERO, Atom, Axis, Guard, Guards, Index, conjunction, guard
 from tfuse.sched import values
 from tfuse.sched.products import Matrices
 from tfuse.sched.values import Value, is_const
@@ -30,7 +30,7 @@ _IGNORED = {"add": 0.0, "maximum": -math.inf, "exponentials": -math.inf, "weight
 @dataclass(frozen=True)
 class Proviso:
     """The other facts hold only in rows where this does. What a whole row shares is not masked out, and its infinity
-    must still give NaN.
+    must still give NaN. So must that of a row which is masked whole, in a fold across the rows.
     """
 
     shared: Value
@@ -131,34 +131,67 @@ def support(fold: Value) -> Guards:
     return frozenset(g for g in found if g.relation != "==" and g.index.axes & fold.over and _is_linear(g.index))
 
 
-def provisos(fold: Value) -> list[Value]:
+def provisos(fold: Value, products: Iterable[Matrices]) -> list[Value]:
     """Of the support and the masks on data."""
-    found = [own for own in _necessary(fold) if isinstance(own, Proviso)]
+    facts = _necessary(fold)
+    found = [own for own in facts if isinstance(own, Proviso)]
+    across = [own for own in found if own.shared.axes & fold.over]
+    rows = _rows(fold, products)
+    used = (own for own in facts - _provisos(facts) if isinstance(own, Guard) or _is_cheap(own[0], fold, rows))  # type: ignore[index]
+    may_be_empty = across and not _opens_every_row(fold, frozenset(used))
+    found = [own for own in found if own not in across or (may_be_empty and _is_thin(own.shared, fold, rows))]
     order = values.in_order([fold]) if found else []
     return [own.holds for own in sorted(found, key=lambda own: (order.index(own.shared), str(own.holds.sources[0])))]
 
 
+def _opens_every_row(fold: Value, facts: Facts) -> bool:
+    """Whether the facts hold somewhere at each step of the fold. A span is never empty."""
+    spans = {(end, True) for own in values.in_order([fold]) if own.arg == "within" for end in _ends(own)}
+    guards = [own for own in facts if isinstance(own, Guard) and own.relation != "==" and _is_linear(own.index)]
+    others = {axis for own in guards for axis in own.index.axes} - fold.over
+    if len(guards) < len(facts) or len(others) != 1:
+        return facts <= spans
+    (axis,) = others
+    least, most = [ZERO], [Index(constant=axis.extent - 1)]
+    for index, relation, bound, _ in guards:
+        index, bound = (index, bound) if relation == "<" else (index * -1, 1 - bound)
+        if (step := index.terms.get(axis)) not in (1, -1):
+            return False
+        room = (index + Index.of(axis) * -step) * -1 + (bound - 1)  # step * axis <= room
+        (most if step == 1 else least).append(room * step)
+    return all((high + low * -1).at_least(0) for low, high in [*itertools.product(least, most)][1:])
+
+
+def _rows(fold: Value, products: Iterable[Matrices]) -> frozenset[Axis]:
+    return values.NO_AXES.union(*(side for own in products for side in own[:2] if not side & fold.over))
+
+
+def _is_thin(value: Value, fold: Value, rows: frozenset[Axis]) -> bool:
+    return not value.axes & rows and _is_cheap(value, fold, rows)
+
+
+def _is_cheap(value: Value, fold: Value, rows: frozenset[Axis]) -> bool:
+    """To try ahead: no load of it varies along both the rows and the fold."""
+    return not any(
+        own.op in ("fold", "checked") or (own.op == "load" and own.axes & fold.over and own.axes & rows)
+        for own in values.in_order([value])
+    )
+
+
 def data_masks(fold: Value, products: Iterable[Matrices]) -> list[Value]:
-    """The same on data, where that is cheap to try ahead: no load of theirs varies along both the rows and the fold."""
-
-    sides = (side for own in products for side in own[:2] if not side & fold.over)
-    rows = values.NO_AXES.union(*sides)
-
-    def is_cheap(value: Value) -> bool:
-        is_dense = value.op == "load" and value.axes & fold.over and value.axes & rows
-        return value.op not in ("fold", "checked") and not is_dense
-
+    """As the support, but conditions on data that are cheap."""
+    rows = _rows(fold, products)
     tests = (test for own in values.in_order([fold]) for test in (_ends(own) if own.arg == "within" else [own]))
     found = [own for own in tests if own.axes & fold.over and own.dtype == torch.bool]
     pairs = ((own, truth) for own in found for truth in (True, False) if (own, truth) in _necessary(fold))
-    cheap = ((own, truth) for own, truth in pairs if all(map(is_cheap, values.in_order([own]))))
+    cheap = ((own, truth) for own, truth in pairs if _is_cheap(own, fold, rows))
     return [own if truth else values.apply("bitwise_not", own) for own, truth in cheap]
 
 
 @lru_cache(maxsize=1 << 10)
 def _necessary(fold: Value) -> Facts:
     is_known = fold.op == "fold" and fold.arg in _IGNORED and fold.dtype.is_floating_point
-    return _Support(fold.over).unless(fold.sources[0], _IGNORED[fold.name], MAX_DEPTH) if is_known else ALWAYS
+    return _Support().unless(fold.sources[0], _IGNORED[fold.name], MAX_DEPTH) if is_known else ALWAYS
 
 
 def _provisos(facts: Facts) -> Facts:
@@ -166,8 +199,7 @@ def _provisos(facts: Facts) -> Facts:
 
 
 class _Support:
-    def __init__(self, over: frozenset[Axis]) -> None:
-        self.over = over
+    def __init__(self) -> None:
         self.unless = cache(self._unless)
 
     def _unless(self, value: Value, number: float, depth: int) -> Facts:
@@ -212,9 +244,9 @@ class _Support:
         return (a, b) if value.arg == joins else (a,) if value.arg == undoes or is_scaled else ()
 
     def provided(self, value: Value, deciding: Value, number: float) -> Facts:
-        """That its other operand lets the number through, if that is the same for all terms."""
+        """That its other operand lets the number through."""
         other = value.sources[value.sources[0] is deciding] if len(value.sources) > 1 else deciding
-        if other is deciding or not other.axes.isdisjoint(self.over) or not other.dtype.is_floating_point:
+        if other is deciding or not other.dtype.is_floating_point:
             return ALWAYS
         if other.op == "const" and isinstance(other.arg, float) and math.isfinite(other.arg) and other.arg != 0:
             return ALWAYS

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from tfuse.frontend import ops, torch_tracing
-from tfuse.frontend.autograd.editing import calls, erase_unused, is_last
+from tfuse.frontend.autograd.editing import calls, erase_unused, is_last, readers, views_of
 from tfuse.frontend.autograd.fleeting import count, is_shallow, made_of
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_tracing import fake_of
@@ -60,6 +60,8 @@ class _Splitter:
             self.sliced, self.pieces = {}, {}
         for node, piece in self.sliced.items():
             node.replace_all_uses_with(piece)
+            for view in views_of(piece):
+                torch_tracing.trace_again(view)
         for node in sorted({*self.sliced, *self.pieces, *self.made}, reverse=True):
             operands = node.all_input_nodes
             if not node.users:
@@ -74,7 +76,12 @@ class _Splitter:
     def _split(self, node: Any) -> None:
         call, first = partial(self._call, node), node.args[0]
         if calls(node, aten.slice.Tensor):
-            self.sliced[node] = self.pieces[first][self._which(*node.args[1:])]
+            if not all(ops.is_fusible(own.target) or ops.is_library(own.target) for own in readers(node)) or any(
+                "as_strided" in ops.name(own.target) for own in views_of(node)
+            ):
+                raise _Whole  # They may see its strides.
+            piece = self.pieces[first][self._which(*node.args[1:])]
+            self.sliced[node] = call(aten.clone.default, piece, memory_format=torch.contiguous_format)
         elif calls(node, aten._softmax.default) and is_last(first, node.args[1]) and fake_of(node).itemsize <= 4:
             wide, self.pieces[node] = [call(_CONVERT, own, torch.float32) for own in self.pieces[first]], []
             for x, (shift, total) in zip(wide, self._statistics(node, wide), strict=True):

@@ -28,14 +28,17 @@ def apply_rules(graph: fx.Graph, rules: Mapping[Any, Rule], options: Options) ->
                 graph.erase_node(node)
 
 
+def views_of(node: fx.Node) -> list[fx.Node]:
+    """Also those of its views, each after its source."""
+    found = [node]
+    for own in found:
+        found += [user for user in own.users if ops.is_view(user.target)]
+    return found[1:]
+
+
 def readers(node: fx.Node) -> Iterator[fx.Node]:
     """Its users, and in the place of each view the users of that."""
-    pending = list(node.users)
-    while pending:
-        if ops.is_view((user := pending.pop()).target):
-            pending += user.users
-        else:
-            yield user
+    return (user for own in (node, *views_of(node)) for user in own.users if not ops.is_view(user.target))
 
 
 def calls(node: Any, *targets: Any) -> bool:

@@ -16,6 +16,7 @@ from torch import fx
 from tfuse.frontend import ops
 from tfuse.frontend.autograd.editing import Call, calls, is_last
 from tfuse.frontend.autograd.fleeting import FLEETING
+from tfuse.frontend.torch_tracing import note_on
 from tfuse.graph.order import post_order
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -72,7 +73,8 @@ def _row_sums(node: fx.Node, gradient: fx.Node, weights: fx.Node, call: Call) ->
     values = _transposed(transposed)
     for product in (user for user in (values.users if values else ()) if user.target in _PRODUCTS and user < node):
         forth = _chain(product.args[0], shape, own.nodes)
-        if product.args[1] is values and forth.source in own.nodes and forth.factors == back.factors:
+        is_alike = product.args[1] is values and forth.source in own.nodes and forth.factors == back.factors
+        if is_alike and not note_on(product, "keeps_its_sums"):
             # Rounded, a gradient would no longer cancel against the sum where one weight is all.
             for cast in (cast for cast in back.nodes if cast.target is aten._to_copy.default):
                 cast.target, cast.args, cast.kwargs = _CONVERT, (cast.args[0], cast.meta["val"].dtype), {}

@@ -50,6 +50,7 @@ def mark_fleeting(graph: fx.Graph, options: Options) -> None:
     if reached:
         _mark_positions(graph)
         _mark_repeats(reached)
+        _widen_unrounded(reached)
 
 
 def fleeting_scores(graph: fx.Graph) -> set[fx.Node]:
@@ -100,6 +101,24 @@ def looks_for_its_bits(node: fx.Node) -> bool:
 
 def is_a_map(node: fx.Node) -> bool:
     return ops.is_elementwise(node.target) or node.target in (aten.tril.default, aten.triu.default)
+
+
+def _widen_unrounded(scores: set[fx.Node]) -> None:
+    """Eager has rounded these more than once, so rounding them for a cast to float32 would only add another error."""
+    for node in (node for node in scores if node.target is aten._to_copy.default):
+        source = operand = node.all_input_nodes[0]
+        while ops.is_view(source.target):
+            source = source.all_input_nodes[0]
+        old, new = fake_of(operand), fake_of(node)
+        is_plain = old.device == new.device and "memory_format" not in node.kwargs
+        if (
+            is_plain
+            and old.itemsize == 2
+            and old.is_floating_point()
+            and new.dtype == torch.float32
+            and source.target not in PRODUCTS
+        ):
+            node.target, node.args, node.kwargs = torch.ops.prims.convert_element_type.default, (operand, new.dtype), {}
 
 
 def _mark_repeats(scores: set[fx.Node]) -> None:

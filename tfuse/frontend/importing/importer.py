@@ -34,7 +34,7 @@ from tfuse.frontend.ops.products import PRODUCTS
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_private import OpOverload, TorchDispatchMode, leaves_of, map_leaves, pytree
 from tfuse.frontend.torch_shapes import SYMBOLIC, may_overlap, rounded_floats
-from tfuse.frontend.torch_tracing import reason_of
+from tfuse.frontend.torch_tracing import note_on
 from tfuse.graph.build import identity
 from tfuse.graph.node import RETURNED_VIEW, Graph, Node, Origin
 from tfuse.graph.pointwise import DTYPES, NARROW_FLOATS, compute_dtype
@@ -84,7 +84,7 @@ class _Importer(Calls):
             fake = node.meta.get("val")
             name = ops.name(node.meta.get("original_aten") or node.target)
             self.origin = Origin(name, line_of(node), node.meta.get(RECOMPUTED, False), FLEETING in node.meta)
-            self.reason = reason_of(node)
+            self.reason = note_on(node, "reason")
             if node.op == "placeholder":
                 self.origin = self.origin._replace(label=node.meta.get(LABEL, ""))
                 values[node] = self.input(fake, len(inputs))

@@ -20,28 +20,38 @@ from tfuse.sched.attention_cost import Attention, generated_seconds, library_sec
 from tfuse.sched.tma import LONGEST_SIDE
 from tfuse.segment.pricing import microseconds
 
-LEAST_GAIN = 1.1  # The library needs no compiling.
+LEAST_GAIN = 1.1  # The library needs no compiling, and its price errs less.
+# A mask of all pairs that heads share is mostly causal or a window. Only a generated kernel skips what it hides.
+LIKELY_OPEN, LEAST_LENGTH = 0.6, 512
 
 
 def in_the_cheaper_form(options: Options, usual: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Stands in for the op above autograd, where PyTorch would pick one of its kernels."""
-    work = _work(options, *args, **kwargs)
-    if work is None:
+    if not _may_be_generated(options, *args, **kwargs):
         return usual(*args, **kwargs)
-    device = torch_cuda.describe(args[0].device)
+    work, device = work_of(*args, **kwargs), torch_cuda.describe(args[0].device)
     library, generated = library_seconds(work, device), generated_seconds(work, device)
-    if options.form == "auto" and library < LEAST_GAIN * generated:
+    if options.form == "auto" and not is_worth_generating(work, library, generated):
         subject = "with its backward it takes" if work.has_backward else "it takes"
         prices = f"{microseconds(library)} with the library, and {microseconds(generated)} generated"
-        with torch_tracing.giving_the_reason(f"{subject} {prices}"):
+        with torch_tracing.noting(reason=f"{subject} {prices}"):
             return usual(*args, **kwargs)
     with torch_tracing.unrecorded():
-        strides = [hint_of(stride) for stride in usual(*args, **kwargs).stride()]
-    order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
-    return _written_out(*args, **kwargs).permute(order).contiguous().permute(list(map(order.index, range(len(order)))))
+        eagers = usual(*args, **kwargs)
+    # A fused kernel takes backward's row sums from its rounded result. PyTorch's plain form does not.
+    with torch_tracing.noting(keeps_its_sums="ScaledDotProduct" not in type(eagers.grad_fn).__name__):
+        result = _written_out(*args, **kwargs)
+    order = sorted(range(eagers.dim()), key=lambda dim: -hint_of(eagers.stride(dim)))
+    return result.permute(order).contiguous().permute(list(map(order.index, range(len(order)))))
 
 
-def _work(
+def is_worth_generating(work: Attention, library: float, generated: float) -> bool:
+    pairs = work.queries * work.keys
+    may_skip = min(work.queries, work.keys) >= LEAST_LENGTH and pairs <= work.mask < pairs * work.matrices * work.group
+    return library > LEAST_GAIN * generated * (LIKELY_OPEN if may_skip else 1)
+
+
+def _may_be_generated(
     options: Options,
     query: Tensor,
     key: Tensor,
@@ -49,28 +59,38 @@ def _work(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    **settings: Any,
-) -> Attention | None:
-    """None if only the library may compute it."""
+    **_: Any,
+) -> bool:
     factors, masks = (query, key, value), [] if attn_mask is None else [attn_mask]
-    if not options.may_recompute_products or has_chosen_attention_kernels():
-        return None
-    if (options.eager_random and dropout_p) or not 0 <= dropout_p < 1 or (is_causal and masks):
-        return None
+    if not options.may_recompute_products or has_chosen_attention_kernels() or (options.eager_random and dropout_p):
+        return False
     if not all(
         torch_tracing.is_plain(x) and x.device == query.device and hint_of(x.numel()) for x in (*factors, *masks)
     ):
-        return None
+        return False
     if not options.fuses_on(query.device) or not torch_cuda.describe(query.device).has_dots:
-        return None
+        return False
     if {x.dtype for x in factors} not in ({torch.bfloat16}, {torch.float16}) or min(x.dim() for x in factors) < 3:
-        return None
-    if not (are_equal(query.shape[:-3], key.shape[:-3]) and are_equal(key.shape[:-1], value.shape[:-1])):
-        return None
+        return False
+    is_alike = are_equal(query.shape[:-3], key.shape[:-3]) and are_equal(key.shape[:-1], value.shape[:-1])
+    is_narrow = all(hint_of(x.size(-1)) <= LONGEST_SIDE for x in factors)
+    is_usual = 0 <= dropout_p < 1 and not (is_causal and masks)
+    return is_alike and is_narrow and is_usual and hint_of(query.size(-3)) % hint_of(key.size(-3)) == 0
+
+
+def work_of(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **settings: Any,
+) -> Attention:
     (*batch, heads, queries, width), (*_, shared, keys, value_width) = (map(hint_of, x.shape) for x in (query, value))
-    if heads % shared or max(width, value_width) > LONGEST_SIDE:
-        return None
-    learns = torch.is_grad_enabled()
+    dims = () if attn_mask is None else zip(attn_mask.shape, attn_mask.stride(), strict=True)
+    learned = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in (query, key, value, attn_mask)]
+    is_broadcast = heads != shared and not settings.get("enable_gqa")
     return Attention(
         matrices=math.prod(batch) * shared,
         group=heads // shared,
@@ -78,14 +98,11 @@ def _work(
         keys=keys,
         width=width,
         value_width=value_width,
-        mask=sum(
-            math.prod(hint_of(n) for n, step in zip(x.shape, x.stride(), strict=True) if hint_of(step)) for x in masks
-        ),
+        mask=0 if attn_mask is None else math.prod(hint_of(n) for n, step in dims if hint_of(step)),
         is_causal=is_causal,
-        drops=dropout_p > 0,
-        has_backward=learns and any(x.requires_grad for x in (*factors, *masks)),
-        learns_mask=learns and any(x.requires_grad for x in masks),
-        is_irregular=query.dim() != 4 or any(hint_of(x.stride(-1)) != 1 for x in factors),
+        has_backward=any(learned),
+        learns_mask=learned[-1],
+        is_irregular=query.dim() != 4 or is_broadcast or any(hint_of(x.stride(-1)) != 1 for x in (query, key, value)),
     )
 
 
