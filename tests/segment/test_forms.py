@@ -172,3 +172,12 @@ def test_a_long_fold_across_a_factor_is_not_priced_with_its_product(monkeypatch)
     x = torch.empty(12544, 384, dtype=torch.bfloat16, device="meta")
     assert "library" in kinds(plan_of(lambda x, y: (x / x.amax(1, keepdim=True)).t() @ y, x, x.clone()))
     assert max(folds) == 1
+
+
+def test_a_product_that_is_stored_takes_in_the_first_part_of_its_fold():
+    def loss(h, w, labels):
+        return F.cross_entropy(F.linear(h, w).float(), labels)
+
+    plan = plan_of(loss, meta(8192, 1024, grad=True), meta(65536, 1024), meta(8192, dtype=torch.int64))
+    assert kinds(plan) == ["product", "reduction"]
+    assert kernels(plan)[1].bytes < 1e7

@@ -19,6 +19,7 @@ from tfuse.sched.profile import Access, Names, Profile, Reduction
 
 SECTOR, LINE = 32, 128  # bytes
 MAX_THREAD_REGISTERS, MAX_RESIDENT_PROGRAMS = 255, 32
+KEPT_SHARE = 0.6  # of L2, up to which what is read again is still there
 # With this much room for their loads, 402 unpipelined loops ran 8% faster on an H100, and a tenth of them 40%.
 BATCHING_MARGIN, LEAST_BATCHING_REGISTERS = 1.2, 40
 
@@ -385,8 +386,8 @@ def dram_bytes(
         for name, varies in leaves:
             if varies:
                 between /= extents[name] or 1
-            elif between > 0.6 * capacity:
-                count *= 1 + (extents[name] / abreast.get(name, 1) - 1) * min(between / capacity - 0.6, 1.0)
+            elif between > KEPT_SHARE * capacity:
+                count *= 1 + (extents[name] / abreast.get(name, 1) - 1) * min(between / capacity - KEPT_SHARE, 1.0)
         return count
 
     # Sweeps alternate in direction, so as much as the cache holds is always found there.
@@ -400,7 +401,7 @@ def dram_bytes(
             moved = count * accesses[0].size * float(sum(math.prod(map(extents.__getitem__, own)) for own in leaves))
             requested = 0.0
         else:
-            stays = distinct <= 0.6 * capacity
+            stays = distinct <= KEPT_SHARE * capacity
             first, *again = [1.0 if stays else max([passes(load, distinct) for load in own]) for own in sweeps] or [1.0]
             moved = count * distinct * (first + sum(again) * missed_by_sweeps)
             # Short runs waste requests, also where they find their data in L2.

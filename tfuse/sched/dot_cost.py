@@ -179,7 +179,7 @@ def dot_price(work: Profile, geometry: Geometry, device: Device, k: DotConstants
 
     last = each % slots
     working = each * together(slots) + (last and k.lingering * last * (together(last) - together(slots)))
-    is_decoded = any(access.is_operand and access.size == 1 and not access.is_raw for access in work.accesses)
+    is_decoded = any(access.is_decoded for access in work.accesses)
     is_chained = not all(all(dot.is_loaded) for dot in work.dots[1:])
     working *= 1 + k.deepening * (is_decoded or is_chained) * max(geometry.stages - 3, 0)
     rounds = math.ceil(geometry.programs / device.processors / slots)
@@ -266,7 +266,7 @@ def _instructions(work: Profile, tiles: _Tiles, k: DotConstants) -> dict[Names, 
     for access, count in work.accesses.items():
         if not tiles.is_copied(access) and access.vector * access.size < VECTOR_BYTES:
             counts[access.loops] += count * k.scalar_instructions * max(tiles.of_a_thread(access) / access.vector, 1)
-        if access.size == 1 and access.is_operand and not access.is_raw:
+        if access.is_decoded:
             each = k.byte_instructions if tiles.in_groups(work.dots[0]) else k.warp_byte_instructions
             counts[access.loops] += count * each * tiles.of_a_thread(access)
     return counts

@@ -9,7 +9,7 @@ import torch
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import dense_strides, product
-from tfuse.graph.index import ALWAYS, Axis, Div, Guards, Index, Mod, guard
+from tfuse.graph.index import ALWAYS, Axis, Guards, Index, guard
 from tfuse.sched import values
 from tfuse.sched.codes import in_halves
 from tfuse.sched.values import Join, Value
@@ -124,7 +124,7 @@ class Dots:
                 new[own] = own
                 continue
             new[own] = made = values.rebuild(own, new.__getitem__, positions)
-            is_divided = any(isinstance(atom, Div | Mod) and flat in atom.operand.axes for atom in made.index.terms)
+            is_divided = any(flat in atom.operand.axes for atom in made.index.divisions)
             if own.op not in _SUBSTITUTED or (is_divided and parts[-1] not in own.axes):
                 return _regrouped(value, parts, [flat])
         return new[value]

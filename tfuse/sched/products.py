@@ -1,4 +1,4 @@
-"""Products in a domain: which folds tensor cores can take, and what each costs."""
+"""Products in a domain: which folds tensor cores can take, and along which axes."""
 
 from __future__ import annotations
 

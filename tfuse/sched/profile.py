@@ -46,6 +46,11 @@ class Access(NamedTuple):
     is_raw: bool = False  # whether the dot takes it as it is
     is_box: bool = False  # whether the copy engine could make it
 
+    @property
+    def is_decoded(self) -> bool:
+        """Whether it loads bytes that a dot's operand is computed from."""
+        return self.is_operand and self.size == 1 and not self.is_raw
+
 
 class Dot(NamedTuple):
     rows: str

@@ -29,6 +29,7 @@ MAX_GROWTH, MAX_READERS, MAX_WAYS, MAX_PRICED = 4, 4, 3, 2
 LEAST_HOPE = 0.025  # the share of its time that a step must be able to spare, to be estimated
 # The library's time is known better than a kernel's, and it needs no compiling.
 LEAST_SHARE, LEAST_LAUNCHES = 0.04, 0.5
+LEAST_RECUT, RECUT_SHARE = 1e-4, 0.1  # the seconds at stake, and their share of a product's, for a search anew
 HOPELESS = 1.15  # times what it replaces. A move that takes longer is not priced with more in it.
 PATIENCE = 0.15  # the share of its time that a growing move may fall behind its best
 
@@ -58,7 +59,7 @@ class Forms:
         starts: list[Group] = []
         for group in [group for group in self.partition.groups if fleeting_products(group)]:
             with suppress(ScheduleError):
-                starts += self._dissolve(group) if group in self.partition.groups else []
+                starts += self._cut_anew(*region_around(self.cuts, group)) if group in self.partition.groups else []
         for group in [own for own in self.partition.groups if own in starts or _is_a_product(own)]:
             self._propose(group)
         while self._queue:
@@ -71,9 +72,18 @@ class Forms:
                 self._propose(product)
             else:
                 self._propose(*offer.move.new)
+        for product in [group for group in self.partition.groups if _is_a_product(group)]:
+            with suppress(ScheduleError):
+                self._cut_anew(self._with_its_fold(product), math.inf)
 
-    def _dissolve(self, start: Group) -> tuple[Group, ...]:
-        region, least = region_around(self.cuts, start)
+    def _with_its_fold(self, product: Group) -> list[Group]:
+        """The kernel that folds a large result may do more than a product can take in, and so need other cuts."""
+        groups = (product, *self.partition.readers[product.roots[0]])
+        is_folded = len(groups) == 2 and any(node.op == "fold" for node in groups[1].body)
+        is_large = is_folded and self._spared(groups) > max(LEAST_RECUT, RECUT_SHARE * self._seconds(product))
+        return list(groups) if is_large else []
+
+    def _cut_anew(self, region: list[Group], least: float) -> tuple[Group, ...]:
         if not region or not all(map(self._may_join, region)):
             return ()
         move = cut_anew(self.cuts, region, least)
