@@ -175,7 +175,9 @@ def test_both_entries_may_compile_in_threads_at_once():
 
         x = param(3 + n)
         fn.__code__ = fn.__code__.replace()
-        y = (tfuse.fuse(fn) if n % 2 else torch.compile(fn, backend="tfuse"))(x)
+        # PyTorch keeps one flag for all threads, and so may take another's tracing for that of this call.
+        with torch._dynamo.config.patch(error_on_nested_fx_trace=False):
+            y = (tfuse.fuse(fn) if n % 2 else torch.compile(fn, backend="tfuse"))(x)
         return [(z, torch.autograd.grad(z[0], x)) for z in (y, fn(x))]
 
     def patched():

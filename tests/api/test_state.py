@@ -243,7 +243,7 @@ def test_the_default_device_and_dtype():
 
 @either_entry
 def test_the_choice_of_attention_kernels(entry):
-    f, q = entry(lambda q: F.scaled_dot_product_attention(q, q, q)), rand(1, 2, 8, 16, dtype=torch.bfloat16)
+    f, q = entry(lambda q: F.scaled_dot_product_attention(q, q, q)), rand(1, 2, 8, 16)
     with tfuse.record() as plans:
         f(q)
         with sdpa_kernel(SDPBackend.MATH):

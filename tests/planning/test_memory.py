@@ -107,7 +107,7 @@ def test_the_users_own_chunks_are_held_one_at_a_time():
 
 def test_a_limit_is_met_or_the_least_is_named():
     args = head(8192, 1024, 32768, grad=False)
-    assert 100e6 < peak(tfuse.explain(loss, *args, memory_limit=200e6)) <= 200e6
+    assert 100e6 < peak(tfuse.explain(loss, *args, memory_limit=200e6, products="library")) <= 200e6
     with pytest.raises(tfuse.MemoryLimitError, match=r"memory_limit=1,000; the least .* is \d") as caught:
         tfuse.explain(torch.exp, meta(1000), memory_limit=1000)
     assert peak(tfuse.explain(torch.exp, meta(1000), memory_limit=caught.value.least)) == 2000

@@ -20,6 +20,7 @@ from tfuse.sched.profile import Access, Dot, Names, Profile
 REDUCTION_BYTES = 2048  # of shared memory, through which warps may exchange their results
 RESERVED_BYTES = 1024  # that the driver takes of it for each program
 LONG_STRETCH = 24  # instructions for each element, beyond which no more values are alive at once
+MANY_LOADS = 32  # of a thread in one iteration
 LINE_BYTES, SECTOR_BYTES = 128, 32
 
 
@@ -58,6 +59,8 @@ class DotConstants:
     deepening: float = 0.0357  # for each stage beyond three, where operands are decoded or chained
     lingering: float = 0.626  # the share of a last, thin wave that runs with nothing beside it
     unevenness: float = 0.0795  # by which masks slow programs that take the tiles in fixed turns
+    piecemeal: float = 0.15  # the mean loss where a thread loads many elements of operands one by one
+    warp_piecemeal: float = 0.6  # the same under the older instructions, from half as many on
     gap_filling: float = 1.58  # each further resident program, beside the first
     unit_smoothness: float = 1.79  # of the maximum over a processor's units
     pipeline_smoothness: float = 5.3  # over dots and loads
@@ -185,6 +188,10 @@ def dot_price(work: Profile, geometry: Geometry, device: Device, k: DotConstants
     rounds = math.ceil(geometry.programs / device.processors / slots)
     working += k.filling * geometry.flatten * rounds + k.describing * bool(geometry.copied)
     working *= 1 + k.unevenness * bool(geometry.programs and work.densities)
+    singles, in_groups = _single_loads(work, tiles), all(map(tiles.in_groups, work.dots))
+    working *= 1 + (
+        k.piecemeal * (singles > MANY_LOADS) if in_groups else k.warp_piecemeal * (2 * singles > MANY_LOADS)
+    )
     working *= 1 + k.crowded_share * max(registers - allowed * k.crowding, 0)
 
     left, abreast = float(slots * device.processors), {}
@@ -199,10 +206,16 @@ def dot_price(work: Profile, geometry: Geometry, device: Device, k: DotConstants
         seconds,
         moved,
         registers,
-        allowed,
-        False,
+        min(allowed, device.registers // (tiles.threads * slots) // 8 * 8) if singles > MANY_LOADS else allowed,
+        singles > MANY_LOADS,  # Or the assembler saves registers, and waits for a few loads at a time.
         shared + REDUCTION_BYTES * bool(work.reductions),
     )
+
+
+def _single_loads(work: Profile, tiles: _Tiles) -> float:
+    """The elements of operands that a thread loads one by one in an iteration."""
+    operands = (own for own in work.accesses if own.is_operand and own.loops and not tiles.is_copied(own))
+    return sum(work.accesses[own] * tiles.of_a_thread(own) for own in operands if own.vector * own.size < 4)
 
 
 def smoothly(power: float, *limits: float) -> float:

@@ -33,6 +33,13 @@ def region_around(cuts: Cuts, start: Group) -> tuple[list[Group], float]:
     return region if has_large else [], least
 
 
+def between(cuts: Cuts, region: list[Group]) -> list[Group]:
+    """The other groups that follow one of these and precede another."""
+    dag = cuts.partition.dag()
+    after, before = (set(post_order(region, neighbours)) for neighbours in (dag.successors, dag.predecessors))
+    return sorted((after & before).difference(region), key=cuts.partition.rank)
+
+
 def cut_anew(cuts: Cuts, region: list[Group], least: float, borrowed: Set[Node] = frozenset()) -> Move:
     """All its products are generated. What it would store and another kernel does, such as a mask, is borrowed."""
     partition = cuts.partition

@@ -21,7 +21,7 @@ from tfuse.graph.node import Fold, Node
 from tfuse.sched.fragment import Fragment
 from tfuse.sched.tma import LONGEST_SIDE
 from tfuse.segment.cuts import Cuts, Move, Quote
-from tfuse.segment.dissolving import cut_anew, fleeting_products, region_around
+from tfuse.segment.dissolving import between, cut_anew, fleeting_products, region_around
 from tfuse.segment.groups import Group
 from tfuse.segment.pricing import call_seconds, microseconds
 
@@ -59,7 +59,7 @@ class Forms:
         starts: list[Group] = []
         for group in [group for group in self.partition.groups if fleeting_products(group)]:
             with suppress(ScheduleError):
-                starts += self._cut_anew(*region_around(self.cuts, group)) if group in self.partition.groups else []
+                starts += self._dissolve(group) if group in self.partition.groups else []
         for group in [own for own in self.partition.groups if own in starts or _is_a_product(own)]:
             self._propose(group)
         while self._queue:
@@ -75,6 +75,15 @@ class Forms:
         for product in [group for group in self.partition.groups if _is_a_product(group)]:
             with suppress(ScheduleError):
                 self._cut_anew(self._with_its_fold(product), math.inf)
+
+    def _dissolve(self, start: Group) -> tuple[Group, ...]:
+        region, least = region_around(self.cuts, start)
+        try:
+            return self._cut_anew(region, least)
+        except ScheduleError:  # A new kernel may span a small one that the search did not see.
+            if not (unseen := between(self.cuts, region)):
+                raise
+            return self._cut_anew([*region, *unseen], least)
 
     def _with_its_fold(self, product: Group) -> list[Group]:
         """The kernel that folds a large result may do more than a product can take in, and so need other cuts."""

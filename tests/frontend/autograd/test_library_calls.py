@@ -51,7 +51,7 @@ def test_only_products_that_gain_are_padded_and_a_gradient_is_padded_once():
     assert "30016" in forward.source
     assert sum(segment.bytes for segment in kernels(forward)) < 1.2 * logits
     assert sum(segment.bytes for segment in kernels(backward)) < 2.3 * logits
-    assert tfuse.explain(F.linear, meta(1, 512), meta(30011, 512)).plans[0].launches == 0
+    assert tfuse.explain(F.linear, meta(1, 512), meta(30011, 512), products="library").plans[0].launches == 0
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

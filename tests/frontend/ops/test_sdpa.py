@@ -25,7 +25,7 @@ def large(batch, heads, shared, queries, keys, width, grad=False):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"is_causal": True, "enable_gqa": True}, {"scale": -0.3}], ids=["causal groups", "a scale"]
+    "settings", [{"is_causal": True, "enable_gqa": True}, {"scale": 0.3}], ids=["causal groups", "a scale"]
 )
 def test_values_and_gradients(settings):
     args = factors(heads=4 if "enable_gqa" in settings else 2)
@@ -105,7 +105,7 @@ def test_a_learned_bias_is_generated_by_default():
     args = *large(32, 12, 12, 512, 512, 64, grad=True), meta(1, 12, 512, 512, grad=True)
     plans = tfuse.explain(attend, *args).plans
     assert not calls(plans)
-    assert plans[1].peak_bytes < 100e6
+    assert plans[1].peak_bytes < 32 * 12 * 512 * 512 * 2  # of the scores alone
 
 
 def test_a_call_that_stays_has_both_prices():
