@@ -28,7 +28,7 @@ from tfuse.segment.pricing import call_seconds, microseconds
 MAX_GROWTH, MAX_READERS, MAX_WAYS, MAX_PRICED = 4, 4, 3, 2
 LEAST_HOPE = 0.025  # the share of its time that a step must be able to spare, to be estimated
 # The library's time is known better than a kernel's, and it needs no compiling.
-LEAST_SHARE, LEAST_LAUNCHES = 0.04, 0.5
+LEAST_SHARE, LEAST_SHARE_ALONE, LEAST_LAUNCHES = 0.04, 0.07, 0.5
 LEAST_RECUT, RECUT_SHARE = 1e-4, 0.1  # the seconds at stake, and their share of a product's, for a search anew
 HOPELESS = 1.15  # times what it replaces. A move that takes longer is not priced with more in it.
 PATIENCE = 0.15  # the share of its time that a growing move may fall behind its best
@@ -155,8 +155,9 @@ class Forms:
     def _pays(self, offer: _Offer) -> bool:
         before, library = self._originally(offer.move)
         least = LEAST_LAUNCHES * self.cuts.price.device.launch_seconds
+        share = LEAST_SHARE_ALONE if len(offer.move.old) == 1 else LEAST_SHARE
         is_worth_it = offer.saving > least * any(group.call for group in offer.move.old)
-        return is_worth_it and before - offer.after > least + LEAST_SHARE * library
+        return is_worth_it and before - offer.after > least + share * library
 
     def _originally(self, move: Move) -> tuple[float, float]:
         """The seconds of all that the move and those before it replace, and of the library's part in that."""
