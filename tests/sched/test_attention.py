@@ -338,6 +338,22 @@ def test_a_sink_whose_weights_are_returned():
     check(fn, *heads((53, 8), (70, 8)), rand(1).bfloat16())
 
 
+@pytest.mark.parametrize(
+    "kept", [lambda p: p.split([70, 1], -1)[0], lambda p: p.flip(-1)[..., :-1], lambda p: p.roll(1, -1)[..., :-1]]
+)
+def test_joined_columns_that_an_op_moves(kept):
+    def fn(q, k, v, sink):
+        s = scores(q, k)
+        return kept(torch.cat([s, sink.expand(*s.shape[:-1], 1)], -1).softmax(-1)) @ v
+
+    check(fn, *heads((53, 8), (70, 8), (70, 8)), rand(1).bfloat16())
+
+
+@pytest.mark.filterwarnings("ignore:This overload")
+def test_a_difference_with_its_factor_in_front():
+    check(lambda a, b: a.sub(2, b), rand(4, grad=True), rand(4))
+
+
 def with_a_sink(q, k, v, sink):
     s = scores(q, k).masked_fill(behind(q, k) < 3, -INF)
     joined = torch.cat([s, sink.view(-1, 1, 1).expand(*s.shape[:-1], 1)], -1)

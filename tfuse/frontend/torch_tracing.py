@@ -18,7 +18,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import guard_or_false, sym_eq
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tfuse.frontend.torch_private import OpOverload, diverted, faking, in_forward_mode, is_dense
+from tfuse.frontend.torch_private import OpOverload, diverted, faking, in_forward_mode, is_dense, tensors_in
 
 CUSTOM_BACKWARD = "tfuse_custom_backward"
 
@@ -150,8 +150,10 @@ def note_on(node: fx.Node, name: str) -> Any:
     return node.meta.get("custom", {}).get(f"tfuse_{name}")
 
 
-def unrecorded() -> AbstractContextManager[Any]:
-    """Ops run on the trace's tensors, and leave no nodes."""
+def unrecorded(operands: Any) -> AbstractContextManager[Any]:
+    """Ops run on these tensors of the trace, and leave no nodes."""
+    for x in tensors_in(operands):
+        x.detach()  # A view whose base has changed is made again on its next use, which the trace must see.
     return disable_proxy_modes_tracing()
 
 

@@ -65,6 +65,16 @@ def test_under_checkpointing_and_autocast():
     assert not calls(check(fn, *factors(dtype=torch.float32), products="generated"))
 
 
+def test_views_whose_base_was_updated():
+    def fn(q, cache, mask):
+        k, v, wide = cache[0], cache[1], mask[None, None]
+        k[:, :, 7:8], v[:, :, 7:8], mask[:, 30:] = q, -q, -torch.inf
+        return attend(q, k, v, attn_mask=wide)
+
+    args = rand(1, 2, 1, 16).bfloat16(), rand(2, 1, 2, 40, 16).bfloat16(), rand(1, 40).bfloat16()
+    assert not calls(check(fn, *args, products="generated"))
+
+
 def test_dropout_has_one_mask_in_both_passes():
     q, k, _ = factors(keys=16, grad=False)
     identity = torch.eye(16, dtype=q.dtype, device=DEVICE).repeat(2, 2, 1, 1).requires_grad_()

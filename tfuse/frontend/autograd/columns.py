@@ -38,6 +38,10 @@ def split_columns(graph: fx.Graph, options: Options) -> None:
                 _Splitter(cat, pieces).run()
 
 
+def _ignores_positions(node: fx.Node) -> bool:
+    return calls(node, *_SAME, tfuse.fast_exp.default) or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 class _Whole(Exception):
     """Something needs the joined tensor."""
 
@@ -97,9 +101,7 @@ class _Splitter:
             self.pieces[node] = [own[node.args[1]] for own in self.pieces[first]]
         elif calls(node, aten._softmax_backward_data.default) and is_last(first, node.args[2]):
             self.pieces[node] = self._gradients(node)
-        elif (calls(node, *_SAME) or ops.is_elementwise(node.target)) and all(
-            own in self.pieces for own in node.all_input_nodes
-        ):
+        elif _ignores_positions(node) and all(own in self.pieces for own in node.all_input_nodes):
             self.pieces[node] = [
                 call(node.target, *fx.map_arg(node.args, lambda own, n=n: self.pieces[own][n]), **node.kwargs)  # type: ignore[misc]
                 for n in range(2)

@@ -21,7 +21,13 @@ def detach_stabilizers(module: fx.GraphModule, options: Options) -> None:
     if options.eager_rounding or options.has_a_recipe_in_format_1:
         return
     for node in list(nodes_in(module)):
-        if _name(node) == "sub" and not node.kwargs and _is_less_its_maximum(*node.args) and _cancels(node):
+        if (
+            _name(node) == "sub"
+            and len(node.args) == 2
+            and not node.kwargs
+            and _is_less_its_maximum(*node.args)
+            and _cancels(node)
+        ):
             with node.graph.inserting_before(node):
                 detached = node.graph.call_method("detach", node.args[1:])
             detached.meta = node.all_input_nodes[1].meta.copy()
@@ -74,7 +80,7 @@ def _cancels(shifted: fx.Node) -> bool:
                 powers[node] = 1
             elif not (is_of_the_first and name in ("softmax", "log_softmax") and _is_along_rows(node, node)):
                 return False
-        elif name in _POWERS and not node.kwargs:
+        elif len(node.args) == len(_POWERS.get(name, ())) and not node.kwargs:
             operands = zip(node.args, _POWERS[name], strict=True)
             powers[node] = sum(powers.get(own, 0) * power for own, power in operands if isinstance(own, fx.Node))
         elif is_of_the_first and (name in _CASTS or _is_linear_in_each_row(node)):

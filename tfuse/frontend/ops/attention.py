@@ -36,7 +36,7 @@ def in_the_cheaper_form(options: Options, usual: Callable[..., Tensor], *args: A
         prices = f"{microseconds(library)} with the library, and {microseconds(generated)} generated"
         with torch_tracing.noting(reason=f"{subject} {prices}"):
             return usual(*args, **kwargs)
-    with torch_tracing.unrecorded():
+    with torch_tracing.unrecorded((args, kwargs)):
         eagers = usual(*args, **kwargs)
     # A fused kernel takes backward's row sums from its rounded result. PyTorch's plain form does not.
     with torch_tracing.noting(keeps_its_sums="ScaledDotProduct" not in type(eagers.grad_fn).__name__):
