@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfuse.frontend.ops.attention import is_worth_generating, work_of
-from tfuse.sched.attention_cost import RATES, Attention, Rates, generated_seconds, library_seconds
+from tfuse.frontend.ops.attention import Arguments, is_worth_generating, work_of
+from tfuse.frontend.ops.attention_cost import RATES, Attention, Rates, generated_seconds, library_seconds
 from tfuse.sched.device import H100
 
 from .. import history, suites
@@ -42,7 +42,7 @@ def timed_calls(paths: Sequence[Path]) -> list[Timed]:
     for name in sorted(library.keys() & generated.keys()):
         workload = suites.load(library[name].suite)[name]
         assert isinstance(workload.fn, partial)
-        work = work_of(*workload.arguments("meta"), **workload.fn.keywords, enable_gqa=True)
+        work = work_of(Arguments(*workload.arguments("meta"), **workload.fn.keywords, enable_gqa=True))  # type: ignore[misc]
         calls.append(Timed(work, library[name].median_us / 1e6, generated[name].median_us / 1e6))
     if not calls:
         raise UsageError("no call of the suite sdpa was measured with both tfuse-library and tfuse-generated")

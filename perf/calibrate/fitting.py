@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
-from tfuse.sched.attention_cost import Rates
+from tfuse.frontend.ops.attention_cost import Rates
 from tfuse.sched.cost import CONSTANTS, Constants, Cost, Geometry, geometry_of, price
 from tfuse.sched.device import H100
 from tfuse.sched.dot_cost import DOT_CONSTANTS, DotConstants, dot_price

@@ -17,8 +17,8 @@ from perf.measure.bench import Bench, Job
 from perf.suites import decoder, sdpa
 from perf.suites.product_functions import int4_linear
 from perf.workload import Step
-from tfuse.frontend.ops.attention import work_of
-from tfuse.sched.attention_cost import generated_seconds, library_seconds
+from tfuse.frontend.ops.attention import Arguments, work_of
+from tfuse.frontend.ops.attention_cost import generated_seconds, library_seconds
 from tfuse.sched.device import H100
 
 SMALL = decoder.Sizes(layers=1, width=128, hidden=256, head=32, cached_heads=2, capacity=16, vocabulary=64)
@@ -140,7 +140,9 @@ def test_a_run_without_the_three_forms_cannot_be_judged(tmp_path, capsys):
 
 
 def test_the_rates_of_attention_are_fitted_to_both_forms(capsys):
-    works = [work_of(*own.arguments("meta"), **own.fn.keywords, enable_gqa=True) for own in sdpa.drawn(2)[:30]]
+    works = [
+        work_of(Arguments(*own.arguments("meta"), **own.fn.keywords, enable_gqa=True)) for own in sdpa.drawn(2)[:30]
+    ]
     calls = [attention.Timed(own, 2 * library_seconds(own, H100), generated_seconds(own, H100)) for own in works]
     attention.print_fit(calls, steps=20)
     before, after = map(float, re.findall(r"median error ([\d.]+)%", capsys.readouterr().out))

@@ -137,8 +137,8 @@ def lower(schedule: Schedule, keep_units: bool = False) -> Nest:
     for block in body.blocks():
         (_put_off if schedule.dots else _reuse_between_sweeps)(block)
     _check_overwrites(body, grid, schedule.domain)
-    depths = {len(loops) for value, loops in body.walk() if value.op == "narrow"}
-    if schedule.flatten and not keep_units and depths - {1}:  # Triton 3.6 fails to compile the others.
+    depths = (len(loops) for value, loops in body.walk() if value.op == "narrow")
+    if schedule.flatten and not keep_units and set(depths) - {1}:  # Triton 3.6 fails to compile the others.
         raise ScheduleError("persist can flatten only a kernel whose dots and their loads are in one loop")
     return Nest(schedule, grid, lanes, body, rest, flats)
 

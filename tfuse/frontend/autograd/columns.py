@@ -14,20 +14,21 @@ import torch
 from torch import fx
 
 from tfuse.frontend import ops, torch_tracing
-from tfuse.frontend.autograd.editing import calls, erase_unused, is_last, readers, views_of
+from tfuse.frontend.autograd.editing import CONVERT, calls, erase_unused, is_last, readers, views_of
 from tfuse.frontend.autograd.fleeting import count, is_shallow, made_of
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_tracing import fake_of
 
 aten, tfuse = torch.ops.aten, torch.ops.tfuse
-_CONVERT = torch.ops.prims.convert_element_type.default
-_SAME = _CONVERT, aten._to_copy.default, aten.detach.default, aten.alias.default
+_SAME = CONVERT, aten._to_copy.default, aten.detach.default, aten.alias.default
 MOST_COLUMNS = 16  # that are joined to the scores
 
 
 def split_columns(graph: fx.Graph, options: Options) -> None:
+    if not (cats := graph.find_nodes(op="call_function", target=aten.cat.default)):
+        return
     scores = set[fx.Node]().union(*(made_of(node) for node in graph.nodes if is_shallow(node, options)))
-    for cat in graph.find_nodes(op="call_function", target=aten.cat.default):
+    for cat in cats:
         pieces, *dim = cat.args
         if cat in scores and len(pieces) == 2 and dim and is_last(cat, dim[0]):
             thin = fake_of(min(pieces, key=count))
@@ -49,7 +50,7 @@ class _Whole(Exception):
 class _Splitter:
     def __init__(self, cat: fx.Node, pieces: list[fx.Node]) -> None:
         self.cat, self.graph = cat, cat.graph
-        self.pieces: dict[fx.Node, list[Any]] = {cat: list(pieces)}  # None stands for zeros.
+        self.pieces: dict[fx.Node, list[Any]] = {cat: list(pieces)}
         self.sliced: dict[fx.Node, fx.Node] = {}
         self.made: list[fx.Node] = []
 
@@ -87,11 +88,11 @@ class _Splitter:
             piece = self.pieces[first][self._which(*node.args[1:])]
             self.sliced[node] = call(aten.clone.default, piece, memory_format=torch.contiguous_format)
         elif calls(node, aten._softmax.default) and is_last(first, node.args[1]) and fake_of(node).itemsize <= 4:
-            wide, self.pieces[node] = [call(_CONVERT, own, torch.float32) for own in self.pieces[first]], []
+            wide, self.pieces[node] = [call(CONVERT, own, torch.float32) for own in self.pieces[first]], []
             for x, (shift, total) in zip(wide, self._statistics(node, wide), strict=True):
                 powers = call(tfuse.fast_exp.default, call(aten.sub.Tensor, x, shift))
                 weights = call(aten.mul.Tensor, powers, call(aten.reciprocal.default, total))
-                self.pieces[node].append(call(_CONVERT, weights, fake_of(node).dtype))
+                self.pieces[node].append(call(CONVERT, weights, fake_of(node).dtype))
         elif calls(node, tfuse.exponentials.default) and is_last(first, node.args[1]):
             totals = (own for own in node.users if own.args[1] == 1)
             if not all(calls(user, aten.reciprocal.default) for own in totals for user in own.users):
@@ -140,7 +141,7 @@ class _Splitter:
             raise _Whole
         used, gradient = self._which(*padded.args[2:]), padded.args[0]
         own, other = (self.pieces[weights][n] for n in (used, 1 - used))
-        wide, used_weights, other = (call(_CONVERT, x, torch.float32) for x in (gradient, own, other))
+        wide, used_weights, other = (call(CONVERT, x, torch.float32) for x in (gradient, own, other))
         total = call(aten.sum.dim_IntList, call(aten.mul.Tensor, wide, used_weights), [-1], True)
-        rest = call(_CONVERT, call(aten.mul.Tensor, other, call(aten.neg.default, total)), dtype)
+        rest = call(CONVERT, call(aten.mul.Tensor, other, call(aten.neg.default, total)), dtype)
         return [call(node.target, gradient, own, -1, dtype), rest][:: -1 if used else 1]

@@ -13,6 +13,7 @@ from tfuse.frontend import ops, torch_tracing
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_tracing import fake_of
 
+CONVERT = torch.ops.prims.convert_element_type.default  # It rounds nothing.
 Call = Callable[..., fx.Node]  # adds an op to the graph
 Rule = Callable[[Any, Call], fx.Node | None]  # gives the node that takes the place of the old one, or None
 
@@ -47,6 +48,10 @@ def calls(node: Any, *targets: Any) -> bool:
 
 def is_last(node: fx.Node, dim: Any) -> bool:
     return (dim if isinstance(dim, list) else [dim]) in ([-1], [fake_of(node).dim() - 1])
+
+
+def drop_rounding(cast: fx.Node) -> None:
+    cast.target, cast.args, cast.kwargs = CONVERT, (cast.args[0], fake_of(cast).dtype), {}
 
 
 def erase_unused(node: fx.Node) -> None:

@@ -14,17 +14,16 @@ import torch
 from torch import fx
 
 from tfuse.frontend import ops
-from tfuse.frontend.autograd.editing import Call, calls, is_last
+from tfuse.frontend.autograd.editing import CONVERT, Call, calls, drop_rounding, is_last
 from tfuse.frontend.autograd.fleeting import FLEETING
 from tfuse.frontend.torch_tracing import note_on
 from tfuse.graph.order import post_order
 
-aten, prims = torch.ops.aten, torch.ops.prims
+aten = torch.ops.aten
 _FLOATS = torch.float32, torch.bfloat16, torch.float16
-_CONVERT = prims.convert_element_type.default  # It rounds nothing.
 _MULTIPLYING = aten.mul.Tensor, aten.mul.Scalar, aten.native_dropout_backward.default
 _SAME = (
-    _CONVERT,
+    CONVERT,
     aten._to_copy.default,
     aten.detach.default,
     aten.alias.default,
@@ -50,8 +49,8 @@ def exchanged_gradient(node: Any, call: Call) -> fx.Node | None:
         return None
     if (total := _row_sums(node, gradient, weights, call)) is None:
         return None
-    gradient, weights = (call(_CONVERT, x, torch.float32) for x in (gradient, weights))
-    return call(_CONVERT, call(aten.mul.Tensor, weights, call(aten.sub.Tensor, gradient, total)), dtype)
+    gradient, weights = (call(CONVERT, x, torch.float32) for x in (gradient, weights))
+    return call(CONVERT, call(aten.mul.Tensor, weights, call(aten.sub.Tensor, gradient, total)), dtype)
 
 
 def exchanged_sum(node: Any, call: Call) -> fx.Node | None:
@@ -77,8 +76,8 @@ def _row_sums(node: fx.Node, gradient: fx.Node, weights: fx.Node, call: Call) ->
         if is_alike and not note_on(product, "keeps_its_sums"):
             # Rounded, a gradient would no longer cancel against the sum where one weight is all.
             for cast in (cast for cast in back.nodes if cast.target is aten._to_copy.default):
-                cast.target, cast.args, cast.kwargs = _CONVERT, (cast.args[0], cast.meta["val"].dtype), {}
-            outer, result = (call(_CONVERT, x, torch.float32) for x in (outer, product))
+                drop_rounding(cast)
+            outer, result = (call(CONVERT, x, torch.float32) for x in (outer, product))
             total = call(aten.sum.dim_IntList, call(aten.mul.Tensor, outer, result), [-1], True)
             view = next((view for view in back.nodes if view.target in _RESHAPES), None)
             return call(aten.view.default, total, [*view.args[1][:-1], 1]) if view else total

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from tfuse.frontend import ops, torch_tracing
+from tfuse.frontend.autograd.editing import drop_rounding
 from tfuse.frontend.ops import norms
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_shapes import likely
@@ -118,7 +119,7 @@ def _widen_unrounded(scores: set[fx.Node]) -> None:
             and new.dtype == torch.float32
             and source.target not in PRODUCTS
         ):
-            node.target, node.args, node.kwargs = torch.ops.prims.convert_element_type.default, (operand, new.dtype), {}
+            drop_rounding(node)
 
 
 def _mark_repeats(scores: set[fx.Node]) -> None:

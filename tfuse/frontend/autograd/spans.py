@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from tfuse.frontend import torch_tracing
-from tfuse.frontend.autograd.editing import Call
+from tfuse.frontend.autograd.editing import CONVERT, Call, calls
 from tfuse.frontend.autograd.fleeting import FLEETING, PLAIN_PRODUCTS, count
 from tfuse.frontend.torch_shapes import likely
 from tfuse.frontend.torch_tracing import fake_of
@@ -26,8 +26,7 @@ GAP = 1e30  # below the highest that masks add to a row
 LARGEST_FACTOR, LARGEST_SCALE = 1e10, 1e3  # Scores then lie far closer together than that.
 LEAST_LENGTH, LEAST_SHARING = 512, 4  # of a row, and the scores for each element of a mask, for the search to pay
 _NEVER = 2**31 - 1  # a position
-_CONVERT = torch.ops.prims.convert_element_type.default
-_CASTS = _CONVERT, aten._to_copy.default
+_CASTS = CONVERT, aten._to_copy.default
 _SCALINGS = {aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: -1, aten.div.Scalar: -1}
 _TAME = *_CASTS, aten.tanh.default, aten.view.default, aten._unsafe_view.default
 _MASKING = aten.add.Tensor, aten.where.self, aten.masked_fill.Scalar
@@ -111,7 +110,7 @@ def _names_a_low_number(operands: list[Any]) -> bool:
 
 def _may_be_finite(operands: list[Any]) -> bool:
     """Whether a mask may close an element with anything but -inf."""
-    numbers = (own.args[0] if getattr(own, "target", None) is aten.scalar_tensor.default else own for own in operands)
+    numbers = (own.args[0] if calls(own, aten.scalar_tensor.default) else own for own in operands)
     floats = (own for own in numbers if not isinstance(own, fx.Node) or fake_of(own).dtype != torch.bool)
     return any(isinstance(own, fx.Node | float) and own != -torch.inf for own in floats)
 
@@ -126,7 +125,7 @@ def _span(steps: list[tuple[Any, ...]], call: Call) -> list[fx.Node]:
     mask = call(aten.new_zeros.default, like, [], dtype=torch.float32)
     for op, *operands in steps:
         mask = call(op, *(mask if own is None else own for own in operands))
-        mask = call(_CONVERT, mask, torch.float32)
+        mask = call(CONVERT, mask, torch.float32)
     is_closed = call(aten.lt.Tensor, mask, call(aten.sub.Scalar, call(aten.amax.default, mask, [-1], True), GAP))
     length = fake_of(mask).size(-1)
     length = length if isinstance(length, int) else call(aten.sym_size.int, mask, fake_of(mask).dim() - 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +13,10 @@ from torch import Tensor
 from tfuse.frontend import torch_tracing
 from tfuse.frontend.capture.torch_guards import has_chosen_attention_kernels
 from tfuse.frontend.custom_ops import wide_product
+from tfuse.frontend.ops.attention_cost import Attention, generated_seconds, library_seconds
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_shapes import are_equal, hint_of
 from tfuse.runtime import torch_cuda
-from tfuse.sched.attention_cost import Attention, generated_seconds, library_seconds
 from tfuse.sched.tma import LONGEST_SIDE
 from tfuse.segment.pricing import microseconds
 
@@ -25,11 +25,25 @@ LEAST_GAIN = 1.1  # The library needs no compiling, and its price errs less.
 LIKELY_OPEN, LEAST_LENGTH = 0.6, 512
 
 
+class Arguments(NamedTuple):
+    """The op's, with its defaults."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+
+
 def in_the_cheaper_form(options: Options, usual: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Stands in for the op above autograd, where PyTorch would pick one of its kernels."""
-    if not _may_be_generated(options, *args, **kwargs):
+    given = Arguments(*args, **kwargs)
+    if not _may_be_generated(options, given):
         return usual(*args, **kwargs)
-    work, device = work_of(*args, **kwargs), torch_cuda.describe(args[0].device)
+    work, device = work_of(given), torch_cuda.describe(given.query.device)
     library, generated = library_seconds(work, device), generated_seconds(work, device)
     if options.form == "auto" and not is_worth_generating(work, library, generated):
         subject = "with its backward it takes" if work.has_backward else "it takes"
@@ -40,7 +54,7 @@ def in_the_cheaper_form(options: Options, usual: Callable[..., Tensor], *args: A
         eagers = usual(*args, **kwargs)
     # A fused kernel takes backward's row sums from its rounded result. PyTorch's plain form does not.
     with torch_tracing.noting(keeps_its_sums="ScaledDotProduct" not in type(eagers.grad_fn).__name__):
-        result = _written_out(*args, **kwargs)
+        result = _written_out(given)
     order = sorted(range(eagers.dim()), key=lambda dim: -hint_of(eagers.stride(dim)))
     return result.permute(order).contiguous().permute(list(map(order.index, range(len(order)))))
 
@@ -51,16 +65,8 @@ def is_worth_generating(work: Attention, library: float, generated: float) -> bo
     return library > LEAST_GAIN * generated * (LIKELY_OPEN if may_skip else 1)
 
 
-def _may_be_generated(
-    options: Options,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **_: Any,
-) -> bool:
+def _may_be_generated(options: Options, given: Arguments) -> bool:
+    query, key, value, attn_mask, dropout_p, is_causal, *_ = given
     factors, masks = (query, key, value), [] if attn_mask is None else [attn_mask]
     if not options.may_recompute_products or has_chosen_attention_kernels() or (options.eager_random and dropout_p):
         return False
@@ -78,19 +84,12 @@ def _may_be_generated(
     return is_alike and is_narrow and is_usual and hint_of(query.size(-3)) % hint_of(key.size(-3)) == 0
 
 
-def work_of(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **settings: Any,
-) -> Attention:
+def work_of(given: Arguments) -> Attention:
+    query, key, value, attn_mask = given[:4]
     (*batch, heads, queries, width), (*_, shared, keys, value_width) = (map(hint_of, x.shape) for x in (query, value))
     dims = () if attn_mask is None else zip(attn_mask.shape, attn_mask.stride(), strict=True)
     learned = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in (query, key, value, attn_mask)]
-    is_broadcast = heads != shared and not settings.get("enable_gqa")
+    is_broadcast = heads != shared and not given.enable_gqa
     return Attention(
         matrices=math.prod(batch) * shared,
         group=heads // shared,
@@ -99,25 +98,16 @@ def work_of(
         width=width,
         value_width=value_width,
         mask=0 if attn_mask is None else math.prod(hint_of(n) for n, step in dims if hint_of(step)),
-        is_causal=is_causal,
+        is_causal=given.is_causal,
         has_backward=any(learned),
         learns_mask=learned[-1],
         is_irregular=query.dim() != 4 or is_broadcast or any(hint_of(x.stride(-1)) != 1 for x in (query, key, value)),
     )
 
 
-def _written_out(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
+def _written_out(given: Arguments) -> Tensor:
     """The heads that share their keys are rows of one matrix. As in the library's kernels, no score is rounded."""
+    query, key, value, attn_mask, dropout_p, is_causal, scale = given[:7]
     *batch, heads, queries, width = query.shape
     *_, shared, keys, value_width = value.shape
     matrices, rows = math.prod(batch) * shared, heads // shared * queries
