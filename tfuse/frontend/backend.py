@@ -15,13 +15,12 @@ import torch
 from tfuse.errors import Error
 from tfuse.frontend import torch_private
 from tfuse.frontend.autograd import torch_aot, torch_aot_cache, torch_cudagraphs, torch_wiring
-from tfuse.frontend.autograd.advancing import advance_gradients
 from tfuse.frontend.autograd.decompositions import early_decompositions, is_kept_whole
 from tfuse.frontend.autograd.gradients import Flow
 from tfuse.frontend.autograd.passes import Backward, Pass, planned
 from tfuse.frontend.autograd.rewrites import rewrite_joint_graph
 from tfuse.frontend.autograd.saving import choose_saved
-from tfuse.frontend.autograd.thrift import Thrift, equate_rows, within_the_limit
+from tfuse.frontend.autograd.thrift import Thrift, within_the_limit
 from tfuse.frontend.autograd.torch_joins import Views, add_twins, unless_bypassed
 from tfuse.frontend.autograd.torch_wiring import Wiring
 from tfuse.frontend.capture import torch_streams
@@ -135,15 +134,11 @@ def _compiled(module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: _Co
     if not compiler.views.is_sound:
         return _left_to_eager(module, options, "one result is a view of another that is expanded or has another dtype")
 
-    def rewrite(aten: torch.fx.GraphModule) -> None:
-        rewrite_joint_graph(aten, options)
-        equate_rows(aten.graph, options)
-        advance_gradients(aten.graph, options, thrift.least_advanced)
-
     def choose(graph: torch.fx.Graph, forward: set[Any], backward: set[Any], budget: float) -> list[torch.fx.Node]:
         return choose_saved(graph, forward, backward, min(budget, thrift.budget), not options.has_a_recipe_in_format_1)
 
     has_backward = torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
+    rewrite = partial(rewrite_joint_graph, options=options, least_advanced=thrift.least_advanced)
     decompositions = early_decompositions(options, has_backward)
     key = _cache_key(module, inputs, options, thrift) if names is None else None
     try:

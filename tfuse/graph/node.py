@@ -65,6 +65,7 @@ class Origin(NamedTuple):
     line: str = ""
     recomputed: bool = False  # whether forward and backward both compute it
     fleeting: bool = False  # whether it costs less to compute again than to store
+    rounded: bool = False  # whether all its readers see it rounded to its dtype, though it is not stored
     label: str = ""  # what the user calls an input
     chunk: int | None = None  # which it belongs to, if the op runs in chunks
 

@@ -24,7 +24,7 @@ def pinned_nodes(graph: Graph, generated: Container[Node] = ()) -> set[Node]:
 
 def _fits_its_dtype(node: Node, args: tuple[Node, ...]) -> bool:
     """Whether the node is rounded, or only passes on values that fit."""
-    if node.op == "map" and node.attr == "cast":
+    if node.origin.rounded or (node.op == "map" and node.attr == "cast"):
         return True
     passes_on = node.op in (*VIEWS, "pad", "cat", "gather") or (node.op == "map" and node.attr in ("copy", "where"))
     sources = args[:1] if node.op == "gather" else args[1:] if node.attr == "where" else args
@@ -56,6 +56,7 @@ def simplify(graph: Graph) -> Graph:
         )
         widened = narrow and not _fits_its_dtype(old, args)
         node = old if args == old.args and not widened else replace(old, args=args, widened=widened)
-        return node if old in pinned else first.setdefault((node.signature, args, node.device, widened), node)
+        key = node.signature, args, node.device, widened, node.origin.rounded
+        return node if old in pinned else first.setdefault(key, node)
 
     return graph.rebuilt(simplified)

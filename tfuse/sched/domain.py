@@ -165,8 +165,9 @@ class _Puller:
                 value, done = stop.value, stack.pop()[1]
                 if done is not None:
                     # Readers in this kernel must see what later kernels will load.
-                    kept = done.operand in self.fragment.roots and done.operand.op != "fold"
-                    value = values.rounded(stop.value, done.operand.buffer_dtype) if kept else stop.value
+                    node = done.operand
+                    kept = (node in self.fragment.roots or node.origin.rounded) and node.op != "fold"
+                    value = values.rounded(stop.value, node.buffer_dtype) if kept else stop.value
                     self.memo[done[:2]] = value
             else:
                 value = self.memo.get(read[:2])

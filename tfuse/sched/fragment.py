@@ -70,7 +70,7 @@ class Fragment:
         return (
             tuple((n.shape, n.buffer_dtype, n.layout, owners.index(n.storage)) for n in self.buffers),
             tuple((number[root], self.buffers.index(target(root))) for root in self.roots),
-            tuple([(describe(n), n.widened, *map(number.get, n.operands)) for n in self.body]),
+            tuple([(describe(n), n.widened, n.origin.rounded, *map(number.get, n.operands)) for n in self.body]),
         )
 
     @cached_property

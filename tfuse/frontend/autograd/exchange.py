@@ -14,13 +14,12 @@ import torch
 from torch import fx
 
 from tfuse.frontend import ops
-from tfuse.frontend.autograd.editing import CONVERT, Call, calls, drop_rounding, is_last
-from tfuse.frontend.autograd.fleeting import FLEETING
+from tfuse.frontend.autograd.editing import CONVERT, Call, calls, is_last
+from tfuse.frontend.autograd.fleeting import FLEETING, FLOATS
 from tfuse.frontend.torch_tracing import note_on
 from tfuse.graph.order import post_order
 
 aten = torch.ops.aten
-_FLOATS = torch.float32, torch.bfloat16, torch.float16
 _MULTIPLYING = aten.mul.Tensor, aten.mul.Scalar, aten.native_dropout_backward.default
 _SAME = (
     CONVERT,
@@ -74,9 +73,6 @@ def _row_sums(node: fx.Node, gradient: fx.Node, weights: fx.Node, call: Call) ->
         forth = _chain(product.args[0], shape, own.nodes)
         is_alike = product.args[1] is values and forth.source in own.nodes and forth.factors == back.factors
         if is_alike and not note_on(product, "keeps_its_sums"):
-            # Rounded, a gradient would no longer cancel against the sum where one weight is all.
-            for cast in (cast for cast in back.nodes if cast.target is aten._to_copy.default):
-                drop_rounding(cast)
             outer, result = (call(CONVERT, x, torch.float32) for x in (outer, product))
             total = call(aten.sum.dim_IntList, call(aten.mul.Tensor, outer, result), [-1], True)
             view = next((view for view in back.nodes if view.target in _RESHAPES), None)
@@ -118,7 +114,7 @@ def _chain(node: Any, shape: list[str] | None, ends: Container[fx.Node] = ()) ->
     """With a `shape`, it passes reshapes that keep the rows, and products in that shape."""
     nodes, factors = [node], Counter[Any]()
     while node not in ends and node.args and isinstance(source := node.args[0], fx.Node) and source.meta.get(FLEETING):
-        is_alike = _shape(source) == _shape(node) and all(own.meta["val"].dtype in _FLOATS for own in (source, node))
+        is_alike = _shape(source) == _shape(node) and all(own.meta["val"].dtype in FLOATS for own in (source, node))
         if node.target in _MULTIPLYING and is_alike and _shape(node) == shape:
             factors.update(node.args[1:])
         elif not (

@@ -6,6 +6,7 @@ padding for a library's sake comes between them.
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from tfuse.sched.tma import LONGEST_SIDE
 
 aten = torch.ops.aten
 FLEETING = "tfuse_fleeting"  # in the `meta` of such a tensor's node
+FLOATS = {torch.float32, torch.bfloat16, torch.float16}
 PLAIN_PRODUCTS = aten.mm.default, aten.bmm.default, torch.ops.tfuse.wide_product.default
 PRODUCTS = *PLAIN_PRODUCTS, aten.addmm.default, aten.baddbmm.default
 _NORMALIZING = torch.ops.tfuse.exponentials.default, aten._softmax.default, aten._safe_softmax.default
@@ -51,7 +53,7 @@ def mark_fleeting(graph: fx.Graph, options: Options) -> None:
     if reached:
         _mark_positions(graph)
         _mark_repeats(reached)
-        _widen_unrounded(reached)
+        _drop_roundings(reached, backward)
 
 
 def fleeting_scores(graph: fx.Graph) -> set[fx.Node]:
@@ -104,21 +106,17 @@ def is_a_map(node: fx.Node) -> bool:
     return ops.is_elementwise(node.target) or node.target in (aten.tril.default, aten.triu.default)
 
 
-def _widen_unrounded(scores: set[fx.Node]) -> None:
-    """Eager has rounded these more than once, so rounding them for a cast to float32 would only add another error."""
+def _drop_roundings(scores: set[fx.Node], backward: Container[fx.Node]) -> None:
+    """Of the casts that autograd made, and those to float32 of what eager has rounded more than once."""
     for node in (node for node in scores if node.target is aten._to_copy.default):
         source = operand = node.all_input_nodes[0]
         while ops.is_view(source.target):
             source = source.all_input_nodes[0]
         old, new = fake_of(operand), fake_of(node)
         is_plain = old.device == new.device and "memory_format" not in node.kwargs
-        if (
-            is_plain
-            and old.itemsize == 2
-            and old.is_floating_point()
-            and new.dtype == torch.float32
-            and source.target not in PRODUCTS
-        ):
+        is_derived = node in backward and torch_tracing.CUSTOM_BACKWARD not in node.meta
+        is_widened = new.dtype == torch.float32 and source.target not in PRODUCTS
+        if is_plain and {old.dtype, new.dtype} <= FLOATS and (is_derived or is_widened):
             drop_rounding(node)
 
 

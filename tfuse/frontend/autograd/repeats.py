@@ -1,4 +1,4 @@
-"""Merges equal nodes of the joint graph, so that a value is saved once. Torch's own pass would import Inductor."""
+"""Merges equal nodes, so that a value is saved once and rounded alike. Torch's own pass would import Inductor."""
 
 from torch import fx
 

@@ -9,21 +9,26 @@ import torch
 from torch import fx
 
 from tfuse.frontend.autograd import library
+from tfuse.frontend.autograd.advancing import advance_gradients
 from tfuse.frontend.autograd.alignment import aligned
 from tfuse.frontend.autograd.columns import split_columns
 from tfuse.frontend.autograd.editing import Rule, apply_rules
 from tfuse.frontend.autograd.exchange import exchanged_gradient, exchanged_sum
 from tfuse.frontend.autograd.fleeting import fleeting_scores, mark_fleeting
 from tfuse.frontend.autograd.layouts import plan_layouts
+from tfuse.frontend.autograd.repeats import merge_repeats
+from tfuse.frontend.autograd.rounding import round_for_all_readers
 from tfuse.frontend.autograd.scattered import copy_scattered_operands
 from tfuse.frontend.autograd.shifts import drop_shifts
 from tfuse.frontend.autograd.spans import bound_spans
+from tfuse.frontend.autograd.thrift import equate_rows
 from tfuse.frontend.options import Options
+from tfuse.frontend.torch_tracing import nodes_of_backward
 
 aten = torch.ops.aten
 
 
-def rewrite_joint_graph(module: fx.GraphModule, options: Options) -> None:
+def rewrite_joint_graph(module: fx.GraphModule, options: Options, least_advanced: float) -> None:
     graph = module.graph
     if options.may_recompute_products:
         drop_shifts(graph, options)
@@ -49,4 +54,9 @@ def rewrite_joint_graph(module: fx.GraphModule, options: Options) -> None:
         rules = {aten.topk.default: library.topk, aten.embedding_dense_backward.default: library.table_gradient}
         apply_rules(graph, rules | dict.fromkeys(convolutions, partial(library.depthwise, taps)), options)
         plan_layouts(graph, options)
+    equate_rows(graph, options)
+    advance_gradients(graph, options, least_advanced)
+    if nodes_of_backward(graph) or not options.has_a_recipe_in_format_1:
+        merge_repeats(graph)
+    round_for_all_readers(graph, options)
     module.recompile()

@@ -16,6 +16,7 @@ from tfuse.frontend.autograd.advancing import ADVANCED
 from tfuse.frontend.autograd.decompositions import WIDE_SUMS
 from tfuse.frontend.autograd.fleeting import FLEETING, PRODUCTS, looks_for_its_bits
 from tfuse.frontend.autograd.layouts import OF_AN_INPUT, is_of_an_input
+from tfuse.frontend.autograd.rounding import EXTREMES
 from tfuse.frontend.autograd.torch_wiring import overwritten_inputs
 from tfuse.frontend.custom_ops import is_seed
 from tfuse.frontend.importing.checks import keep
@@ -181,9 +182,13 @@ def _rounded_sums(graph: Graph) -> set[Node]:
     for node in graph.nodes:
         passes_on = ops.is_view(node.target) or ops.is_elementwise(node.target)
         if passes_on and getattr(node.meta.get("val"), "dtype", None) in NARROW_FLOATS:
-            sums = (arg for arg in node.all_input_nodes if arg in found or arg.target in WIDE_SUMS)
+            sums = (arg for arg in node.all_input_nodes if arg in found or _is_a_wide_fold(arg))
             found.update(node for arg in sums if _bytes(node) <= _bytes(arg))
     return found
+
+
+def _is_a_wide_fold(node: Node) -> bool:
+    return node.target in WIDE_SUMS or (node.target in EXTREMES and node.meta["val"].dtype == torch.float32)
 
 
 def _may_recompute(

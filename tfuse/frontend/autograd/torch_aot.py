@@ -15,7 +15,6 @@ from torch._functorch import partitioners
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified  # type: ignore[attr-defined]
 from torch._inductor.output_code import OutputCode
 
-from tfuse.frontend.autograd.repeats import merge_repeats
 from tfuse.frontend.autograd.torch_aot_cache import Key, caching, packed, unpacked
 from tfuse.frontend.autograd.torch_backward import as_eagers_nodes
 from tfuse.frontend.autograd.torch_wiring import (
@@ -105,7 +104,6 @@ def compile_with_autograd(
 
     def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         rewrite(joint)
-        merge_repeats(joint.graph)
         with patched(When.PARTITIONING, choose_saved), torch._functorch.config.patch(cse=False):
             return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
 

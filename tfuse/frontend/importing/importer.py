@@ -19,6 +19,7 @@ from torch import fx
 from tfuse.frontend import ops, torch_private
 from tfuse.frontend.autograd import torch_wiring
 from tfuse.frontend.autograd.fleeting import FLEETING
+from tfuse.frontend.autograd.rounding import ROUNDED
 from tfuse.frontend.autograd.saving import RECOMPUTED
 from tfuse.frontend.custom_ops import SEED_RANGE, is_seed
 from tfuse.frontend.importing import checks, higher_order, rehearsal
@@ -113,6 +114,8 @@ class _Importer(Calls):
                 values[node] = self.call(node.target, args, kwargs, fake, "fallback", reason)
             else:
                 values[node] = self.operation(node.target, args, kwargs, fake)
+            if ROUNDED in node.meta and isinstance(values[node], Traced):
+                values[node] = _rounded_for_all(values[node])
             if isinstance(values.get(node), Traced):  # By this `tfuse.check` finds eager's value for a buffer.
                 node.meta["tfuse_serial"] = values[node].node.serial
         return Graph(inputs, outputs, self.effects, self.defined, self.hints, inputs_may_move, first_saved)
@@ -346,6 +349,13 @@ class _Importer(Calls):
             target = replace(node.args[0], strides=own.strides)
             own = replace(node, args=(target, *node.args[1:]), strides=own.strides)
         return Traced(own, fake)
+
+
+def _rounded_for_all(value: Traced) -> Traced:
+    node = value.node
+    if value.base or not (node.op == "map" or (node.op == "result" and node.args[0].pattern)):
+        return value
+    return Traced(replace(node, origin=node.origin._replace(rounded=True)), value.fake)
 
 
 def _is_detached(node: Any) -> bool:

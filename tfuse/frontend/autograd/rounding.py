@@ -1,0 +1,91 @@
+"""Gives a narrow float one value for all its readers, as it has in eager.
+
+Kernels round late. Were one reader given the rounded value and another the exact one, `x - x.min()` could be negative,
+and `exp(x - x.max())` infinite. To round an extreme is to round what it is picked from.
+"""
+
+from __future__ import annotations
+
+import operator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from tfuse.frontend import ops, torch_tracing
+from tfuse.frontend.autograd.editing import CONVERT, calls, readers
+from tfuse.frontend.options import Options
+from tfuse.frontend.torch_tracing import fake_of
+from tfuse.graph.order import post_order
+from tfuse.graph.pointwise import NARROW_FLOATS, OPS
+
+aten = torch.ops.aten
+ROUNDED = "tfuse_rounded"  # in the `meta` of a value that all its readers see rounded
+_JUMPS = {name for name, op in OPS.items() if op.jumps}
+_JUMPS |= {"_to_copy", "argmax", "argmin", "cummax", "cummin", "topk", "sort", "selected"}
+_COMPARING = {"max", "min", "amax", "amin", "aminmax", "maximum", "minimum", "fmax", "fmin", "relu"}
+_COMPARING |= {"clamp", "clamp_min", "clamp_max", "hardtanh"}
+_PICKING = _COMPARING | {"getitem", "abs", "neg", "where", "masked_fill", "clone", "cat", "index", "gather"}
+# Each fold that finds an extreme, with the one that gives it alone.
+EXTREMES = {aten.max.dim: aten.amax.default, aten.min.dim: aten.amin.default}
+EXTREMES |= {op: op for op in (aten.amax.default, aten.amin.default, aten.max.default, aten.min.default)}
+
+
+def round_for_all_readers(graph: fx.Graph, options: Options) -> None:
+    backward = torch_tracing.nodes_of_backward(graph)
+    rounding: set[fx.Node] = set()  # the ops that take their operands rounded
+    returned = {graph.output_node()}  # with the ops whose elements it is given
+    for node in reversed(list(graph.nodes)):
+        name, is_late = ops.name(node.target), node in backward
+        is_rounded = any(user in rounding and (user in backward) == is_late for user in node.users)
+        if _picks(node) and not returned.isdisjoint(node.users):
+            returned.add(node)
+        if _jumps(node) or (_picks(node) and is_rounded) or (name in _COMPARING and node in returned):
+            rounding.add(node)
+        elif _may_round_an_extreme(node, may_be_saved=bool(backward) and not is_late):
+            if options.has_a_recipe_in_format_1 or not options.fuses_on(fake_of(node.args[0]).device):
+                rounding.add(node)
+            else:
+                _widen(node)
+        if is_rounded and _is_narrow(node) and _is_shared(node):
+            node.meta[ROUNDED] = True
+
+
+def _is_narrow(node: Any) -> bool:
+    return getattr(node.meta.get("val"), "dtype", None) in NARROW_FLOATS
+
+
+def _is_shared(node: fx.Node) -> bool:
+    return not ops.is_view(node.target) and node.op != "placeholder" and len(set(readers(node))) > 1
+
+
+def _picks(node: fx.Node) -> bool:
+    return ops.name(node.target) in _PICKING or ops.is_view(node.target)
+
+
+def _jumps(node: fx.Node) -> bool:
+    if calls(node, aten.max.dim, aten.min.dim):  # if its positions are used
+        return any(not calls(user, operator.getitem) or (user.args[1] and user.users) for user in node.users)
+    return ops.name(node.target) in _JUMPS or bool(node.kwargs.get("rounding_mode"))
+
+
+def _may_round_an_extreme(node: fx.Node, may_be_saved: bool) -> bool:
+    """Of a value that has other readers."""
+    if node.target not in EXTREMES or not (may_be_saved or node.target is not EXTREMES[node.target]):
+        return False
+    sources = post_order([node], lambda own: filter(_is_narrow, own.all_input_nodes if _picks(own) else ()))
+    return any(_is_shared(own) for own in sources if own is not node)
+
+
+def _widen(fold: Any) -> None:
+    """Its result is then exact, also where it is saved for backward."""
+    x, call = fold.args[0], partial(torch_tracing.add_call, fold.graph, fold)
+    old = [fold] if fold.target is EXTREMES[fold.target] else [user for user in fold.users if user.args[1] == 0]
+    with fold.graph.inserting_before(fold):
+        wide = call(EXTREMES[fold.target], call(CONVERT, x, torch.float32), *fold.args[1:], **fold.kwargs)
+        new = call(CONVERT, wide, fake_of(x).dtype)
+    for own in old:
+        own.replace_all_uses_with(new)
+    for own in (*fold.users, fold):
+        fold.graph.erase_node(own)
