@@ -138,7 +138,7 @@ def _compiled(module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: _Co
         return choose_saved(graph, forward, backward, min(budget, thrift.budget), not options.has_a_recipe_in_format_1)
 
     has_backward = torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
-    rewrite = partial(rewrite_joint_graph, options=options, least_advanced=thrift.least_advanced)
+    rewrite = partial(rewrite_joint_graph, options=options, advance=thrift.advance)
     decompositions = early_decompositions(options, has_backward)
     key = _cache_key(module, inputs, options, thrift) if names is None else None
     try:

@@ -170,6 +170,10 @@ class Cuts:
         if len({root.device for root in fragment.roots}) > 1:
             raise ScheduleError("its results are on different devices")
         ends = {root for root in fragment.roots if root.op in ("cut", "scatter") or root in self.forced}
+        if any(root.op == "cut" and root.origin.chunk is not None for root in ends):
+            largest = max((self.bytes([node]) for node in fragment.loads), default=0)
+            if largest >= WORTH_A_LAUNCH and any(self.bytes([root]) == largest for root in fragment.roots):
+                raise ScheduleError("a chunk that it gathers from could not be overwritten")
         for node in fragment.body if ends else ():
             for operand in ends.intersection(node.operands):
                 raise ScheduleError("a scatter must finish first" if operand.op == "scatter" else "a cut is forced")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Container, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -43,24 +43,32 @@ _LINEAR: dict[Any, tuple[tuple[int, ...], ...]] = {
 }  # fmt: skip
 
 
-def advance_gradients(graph: fx.Graph, options: Options, least_bytes: float) -> None:
-    """Around each product of at least so many bytes."""
+class Advance(NamedTuple):
+    least_bytes: float  # of a product
+    sums_rows: bool  # whether forward also takes the gradients that sum over its rows, as a weight's does
+
+
+def advance_gradients(graph: fx.Graph, options: Options, advance: Advance) -> None:
     backward = torch_tracing.nodes_of_backward(graph)
     tangents = [node for node in graph.find_nodes(op="placeholder") if "tangents" in node.name]
     scalars = [node for node in tangents if isinstance(fake_of(node), torch.Tensor) and not fake_of(node).dim()]
     for product in [node for node in graph.nodes if scalars and node.target in PRODUCTS and node not in backward]:
         if (
-            _bytes(product) >= least_bytes
+            _bytes(product) >= advance.least_bytes
             and options.fuses_on(fake_of(product).device)
             and FLEETING not in product.meta
         ):
             late = set(post_order(tangents, lambda node: node.users))
-            if found := _Part.around(product, late, scalars):
+            if found := _Part.around(product, late, scalars, advance.sums_rows):
                 found.advance()
 
 
 def _bytes(node: fx.Node) -> int:
     return count(node) and count(node) * int(fake_of(node).element_size())
+
+
+def _sums_columns(end: Any, product: fx.Node) -> bool:
+    return end.target in PRODUCTS and likely(fake_of(end.args[-1]).size(-2)) == likely(fake_of(product).size(-1))
 
 
 class _Part:
@@ -72,10 +80,11 @@ class _Part:
         self.nodes = [node for node in self.graph.nodes if node in found and node is not scalar]
 
     @staticmethod
-    def around(product: fx.Node, late: Container[fx.Node], scalars: list[fx.Node]) -> _Part | None:
+    def around(product: fx.Node, late: Container[fx.Node], scalars: list[fx.Node], sums_rows: bool) -> _Part | None:
         large = made_of(product)
         readers = {user for node in large for user in node.users if user not in large}
         ends = [node for node in product.graph.nodes if node in readers and node in late]
+        ends = [node for node in ends if sums_rows or _sums_columns(node, product)]
         # Scaling reads and writes the ends. That must cost no more than the read that one sweep for both passes spares.
         if not ends or 2 * sum(map(_bytes, ends)) > _bytes(product) or any(node.op == "output" for node in readers):
             return None

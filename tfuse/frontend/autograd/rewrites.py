@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from tfuse.frontend.autograd import library
-from tfuse.frontend.autograd.advancing import advance_gradients
+from tfuse.frontend.autograd.advancing import Advance, advance_gradients
 from tfuse.frontend.autograd.alignment import aligned
 from tfuse.frontend.autograd.columns import split_columns
 from tfuse.frontend.autograd.editing import Rule, apply_rules
@@ -28,7 +28,7 @@ from tfuse.frontend.torch_tracing import nodes_of_backward
 aten = torch.ops.aten
 
 
-def rewrite_joint_graph(module: fx.GraphModule, options: Options, least_advanced: float) -> None:
+def rewrite_joint_graph(module: fx.GraphModule, options: Options, advance: Advance) -> None:
     graph = module.graph
     if options.may_recompute_products:
         drop_shifts(graph, options)
@@ -55,7 +55,7 @@ def rewrite_joint_graph(module: fx.GraphModule, options: Options, least_advanced
         apply_rules(graph, rules | dict.fromkeys(convolutions, partial(library.depthwise, taps)), options)
         plan_layouts(graph, options)
     equate_rows(graph, options)
-    advance_gradients(graph, options, least_advanced)
+    advance_gradients(graph, options, advance)
     if nodes_of_backward(graph) or not options.has_a_recipe_in_format_1:
         merge_repeats(graph)
     round_for_all_readers(graph, options)

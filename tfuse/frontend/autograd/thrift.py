@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from tfuse.errors import MemoryLimitError
+from tfuse.frontend.autograd.advancing import Advance
 from tfuse.frontend.autograd.fleeting import PRODUCTS
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_shapes import hint_of, likely, symbols_of
@@ -21,14 +22,14 @@ from tfuse.planning.program import Program
 from tfuse.segment.memory import buffer_bytes
 
 BUDGETS = 1.0, 0.85, 0.7, 0.55, 0.4, 0.3, 0.2, 0.1, 0.0
-# What backward computes again it holds too, so the lowest peak may be at any budget from here on. Below it, no gradient
-# is advanced either: summing its chunks can take more room than a product that is computed again.
+# What backward computes again it holds too, so the lowest peak may be at any budget from here on. Below it, forward takes
+# no gradient that sums over chunks, as that can take more room than a product that is computed again. At 0 it takes none.
 TIGHT = 0.2
 
 
 class Thrift(NamedTuple):
     budget: float  # as `choose_saved` takes it
-    least_advanced: float  # the bytes of a product from which forward takes the gradients through it
+    advance: Advance
 
 
 class Attempt(Protocol):
@@ -48,7 +49,7 @@ def within_the_limit(attempt: Callable[[Thrift], Compiled], options: Options, si
     promising = 1.0
     for budget in BUDGETS:
         if budget <= max(promising, TIGHT):
-            compiled = attempt(Thrift(budget, least_advanced if budget >= TIGHT else math.inf))
+            compiled = attempt(Thrift(budget, Advance(least_advanced if budget else math.inf, budget >= TIGHT)))
             peaks.append(peak := max(program.peak for program in compiled.programs))
             if peak <= limit:
                 if limit < math.inf:
