@@ -28,6 +28,7 @@ SUITES = (
     "decoder",
     "cliffs",
     "stencils",
+    "convolutions",
 )
 DRAWN = "shapes", "sdpa"  # at random. `shapes:1` is another draw.
 

@@ -154,7 +154,7 @@ def test_the_sample_is_seeded_and_takes_from_each_model_in_turn():
     ]
 
 
-@pytest.mark.parametrize("suite", ["cliffs", "stencils"])
+@pytest.mark.parametrize("suite", ["cliffs", "stencils", "convolutions"])
 def test_the_workloads_take_their_inputs(suite):
     for workload in suites.load(suite).values():
         assert tensors(workload.fn(*workload.arguments("meta")))[0].requires_grad == workload.train

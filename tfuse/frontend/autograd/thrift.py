@@ -22,8 +22,8 @@ from tfuse.planning.program import Program
 from tfuse.segment.memory import buffer_bytes
 
 BUDGETS = 1.0, 0.85, 0.7, 0.55, 0.4, 0.3, 0.2, 0.1, 0.0
-# What backward computes again it holds too, so the lowest peak may be at any budget from here on. Below it, forward takes
-# no gradient that sums over chunks, as that can take more room than a product that is computed again. At 0 it takes none.
+# What backward computes again it holds too, so the lowest peak may be at any budget from here on. Below it, forward
+# takes no gradient that sums over chunks, which can take more room than a product that is computed again. At 0, none.
 TIGHT = 0.2
 
 
