@@ -8,7 +8,7 @@ import torch
 
 from tfuse.graph.build import broadcast_shape
 from tfuse.graph.extents import product
-from tfuse.graph.node import Call, Fold, Indexing, Node, Result, Scan, Span
+from tfuse.graph.node import Call, Fold, Indexing, Node, Result, Scan, Slide, Span
 from tfuse.graph.order import post_order
 from tfuse.graph.pointwise import CONVERSIONS, OPS
 from tfuse.planning import economy, pipeline, planner
@@ -26,6 +26,7 @@ NODES = {
     "permute": (tuple, 1, 1),
     "expand": (NONE, 1, 1),
     "slice": (Span, 1, 1),
+    "window": (Slide, 2, 2),
     "pad": (Span, 2, 2),
     "cat": (int, 2, MANY),
     "gather": (Indexing, 1, MANY),

@@ -32,7 +32,7 @@ def _program(
     filters = (*((shape[1], channels) if is_transposed else (channels, shape[1])), *[taps] * rank)
 
     def fn(x: Tensor, weight: Tensor, bias: Tensor, vector: Tensor) -> Tensor:
-        result: Tensor = after(convolve(x, weight, bias, **options), vector)  # type: ignore[arg-type]
+        result: Tensor = after(convolve(x, weight, bias, **options), vector)
         return result
 
     def inputs() -> list[Tensor]:

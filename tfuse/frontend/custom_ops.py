@@ -8,6 +8,7 @@ import torch
 
 from tfuse.errors import ArgumentError
 from tfuse.frontend.torch_private import pytree, suggest_memory_format
+from tfuse.graph.pointwise import compute_dtype
 from tfuse.runtime import support
 
 Ints = Sequence[int]
@@ -104,8 +105,17 @@ def _selected(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True) -> t
     return values, order
 
 
+def _sliding(x: torch.Tensor, dim: int, count: int, size: int, step: int, before: int, dilation: int) -> torch.Tensor:
+    """For each of `size` taps, along a new first dimension, what `count` windows along `dim` hold there, or 0."""
+    shape = list(x.shape)
+    shape[dim] = count
+    return x.new_empty(size, *shape)
+
+
 def _depthwise(x: torch.Tensor, weight: torch.Tensor, step: Ints, padding: Ints, dilation: Ints) -> torch.Tensor:
-    return torch.convolution(x, weight, None, step, padding, dilation, False, [0] * len(step), x.shape[1])
+    """Its result is not rounded, and neither are its gradients."""
+    result = torch.convolution(x, weight, None, step, padding, dilation, False, [0] * len(step), x.shape[1])
+    return result.to(compute_dtype(x.dtype))
 
 
 def _depthwise_backward(
@@ -114,11 +124,11 @@ def _depthwise_backward(
 ) -> torch.Tensor:  # fmt: skip
     settings = step, padding, dilation, False, [0] * len(step), x.shape[1], [not of_weight, of_weight, False]
     result: torch.Tensor = torch.ops.aten.convolution_backward(gradient, x, weight, None, *settings)[of_weight]
-    return result
+    return result.to(compute_dtype(x.dtype))
 
 
 _selected.register_fake(lambda x, *args: tuple(x.topk(*args)))
-for _op in (_depthwise, _depthwise_backward):
+for _op in (_sliding, _depthwise, _depthwise_backward):
     torch.library.custom_op(f"tfuse::{_op.__name__[1:]}", _op, mutates_args=()).register_fake(_op)
 _peeled_product = torch.library.custom_op("tfuse::peeled_product", support.peeled_product, mutates_args=())
 _peeled_product.register_fake(lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]))

@@ -8,7 +8,7 @@ import sympy
 import torch
 
 from tfuse.graph.extents import Extent, Shape, canonical
-from tfuse.graph.node import ALLOCATES, Attr, Call, Fold, Indexing, Node, Op, Operand, Origin, Result, Scan, Span
+from tfuse.graph.node import ALLOCATES, Attr, Call, Fold, Indexing, Node, Op, Operand, Origin, Result, Scan, Slide, Span
 from tfuse.graph.pointwise import OPS
 
 Scalar: TypeAlias = bool | int | float | sympy.Expr
@@ -87,6 +87,9 @@ class Builder:
         if start == 0 and step == 1 and length == source.shape[dim]:
             return source
         return self.node("slice", [source], Span(dim, canonical(start), step), _with(source.shape, dim, length))
+
+    def window(self, source: Node, background: Node, slide: Slide, count: Extent, size: Extent) -> Node:
+        return self.node("window", [source, background], slide, (size, *_with(source.shape, slide.dim, count)))
 
     def pad(self, source: Node, background: Node, dim: int, start: Extent, length: Extent, step: Extent = 1) -> Node:
         """`length` elements of the background along `dim`, with the source laid over them from `start`."""

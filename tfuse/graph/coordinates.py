@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import Extent, Shape, canonical, dense_strides, exact_quotient, floor_divide, known_le, product
 from tfuse.graph.index import ALWAYS, ZERO, Axis, Guards, Index, conjunction, guard
-from tfuse.graph.node import Node, Span
+from tfuse.graph.node import Node, Slide, Span
 from tfuse.graph.variants import Variant
 
 # A dimension cut into at most this many equal pieces computes them all and selects one. Unrolling the
@@ -77,6 +77,12 @@ def reads(node: Node, point: Point, variant: Variant, divide: Divide = Index.div
             return [
                 Read(source, moved(dim, point[dim]._replace(index=point[dim].index * variant(step) + variant(start))))
             ]
+        case "window":
+            (dim, step, before, dilation), (tap, *rest) = node.attr_as(Slide), point
+            index = rest[dim].index * step + tap.index * dilation + -variant(before)
+            when = conjunction([guard(index, ">=", 0), guard(index, "<", variant(source.shape[dim]))])
+            inside = Coordinate(index, conjunction([rest[dim].guards, tap.guards, when]))
+            return [Read(source, (*rest[:dim], inside, *rest[dim + 1 :]), when), broadcast(node.args[1], point)]
         case "pad":
             dim, start, step = node.attr_as(Span)
             extents = variant(start), variant(source.shape[dim]), variant(node.shape[dim])

@@ -10,6 +10,7 @@
 | `permute`  | source                    | dimensions                                                  |
 | `expand`   | source                    |                                                             |
 | `slice`    | source                    | `Span`                                                      |
+| `window`   | source, background        | `Slide`; its taps are a new first dimension                 |
 | `pad`      | source, background        | the `Span` of the background that the source covers         |
 | `cat`      | pieces                    | dim                                                         |
 | `gather`   | source, indices           | `Indexing`                                                  |
@@ -45,10 +46,12 @@ from tfuse.graph.extents import Extent, Shape, dense_strides, hint, symbols_in
 from tfuse.graph.order import post_order
 
 Op: TypeAlias = Literal[
-    "input", "constant", "iota", "map", "reshape", "permute", "expand", "slice", "pad", "cat",
+    "input", "constant", "iota", "map", "reshape", "permute", "expand", "slice", "window", "pad", "cat",
     "gather", "scatter", "fold", "part", "scan", "cut", "write", "call", "result",
 ]  # fmt: skip
-Attr: TypeAlias = "str | float | sympy.Expr | tuple[int, ...] | Span | Fold | Scan | Indexing | Call | Result | None"
+Attr: TypeAlias = (
+    "str | float | sympy.Expr | tuple[int, ...] | Span | Slide | Fold | Scan | Indexing | Call | Result | None"
+)
 Serial: TypeAlias = int | Fraction  # a place in the program's order. A fraction fits nodes in between two.
 Kind = TypeVar("Kind")
 
@@ -76,6 +79,15 @@ class Span(NamedTuple):
     dim: int
     start: Extent
     step: Extent
+
+
+class Slide(NamedTuple):
+    """Along the source's `dim`, a tap of a window is at `position * step - before + tap * dilation`."""
+
+    dim: int
+    step: int
+    before: Extent
+    dilation: int
 
 
 class Fold(NamedTuple):

@@ -34,6 +34,10 @@ def arrangements(domain: Domain) -> Iterator[Schedule]:
         yield from [bulk] * (bulk.axes != free.axes)
 
 
+def plainly_merged(domain: Domain) -> Schedule:
+    return _merged(_in_memory_order(Schedule.of(domain)), _indices(domain))
+
+
 def plainly_arranged(domain: Domain) -> Schedule:
     """Axes that the same tensors vary along come together, so that they can merge."""
     start = _in_memory_order(Schedule.of(domain))

@@ -21,6 +21,7 @@ from tfuse.sched.domain import Domain
 from tfuse.sched.products import has_factors
 from tfuse.sched.profile import footprints, instructions
 from tfuse.sched.values import NO_AXES, Value, in_order
+from tfuse.sched.windows import slides
 
 Axes = frozenset[Axis]
 
@@ -34,6 +35,7 @@ L2_KEPT = 0.2  # the share of the cache that a second sweep finds its data in
 ACCESS, DIVISION, FOLD, EACH_STATE = 5.0, 3.0, 4.0, 3.0  # instructions an element
 # The elements that a thread uses a broadcast value for, if that varies along the contiguous axis and if it does not.
 COLUMN_USES, ROW_USES = 6.0, 32.0
+WINDOW_USES = 2.5  # of an element that a thread loads for several windows
 PROGRAMS = 4.0  # for each processor, that a fold is spread over
 PARTIAL, REJOINED = 3.0, 1 / 3  # the time of a partial result's bytes when they are first moved, and again from L2
 SECOND_LAUNCH = 1.4  # Its tiles must suit the shares too.
@@ -127,8 +129,11 @@ def _launch(values: Sequence[Value], local: Axes, device: Device) -> Estimate:
 
 def _instructions(values: Sequence[Value], parallel: Axes, contiguous: set[Atom]) -> float:
     work: dict[Axes, float] = defaultdict(float)
+    windows = [frozenset(own[:2]) for own in slides(values)]
     for value in values:
-        if value.op in ("fold", "scan"):
+        if any(window <= value.axes | value.over for window in windows):
+            work[value.axes | value.over] += 1 if value.op == "fold" else _in_a_window(value) / WINDOW_USES
+        elif value.op in ("fold", "scan"):
             is_a_product = value.arg == "add" and has_factors(value.sources[0])  # Each term is one fused instruction.
             work[value.axes | value.over] += 1 if is_a_product else FOLD + EACH_STATE * len(value.sources)
         elif value.op in ("load", "store"):
@@ -143,6 +148,10 @@ def _instructions(values: Sequence[Value], parallel: Axes, contiguous: set[Atom]
         return max(size_of(axes), max(largest, size_of(axes | parallel)) / uses)
 
     return sum(count * repeats(axes) for axes, count in work.items() if axes)
+
+
+def _in_a_window(value: Value) -> float:
+    return 0 if value.arg in ("where", "mul") else instructions(value) + (value.op == "load")
 
 
 def _later_sweeps(values: Sequence[Value], local: Axes) -> int:

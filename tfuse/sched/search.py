@@ -16,7 +16,7 @@ from typing import NamedTuple
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import bounds, power_of_two
 from tfuse.graph.index import Axis
-from tfuse.sched.arrangement import arrangements
+from tfuse.sched.arrangement import arrangements, plainly_merged
 from tfuse.sched.cost import Cost, geometry_of, price
 from tfuse.sched.device import WARP, Device
 from tfuse.sched.domain import Domain
@@ -30,6 +30,7 @@ from tfuse.sched.nest import Nest, lower
 from tfuse.sched.profile import floor_bytes, profile
 from tfuse.sched.schedule import Schedule
 from tfuse.sched.structure import Mode, Structure, Tiling, unrolling
+from tfuse.sched.windows import Sliding, slides, slidings
 
 MAX_STRUCTURES = 24
 SEEDED_VALUES = 1500  # in all the loop nests that are lowered for one domain
@@ -206,7 +207,7 @@ def _ranked_structures(whole: Domain, device: Device) -> Iterator[tuple[int, Str
     switched = {axis for value in whole.values for g in value.guards if g.relation == "==" for axis in g.index.axes}
     # A finishing step that needed another is better cut into segments, which are priced once each.
     finishing = bool(whole.shares)
-    for arranged in arrangements(whole):
+    for arranged, unrolled, serial in _arrangements(whole):
         domain = arranged.domain
         options: dict[object, list[Mode]] = {}
         kinds: list[object] = []
@@ -218,6 +219,9 @@ def _ranked_structures(whole: Domain, device: Device) -> Iterator[tuple[int, Str
             if leaf.axis.extent == 1 or leaf.axis == domain.edge:
                 kinds[-1] = leaf.axis
                 options[leaf.axis] = ["grid" if leaf.axis.extent == 1 else "edge"]
+            elif leaf.axis.name in unrolled | serial:
+                kinds[-1] = leaf.axis
+                options[leaf.axis] = ["unroll" if leaf.axis.name in unrolled else "serial"]
             elif any(is_pairwise(fold) and fold.over & leaf.roots for fold in domain.folds):
                 options[folds] = _pairwise_modes(leaf.axis, bool(leaf.roots & domain.shares), device)
             elif leaf.roots <= domain.grouped:
@@ -237,6 +241,13 @@ def _ranked_structures(whole: Domain, device: Device) -> Iterator[tuple[int, Str
             mode = dict(zip(options, (mode for _, mode in choice), strict=True))
             structure = Structure(arranged, tuple(mode[kind] for kind in kinds), device)
             yield _unlikeliness(choice) + MAX_STRUCTURES * (structure.idleness > HOPELESSLY_IDLE), structure
+
+
+def _arrangements(domain: Domain) -> Iterator[Sliding]:
+    """Those in which windows slide are so much better that no others are tried beside them."""
+    may_slide = slides(domain.values) and not any(map(is_pairwise, domain.folds))
+    sliding = list(slidings(plainly_merged(domain))) if may_slide else []
+    yield from sliding or map(Sliding, arrangements(domain))
 
 
 def _unlikeliness(choice: tuple[tuple[int, Mode], ...]) -> int:

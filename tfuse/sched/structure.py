@@ -24,7 +24,8 @@ from tfuse.sched.values import NO_AXES
 
 # grid: grid x lane.  resident: [unroll x] lane.  loop: loop x lane.  shared: loop x grid x lane.
 # spread: a fold as grid x lane.  edge: lanes that never meet the body's, and so add nothing to the tile.
-Mode = Literal["grid", "resident", "tiled", "unroll", "loop", "shared", "spread", "edge"]
+# unroll, serial: copies, or a loop, with no lanes.
+Mode = Literal["grid", "resident", "tiled", "unroll", "serial", "loop", "shared", "spread", "edge"]
 
 # A smaller gain is below what the model can tell, and chasing it only leads to unusual tiles.
 LEAST_GAIN, LEAST_GAIN_IN_LAUNCHES = 0.006, 0.08
@@ -165,8 +166,8 @@ class Structure:
         for n, (axis, size, lanes) in enumerate(zip(self.axes, self.sizes, tiling.lanes, strict=True)):
             blocks = -(-size // lanes)
             extents |= {axis.name: lanes, f"{axis.name}.inner": lanes, f"{axis.name}.outer": blocks}
-            if self.modes[n] == "edge":
-                extents[axis.name] = self.widest[n]
+            if self.modes[n] in ("edge", "serial"):
+                extents[axis.name] = self.widest[n] if self.modes[n] == "edge" else size
             if n in shares:
                 extents |= {f"{axis.name}.outer.inner": shares[n], f"{axis.name}.outer.outer": -(-blocks // shares[n])}
         return extents
@@ -175,6 +176,8 @@ class Structure:
         schedule, shares = self.arranged, self._shares(tiling)
         for n, (axis, mode, lanes) in enumerate(zip(self.axes, self.modes, tiling.lanes, strict=True)):
             name = axis.name
+            if mode == "serial":
+                continue
             if mode in ("resident", "edge", "unroll") or axis.extent == 1:
                 schedule = schedule.parallelize(name, "lane" if mode in ("resident", "edge") else mode)  # type: ignore[arg-type]
                 continue

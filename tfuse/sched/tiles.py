@@ -23,6 +23,7 @@ from tfuse.sched.domain import Domain
 from tfuse.sched.monoids import MONOIDS, Reduce, State, identity
 from tfuse.sched.schedule import MAX_LANES, MAX_UNROLL, Leaf, Role, Schedule
 from tfuse.sched.values import Buffer, Join, Value
+from tfuse.sched.windows import slides
 
 
 class Tiled(NamedTuple):
@@ -70,6 +71,7 @@ class Tiler:
             for limit in schedule.limits
         ]
         self.has_dots = bool(schedule.dots)
+        self.taps = frozenset(own.tap for own in slides(self.domain.values) if not schedule.dots)
         self.new: dict[Value, Value] = {}
         self.states: dict[Value, State] = {}
         self.supports: dict[Value, Guards] = {}
@@ -114,6 +116,11 @@ class Tiler:
                 self.new[value] = scaled_in_halves(new(value.sources[0]), value.arg_as(torch.dtype))
             case "factor" | "map" if value.op == "factor" or value.arg == "within":
                 self.new[value] = new(value.sources[-1])
+            case "map" if self.taps and (load := _padded_load(value)):
+                self.new[value] = _or_zero(new(load))
+            case "map" if value.arg == "mul" and not self.taps.isdisjoint(value.axes):
+                lanes = self.parts(value.axes, "lane")
+                self.new[value] = values.apply("mul", *(_in_full(new(own), lanes) for own in value.sources))
             case "scan":
                 self.new[value] = self.scan(value)
             case "store":
@@ -207,6 +214,28 @@ class Tiler:
         used = values.NO_AXES.union(*(value.over for value in values.in_order(finished)))
         axes = tuple(axis for axis in (*shares.values(), *self.domain.axes) if axis in used)
         return Domain(axes, finished, shares=self.domain.shares.union(shares.values()))
+
+
+def _padded_load(value: Value) -> Value | None:
+    """The load, if the value is that where its guards hold and elsewhere 0."""
+    if value.op != "map" or value.arg != "where":
+        return value if value.op == "load" else None
+    test, then, otherwise = value.sources
+    load = _padded_load(then) if test.op == "test" and values.is_const(otherwise, 0) else None
+    return load if load and load.guards >= test.guards else None
+
+
+def _or_zero(load: Value) -> Value:
+    """Its own mask gives the zeros. Under a window, selecting them would take as long as the sum."""
+    zero = (values.const(0, load.dtype),)
+    return Value("load", load.dtype, load.arg, zero, load.index, load.guards) if load.op == "load" else load
+
+
+def _in_full(factor: Value, lanes: frozenset[Axis]) -> Value:
+    """A weight is loaded with all the lanes of its window. With fewer, Triton passes it through shared memory."""
+    if factor.op != "load" or not values.NO_AXES < factor.axes & lanes < lanes:
+        return factor
+    return Value("load", factor.dtype, factor.arg, _or_zero(factor).sources, factor.index, factor.guards, lanes)
 
 
 def require_at_most(limit: int, role: str, axes: Collection[Axis]) -> None:

@@ -223,7 +223,7 @@ def apply(op: str, *sources: Value) -> Value:
     if op == "mul" and (is_const(sources[0], 1) or is_const(sources[1], 1)):
         return sources[is_const(sources[0], 1)]
     hoisted = op == "div" and sources[1].dtype == torch.float32 and NO_AXES < sources[1].axes < sources[0].axes
-    if hoisted and _least(sources[1], LOOK_BACK) >= torch.finfo(torch.float32).tiny:
+    if hoisted and (sources[1].arg == "sqrt" or _least(sources[1], LOOK_BACK) >= torch.finfo(torch.float32).tiny):
         # The GPU multiplies by a reciprocal anyway, after two steps that only a subnormal divisor needs.
         return apply("mul", sources[0], apply("reciprocal", sources[1]))
     return Value("map", torch.bool if OPS[op].predicate else sources[-1].dtype, op, sources)

@@ -23,7 +23,7 @@ def is_free(node: Node) -> bool:
         return True
     if node.op == "map":
         return node.attr in CONVERSIONS and node.dtype.itemsize >= node.args[0].dtype.itemsize
-    return node.op in VIEWS or node.op in ("constant", "iota") or _is_tuple(node)
+    return node.op in VIEWS or node.op in ("constant", "iota", "window") or _is_tuple(node)
 
 
 def _of_positions(nodes: list[Node]) -> set[Node]:

@@ -297,7 +297,7 @@ class Printer:
 
     def fetched(self, access: Value, is_moved: bool) -> Term:
         mask = self.condition(access.guards)
-        address = self.address(access, mask, is_moved=is_moved)
+        address = self.address(access, mask, Term("", self.lanes(access.over) or None), is_moved=is_moved)
         other = _literal(access.sources[0].number) if access.sources and mask.text else ""
         arguments = filter(None, [address.text, self.spread(mask, address.lanes), other, self.eviction])
         return Term(f"tl.load({', '.join(arguments)})", address.lanes)

@@ -20,6 +20,7 @@ from tfuse.frontend.torch_tracing import fake_of
 
 aten = torch.ops.aten
 LEAST_BYTES = 1 << 20  # Converting less takes cuDNN no longer than a launch of ours would.
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS: dict[Any, int] = {aten.convolution.default: 2, aten.convolution_backward.default: 3}  # images it takes
 # The views that any strides allow, and the fused ops that depend on them.
 _VIEWS = "alias detach expand permute select slice split split_with_sizes squeeze transpose unsqueeze".split()  # noqa: SIM905
@@ -52,7 +53,7 @@ def _is_laid_out(x: Any, order: tuple[int, ...]) -> bool:
 
 
 def _has_channels_last(x: Any) -> bool:
-    return _is_laid_out(x, (0, 2, 3, 1))
+    return isinstance(x, Tensor) and x.dim() in _FORMATS and _is_laid_out(x, (0, *range(2, x.dim()), 1))
 
 
 def _is_plain(x: Any) -> bool:
@@ -98,7 +99,7 @@ class _Twins:
         )
         is_traced_plain = all(map(_is_plain, fakes[count:])) and all(map(hint_of, (own.numel() for own in fakes)))
         if (
-            weight.dim() == 4
+            weight.dim() in _FORMATS
             and on_tensor_cores
             and is_worth_it
             and is_traced_plain
@@ -112,7 +113,8 @@ class _Twins:
         if _has_channels_last(fake_of(source)):
             return source
         if source not in self._converted:
-            self._converted[source] = self._call(reader, aten.clone.default, source, memory_format=torch.channels_last)
+            layout = _FORMATS[fake_of(source).dim()]
+            self._converted[source] = self._call(reader, aten.clone.default, source, memory_format=layout)
             self._converted[source].meta[OF_AN_INPUT] = is_of_an_input(source)
         return self._converted[source]
 
@@ -151,7 +153,11 @@ class _Twins:
             images = [
                 own for own in map(fake_of, twin.all_input_nodes) if _has_channels_last(own) and not _is_plain(own)
             ]
-            if new.dim() == 4 and any(hint_of(own.size(1)) == hint_of(new.size(1)) for own in images):
+            if any(
+                (own.dim(), hint_of(own.size(1))) == (new.dim(), hint_of(new.size(1)))
+                for own in images
+                if new.dim() > 1
+            ):
                 self._twins[twin] = self._with_channels_last(twin, node)
 
 

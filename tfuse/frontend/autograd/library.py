@@ -9,11 +9,12 @@ import torch
 from torch import fx
 
 from tfuse.frontend import ops, torch_tracing
-from tfuse.frontend.autograd.editing import Call, readers
+from tfuse.frontend.autograd.editing import Call, calls, readers
 from tfuse.frontend.autograd.fleeting import count
 from tfuse.frontend.autograd.ranges import bound_of
 from tfuse.frontend.importing import rehearsal
 from tfuse.frontend.ops.counting import SHORT_ROW
+from tfuse.frontend.ops.depthwise import FEW_TAPS
 from tfuse.frontend.torch_shapes import hint_of, likely
 from tfuse.frontend.torch_tracing import fake_of
 
@@ -99,14 +100,25 @@ def depthwise(most_taps: int, node: Any, call: Call) -> fx.Node | None:
     window = list(map(likely, weight.shape[2:]))
     if list(map(hint_of, weight.shape[:2])) != [groups, 1] or groups == 1 or math.prod(window) > most_taps:
         return None
+
+    def rounded(op: Any, *more: bool) -> fx.Node:
+        result = call(op, *tensors, step, padding, dilation, *more)
+        return result if fake_of(result).dtype == x.dtype else call(aten._to_copy.default, result, dtype=x.dtype)
+
     if is_forward:
         has_bias = node.args[2] is not None
-        return None if has_bias else call(torch.ops.tfuse.depthwise.default, *tensors, step, padding, dilation)
+        return None if has_bias else rounded(torch.ops.tfuse.depthwise.default)
     for user in [user for user in node.users if user.args[1] < 2 and node.args[-1][user.args[1]]]:
-        op = torch.ops.tfuse.depthwise_backward.default
-        user.replace_all_uses_with(call(op, *tensors, step, padding, dilation, user.args[1] == 1))
+        user.replace_all_uses_with(rounded(torch.ops.tfuse.depthwise_backward.default, user.args[1] == 1))
         node.graph.erase_node(user)
     return None
+
+
+def has_few_taps(node: Any) -> bool:
+    """Whether it is a convolution that costs less to compute again than to load."""
+    return calls(node, torch.ops.tfuse.depthwise.default) and count(node.args[1]) <= FEW_TAPS * likely(
+        fake_of(node).size(1)
+    )
 
 
 def clone(node: fx.Node, call: Call) -> Any:

@@ -49,11 +49,14 @@ def rewrite_joint_graph(module: fx.GraphModule, options: Options, advance: Advan
         rules |= dict.fromkeys([aten.mm.default, aten.bmm.default, aten.addmm.default], partial(aligned, {}))
     apply_rules(graph, rules, options)
     if not options.has_a_recipe_in_format_1:
-        taps = library.MAX_GENERATED_TAPS if options.form == "generated" else library.MAX_TAPS
-        convolutions = aten.convolution.default, aten.convolution_backward.default
-        rules = {aten.topk.default: library.topk, aten.embedding_dense_backward.default: library.table_gradient}
-        apply_rules(graph, rules | dict.fromkeys(convolutions, partial(library.depthwise, taps)), options)
+        apply_rules(
+            graph,
+            {aten.topk.default: library.topk, aten.embedding_dense_backward.default: library.table_gradient},
+            options,
+        )
         plan_layouts(graph, options)
+        convolutions = aten.convolution.default, aten.convolution_backward.default
+        apply_rules(graph, dict.fromkeys(convolutions, partial(library.depthwise, 49)), options)
     equate_rows(graph, options)
     advance_gradients(graph, options, advance)
     if nodes_of_backward(graph) or not options.has_a_recipe_in_format_1:

@@ -16,6 +16,7 @@ from tfuse.frontend.autograd.advancing import ADVANCED
 from tfuse.frontend.autograd.decompositions import WIDE_SUMS
 from tfuse.frontend.autograd.fleeting import FLEETING, PRODUCTS, looks_for_its_bits
 from tfuse.frontend.autograd.layouts import OF_AN_INPUT, is_of_an_input
+from tfuse.frontend.autograd.library import has_few_taps
 from tfuse.frontend.autograd.rounding import EXTREMES
 from tfuse.frontend.autograd.torch_wiring import overwritten_inputs
 from tfuse.frontend.custom_ops import is_seed
@@ -207,7 +208,8 @@ def _may_recompute(
         isinstance(arg.meta.get("val"), torch.Tensor) for arg in node.all_input_nodes
     ):
         return not _is_call(node)
-    if not ops.is_elementwise(node.target) or not isinstance(node.meta.get("val"), torch.Tensor):
+    is_a_map = ops.is_elementwise(node.target) or has_few_taps(node)
+    if not is_a_map or not isinstance(node.meta.get("val"), torch.Tensor):
         return False
     if _keeps_an_input(node) or spans_layers:
         return False

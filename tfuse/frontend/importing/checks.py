@@ -108,7 +108,7 @@ def _computed_whole(graph: Graph) -> set[Node]:
 
 
 def _read_whole(node: Node, constant: set[Node]) -> Sequence[Node]:
-    if node.op == "slice" or (node.attr == "where" and node.args[0] in constant):
+    if node.op in ("slice", "window") or (node.attr == "where" and node.args[0] in constant):
         return ()
     if node.op == "pad":  # Its source may be cropped, and hides a part of the background.
         return ()
