@@ -40,6 +40,7 @@ Calls = Sequence[tuple[Matmul, float]]  # of the library, with their microsecond
 EVENT_MICROSECONDS = 3.0  # what the events measure around a kernel that does nothing
 # The timings cannot tell these from others, so they keep their physical values.
 FIXED = (
+    "ragged_store",
     "l2_usable",
     "atomic_factor",
     "processor_bytes",

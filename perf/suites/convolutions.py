@@ -51,7 +51,7 @@ WORKLOADS = [
     _plain("conv_relu_shift", (64, 64, 128, 128), 128, F32, lambda y, v: y.relu() + v),
     _plain("conv_mish_mish", (32, 64, 128, 128), 128, BF16, lambda y, v: F.mish(F.mish(y))),
     _plain("conv_of_rgb_hardswish", (128, 3, 224, 224), 32, BF16, lambda y, v: F.hardswish(y), stride=2, padding=1),
-    _plain("conv_tanh_max_pool", (128, 8, 128, 128), 64, F32, lambda y, v: F.max_pool2d(y.tanh() * 2 + v, 4)),
+    _plain("conv_tanh_max_pool", (128, 8, 128, 128), 64, BF16, lambda y, v: F.max_pool2d(y.tanh() * 2 + v, 4)),
     _plain("conv_group_norm_silu", (32, 128, 64, 64), 256, BF16, lambda y, v: F.silu(F.group_norm(y, 32)), padding=1),
     _plain("conv_instance_norm", (64, 64, 96, 96), 128, F32, lambda y, v: F.instance_norm(y) / 2),
     _plain("conv_least_channel", (128, 16, 128, 128), 64, F32, lambda y, v: (y * 2).amin(1, keepdim=True).tanh()),

@@ -52,6 +52,7 @@ class Constants:
     dram_speedup: float = 1.1  # makes up for what the smooth maximum adds to a plain copy
     short_load: float = 17.9  # bytes of DRAM time that each contiguous run wastes
     short_store: float = 6.81
+    ragged_store: float = 48.0  # not fitted: more for a run that leaves a sector partly written
     partial_factor: float = 1.06  # the DRAM time of a partial result, over that of other data
     l2_speedup: float = 19.5  # over DRAM
     l2_usable: float = 0.45  # not fitted: each half of the cache holds its own copy
@@ -93,6 +94,7 @@ class Constants:
     base_registers: float = 15.6
     register_factor: float = 0.846  # for each live word
     scalar_registers: float = 0.885  # for each element that is loaded or stored on its own
+    transposed_registers: float = 0.9  # not fitted: beside a reduction, Triton holds such a tile in both layouts
 
 
 CONSTANTS = Constants()
@@ -184,7 +186,7 @@ def price(work: Profile, geometry: Geometry, device: Device, k: Constants = CONS
 
     # Of one program, by the loops around them: a thread's instructions, and the lines that pass through L1.
     instructions, lines = dict.fromkeys(trips, 0.0), dict.fromkeys(trips, 0.0)
-    barriers = l2_bytes = staged = scalar_words = 0.0
+    barriers = l2_bytes = staged = scalar_words = transposed = 0.0
     for lanes, loops, count in work.work:
         instructions[loops] += count * layout.held(lanes)
     for reduction, count in work.reductions.items():
@@ -200,6 +202,7 @@ def price(work: Profile, geometry: Geometry, device: Device, k: Constants = CONS
         barriers += count * moved.barriers * trips[access.loops]
         l2_bytes += count * moved.l2_bytes * trips[access.loops]
         staged += count * moved.staged
+        transposed = max(transposed, moved.transposed)
         scalar_words, waste[access] = max(scalar_words, moved.scalar_words), moved.waste
     issued, passed = (sum(count * trips[loops] for loops, count in own.items()) for own in (instructions, lines))
 
@@ -207,6 +210,7 @@ def price(work: Profile, geometry: Geometry, device: Device, k: Constants = CONS
     looping = max(trips.values()) > 1
     live = max((sum(words * layout.held(lanes) for lanes, words in phase.live) for phase in work.phases), default=0)
     registers = k.base_registers + k.register_factor * live + k.scalar_registers * scalar_words
+    registers += k.transposed_registers * transposed * bool(work.reductions)
     allowed = min(MAX_THREAD_REGISTERS, device.registers // layout.threads)
     if registers > allowed:
         spilled = (registers - allowed) * max(trips.values())
@@ -312,6 +316,7 @@ class _Traffic(NamedTuple):
     l2_bytes: float
     staged: float  # bytes of shared memory for each stage of a pipeline
     scalar_words: float  # elements that a thread moves one by one, each with an address or a mask of its own
+    transposed: float  # elements of a thread that go to other threads
     waste: float  # the time that it loses, over that of a dense stream
 
 
@@ -362,7 +367,10 @@ def _traffic(access: Access, work: Profile, geometry: Geometry, layout: _Layout,
         lines += sectors * k.gapped_lines
     scalar_words = each * (requests == each) * (not uniform)
     waste = (k.short_store if access.is_store else k.short_load) / max(run_bytes, SECTOR)
-    return _Traffic(instructions, barriers, lines, l2_bytes, elements * size if pipelined else 0, scalar_words, waste)
+    waste += k.ragged_store / run_bytes if access.is_store and run > 1 and (run_bytes < SECTOR or not aligned) else 0
+    transposed = each if relayout and threaded != layout.innermost else 0
+    staged = elements * size if pipelined else 0
+    return _Traffic(instructions, barriers, lines, l2_bytes, staged, scalar_words, transposed, waste)
 
 
 def dram_bytes(

@@ -184,8 +184,9 @@ class _Placer:
         known = set(known)
         pending = values.in_order(goals, known)
         # Streaming loads go first, so that their latencies overlap. Overwriting an input goes last.
-        streams = [v for v in pending if v.op == "load" and not v.needs and self.grid | opened <= v.axes]
-        pending = list(dict.fromkeys([*streams, *pending]))
+        loads = (v for v in pending if v.op == "load" and v.needs == (() if self.schedule.dots else v.sources))
+        streams = [v for v in loads if self.grid | opened <= v.axes]
+        pending = list(dict.fromkeys([*values.in_order(streams, known), *pending]))
         last = [goal for goal in goals if goal.op == "store" and goal.buffer in self.loaded]
         wanted = set(goals)
         while pending:

@@ -29,8 +29,8 @@ from tfuse.sched.monoids import is_pairwise
 from tfuse.sched.nest import Nest, lower
 from tfuse.sched.profile import floor_bytes, profile
 from tfuse.sched.schedule import Schedule
-from tfuse.sched.structure import Mode, Structure, Tiling, unrolling
-from tfuse.sched.windows import Sliding, slides, slidings
+from tfuse.sched.structure import Mode, Structure, Tiling, WindowStructure, unrolling
+from tfuse.sched.windows import Sliding, slides, sliding
 
 MAX_STRUCTURES = 24
 SEEDED_VALUES = 1500  # in all the loop nests that are lowered for one domain
@@ -239,15 +239,17 @@ def _ranked_structures(whole: Domain, device: Device) -> Iterator[tuple[int, Str
             choices = sorted(((*c, m) for c in choices for m in enumerate(modes)), key=_unlikeliness)[:MAX_STRUCTURES]
         for choice in choices:
             mode = dict(zip(options, (mode for _, mode in choice), strict=True))
-            structure = Structure(arranged, tuple(mode[kind] for kind in kinds), device)
+            structure = (WindowStructure if unrolled else Structure)(
+                arranged, tuple(mode[kind] for kind in kinds), device
+            )
             yield _unlikeliness(choice) + MAX_STRUCTURES * (structure.idleness > HOPELESSLY_IDLE), structure
 
 
 def _arrangements(domain: Domain) -> Iterator[Sliding]:
-    """Those in which windows slide are so much better that no others are tried beside them."""
+    """One in which windows slide is so much better that no other is tried beside it."""
     may_slide = slides(domain.values) and not any(map(is_pairwise, domain.folds))
-    sliding = list(slidings(plainly_merged(domain))) if may_slide else []
-    yield from sliding or map(Sliding, arrangements(domain))
+    found = sliding(plainly_merged(domain)) if may_slide else None
+    yield from [found] if found else map(Sliding, arrangements(domain))
 
 
 def _unlikeliness(choice: tuple[tuple[int, Mode], ...]) -> int:

@@ -35,6 +35,7 @@ SHARES_OF_EQUAL_COST = 512
 USUAL_WARPS, UNUSUAL_PENALTY = 4, 1.004
 SEED_TILES = (2048, 32768)
 SHORT_RUN = 16  # contiguous elements that no tile cuts, since its pieces would share their sectors
+WINDOW_TILE, WINDOW_WARPS, WINDOW_WIDTHS = 256, 2, (16, 32, 64, 256)
 STAGES = 3  # of a pipeline
 
 
@@ -111,9 +112,20 @@ class Structure:
             roots = self.arranged.leaves[n].roots
             if self.sizes[n] <= SHORT_RUN and any(a.index.terms.get(root) == 1 for a in heavy for root in roots):
                 lanes[n] = self.narrowest[n] = self.widest[n]
-        seeds = [self._filled(lanes, first, size) for first in ([], square) for size in SEED_TILES]
-        seeds += [seed._replace(stages=STAGES) for seed in seeds if self.looped]
-        return min(seeds, key=self.estimate)
+        return min(self._seeds(lanes, square), key=self.estimate)
+
+    def _seeds(self, least: list[int], square: list[int]) -> list[Tiling]:
+        seeds = [self._filled(least, first, size) for first in ([], square) for size in SEED_TILES]
+        return seeds + [seed._replace(stages=STAGES) for seed in seeds if self._may_pipeline]
+
+    @cached_property
+    def _may_pipeline(self) -> bool:
+        """Staged loads lose their layout. That halves the speed of a loop that transposes, or folds across vectors."""
+        assert self._profile is not None
+        looped = (own for own in self._profile.accesses if own.loops and len(own.strides) > 1)
+        units = {lane for own in looped for step, lane in own.strides if step == 1}
+        is_across = any(own.loops and units.intersection(own.kept) for own in self._profile.reductions)
+        return bool(self.looped) and len(units) < 2 and not is_across
 
     def _study(self, nest: Nest) -> Profile:
         """A typical nest, whose profile stands for those of all tilings."""
@@ -238,8 +250,21 @@ class Structure:
             for programs in (tiling.programs * 2, tiling.programs // 2):
                 if self.device.processors <= programs <= 32 * self.device.processors:
                     yield from (other._replace(programs=programs) for other in rewarped)
-        if self.looped:
+        if self._may_pipeline:
             yield from (other._replace(stages=STAGES if tiling.stages == 1 else 1) for other in rewarped)
         blocked = any(access.vector < access.interior_vector for access in self._profile.accesses)
         if self._switch() and blocked and self.arranged.domain.edge is None:
             yield tiling._replace(unswitch=not tiling.unswitch)
+
+
+class WindowStructure(Structure):
+    """Its unrolled positions and taps fill a thread's registers, so its tiles are small."""
+
+    def _seeds(self, least: list[int], square: list[int]) -> list[Tiling]:
+        seeds = [] if len(square) == 1 else super()._seeds(least, square)
+        for inner, width, other in itertools.product(square[-1:], WINDOW_WIDTHS, self.free):
+            lanes = least.copy()
+            lanes[inner] = min(width, self.widest[inner])
+            lanes[other] = max(lanes[other], min(WINDOW_TILE * lanes[other] // math.prod(lanes), self.widest[other]))
+            seeds.append(Tiling(tuple(lanes), WINDOW_WARPS, 8 * self.device.processors))
+        return seeds

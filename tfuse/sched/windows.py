@@ -5,18 +5,17 @@ Unrolled along both axes, those loads are one value. So a thread that takes seve
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from tfuse.graph.extents import hint
+from tfuse.graph.extents import Extent, hint
 from tfuse.graph.index import Axis
 from tfuse.sched.schedule import MAX_UNROLL, Schedule
 from tfuse.sched.values import Value
 
 MOST_TAPS = 16  # along one dimension
-RUNS = 8, 7, 6, 5, 4, 3, 2  # of positions in one thread. It must divide the axis, or each would have a mask of its own.
+RUNS, GOOD_RUN = range(2, 9), 4
 
 
 class Slide(NamedTuple):
@@ -47,25 +46,23 @@ def slides(values: Iterable[Value]) -> list[Slide]:
     return sorted(found.values(), key=lambda own: -own.stride)
 
 
-def slidings(arranged: Schedule) -> Iterator[Sliding]:
-    """Along the innermost dimension that leaves the contiguous one to lanes, and that some run divides."""
+def sliding(arranged: Schedule) -> Sliding | None:
+    """Along the dimension with the longest run. The contiguous one is left to lanes."""
     domain = arranged.domain
     found = [own for own in slides(domain.values) if {own.position.name, own.tap.name} <= arranged.axes.keys()]
     folded = {own.tap.name for own in found if any(own.tap in fold.over for fold in domain.folds)}
     taps = math.prod(own.tap.extent for own in found)
-    for position, tap, _ in itertools.islice((own for own in reversed(found) if _runs(own)), 1):
-        for run in _runs(Slide(position, tap, 0))[:2]:
-            split = arranged.split(position.name, run)
-            along = frozenset([tap.name, f"{position.name}.inner"])
-            if taps * run <= MAX_UNROLL:
-                yield Sliding(split, along.union(own.tap.name for own in found))
-            if len(found) > 1:
-                yield Sliding(split, along, frozenset(folded - along))
-    if found and taps <= MAX_UNROLL:
-        yield Sliding(arranged, frozenset(own.tap.name for own in found))
+    options = [
+        (run, own) for own in reversed(found) if own.stride != 1 for run in runs(own.position.extent, own.tap.extent)
+    ]
+    if options:
+        whole = [option for option in options if option[0] >= GOOD_RUN and option[0] * taps <= MAX_UNROLL]
+        run, (position, tap, _) = max(whole or options, key=lambda option: option[0])
+        along = frozenset([f"{position.name}.inner", *(own.tap.name for own in found if whole or own.tap == tap)])
+        return Sliding(arranged.split(position.name, run), along, frozenset(folded - along))
+    return Sliding(arranged, frozenset(own.tap.name for own in found)) if found and taps <= MAX_UNROLL else None
 
 
-def _runs(slide: Slide) -> list[int]:
-    extent = slide.position.extent
-    fitting = (run for run in RUNS if isinstance(extent, int) and extent % run == 0)
-    return [run for run in fitting if run * slide.tap.extent <= MAX_UNROLL and slide.stride != 1]
+def runs(positions: Extent, taps: int) -> list[int]:
+    """How many positions a thread may take. Only if they divide the axis do their loads have equal masks."""
+    return [run for run in RUNS if isinstance(positions, int) and positions % run == 0 and run * taps <= MAX_UNROLL]

@@ -11,6 +11,7 @@ import networkx as nx
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import hint, product, symbols_in
 from tfuse.graph.node import VIEWS, Graph, Node
+from tfuse.graph.order import post_order
 from tfuse.sched.fragment import Fragment, target
 from tfuse.segment.groups import Group, Partition, needs_of, outliving
 from tfuse.segment.pricing import Price, Pricer
@@ -170,6 +171,8 @@ class Cuts:
         if len({root.device for root in fragment.roots}) > 1:
             raise ScheduleError("its results are on different devices")
         ends = {root for root in fragment.roots if root.op in ("cut", "scatter") or root in self.forced}
+        if any(_slides_over_work(node, fragment) for node in fragment.body if node.op == "window"):
+            raise ScheduleError("each window would compute it again")
         if any(root.op == "cut" and root.origin.chunk is not None for root in ends):
             largest = max((self.bytes([node]) for node in fragment.loads), default=0)
             if largest >= WORTH_A_LAUNCH and any(self.bytes([root]) == largest for root in fragment.roots):
@@ -213,3 +216,9 @@ class Cuts:
             self._seeds.update(inside)
             for alone in (*([node] for node in inside), roots):
                 self._seed(alone, quote)
+
+
+def _slides_over_work(window: Node, fragment: Fragment) -> bool:
+    """Along two dimensions, and over more than a load. That hardly ever pays, and takes long to price."""
+    below = post_order([window], lambda node: node.args[:1] if is_free(node) and node not in fragment.loads else ())
+    return sum(node.op == "window" for node in below) > 1 and below[0] not in fragment.loads and bool(below[0].args)

@@ -19,7 +19,7 @@ from tfuse.sched.nest import Block, Bound, Nest, accumulator, is_recurrence
 from tfuse.sched.values import Buffer, Check, Field, Join, Value
 from tfuse.triton_gen.moves import Moves, choices
 from tfuse.triton_gen.prelude import combiner
-from tfuse.triton_gen.triton_layout import INNERMOST_FIRST, tile_scan, with_small_loads_first
+from tfuse.triton_gen.triton_layout import INNERMOST_FIRST, tile_scan, with_small_loads_first, without_its_layout, would_spread_its_layout
 from tfuse.triton_gen.writer import Writer
 
 _RENAMED = {torch.bool: "int1", torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
@@ -291,6 +291,8 @@ class Printer:
             is_narrow = step in self.moves.kept or step.dtype != access.dtype
             return Term(narrowed(zero.text, step.buffer.dtype)) if is_narrow else zero
         text, lanes = self.fetched(access, is_moved := step in self.moves.kept)
+        if would_spread_its_layout(access, self.nest):
+            text = without_its_layout(text, self.shape(lanes))
         if access.dtype != access.buffer.dtype and not is_moved:
             text = _widened(text, access.buffer.dtype, access.dtype)
         return self.variable("x", Term(text, lanes))

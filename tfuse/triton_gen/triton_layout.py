@@ -39,6 +39,25 @@ def with_small_loads_first(block: Block, nest: Nest) -> list[Value | Block]:
     return _with_first(block, small) if is_folded else block.steps
 
 
+def would_spread_its_layout(load: Value, nest: Nest) -> bool:
+    """Staged loads have no layout of their own, so a pipelined loop takes that of any broadcast operand that has one.
+
+    That deals single elements to threads, and a reduction in the loop then takes several times the shuffles.
+    """
+    if nest.schedule.dots or not any(leaf.stages > 1 and not leaf.explicit for leaf in nest.schedule.leaves):
+        return False
+    count = math.prod(axis.extent for axis in nest.lanes if axis in load.axes)
+    lacks_a_dim = {nest.depths[axis] for axis in nest.lanes if axis in load.axes} != set(nest.depths.values())
+    is_large = lacks_a_dim and count >= nest.schedule.warp_count * WARP
+    return is_large and any(value.op == "reduce" and loops for value, loops in nest.body.walk())
+
+
+def without_its_layout(tile: str, shape: list[int]) -> str:
+    """Triton passes no layout on through a new dimension."""
+    dims = ", ".join("None" if n == 1 else ":" for n in shape)
+    return f"tl.reshape({tile}, {[n for n in shape if n != 1]})[{dims}]"
+
+
 def _with_first(block: Block, loads: list[Value]) -> list[Value | Block]:
     """Those that wait for no fold, and what they need of the block."""
     needs = (in_order([load]) for load in loads)

@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, check_fused, param, rand
+from harness import DEVICE, check, check_fused, kernels, meta, param, rand
+
+import tfuse
 
 
 def has_a_call(plans):
@@ -36,6 +38,16 @@ def test_symbolic_sizes():
         ((9,), (4,), {"padding": "same"}, torch.contiguous_format, torch.bfloat16),
         ((6, 7), (3, 3), {"padding": 1, "stride": 2}, torch.contiguous_format, torch.float32),
         ((5, 5), (3, 3), {"padding": 1}, torch.channels_last, torch.float16),
+        ((8, 7), (5, 5), {"padding": 2}, torch.channels_last, torch.bfloat16),
+        ((8, 8), (5, 5), {"padding": 2, "stride": 2}, torch.channels_last, torch.float32),
+        (
+            (9, 12),
+            (3, 4),
+            {"padding": (0, 4), "stride": (1, 3), "dilation": (2, 1)},
+            torch.channels_last,
+            torch.float32,
+        ),
+        ((4, 4, 4), (3, 3, 3), {"padding": 1}, torch.channels_last_3d, torch.float32),
         ((4, 3, 5), (2, 1, 2), {"dilation": (2, 1, 1)}, torch.channels_last_3d, torch.float32),
     ],
 )
@@ -48,15 +60,38 @@ def test_steps_padding_and_dilation(shape, window, settings, layout, dtype):
     assert not has_a_call(check(fn, x, param(3, 1, *window, dtype=dtype), products="generated"))
 
 
-@pytest.mark.parametrize("weight", [(3, 1, 5), (6, 1, 2)], ids=["a long window", "two results a channel"])
+@pytest.mark.parametrize("weight", [(3, 1, 11), (6, 1, 2)], ids=["a long window", "two results a channel"])
 def test_others_are_left_to_the_library(weight):
-    assert has_a_call(check(lambda x, w: F.conv1d(x, w, groups=3), rand(2, 3, 8), rand(*weight)))
+    assert has_a_call(check(lambda x, w: F.conv1d(x, w, groups=3), rand(2, 3, 16), rand(*weight)))
 
 
 def test_an_infinite_weight_reaches_only_the_inputs_that_it_met():
     w = rand(4, 1, 2)
     w[0, 0, 0] = torch.inf
     check(lambda x, w: F.conv1d(x, w, groups=4, stride=2), param(1, 4, 6), w)
+
+
+def test_an_infinite_gradient_reaches_only_the_inputs_that_it_met():
+    scale = torch.ones(1, 4, 3, device=DEVICE).index_fill(2, torch.tensor(1, device=DEVICE), torch.inf)
+    check(lambda x, w: F.conv1d(x, w, groups=4, stride=2, padding=1) * scale, param(1, 4, 6), rand(4, 1, 3))
+
+
+def test_neighbouring_windows_share_their_loads():
+    x = meta(64, 56, 56, 96).permute(0, 3, 1, 2)
+    (plan,) = tfuse.explain(lambda x, w: F.conv2d(x, w, padding=3, groups=96), x, meta(96, 1, 7, 7)).plans
+    source = kernels(plan)[-1].source
+    assert source.count("tl.store(") == 8
+    assert source.count("tl.load(in_x") == 8 + 6
+
+
+def test_the_library_keeps_only_the_gradient_of_a_long_windows_weights():
+    x = rand(2, 4, 4, 8).permute(0, 3, 1, 2).requires_grad_()
+    forward, backward = check(lambda x, w: F.conv2d(x, w, padding=2, groups=8), x, param(8, 1, 5, 5))
+    assert not has_a_call([forward])
+    assert (
+        sorted(segment.kind for segment in backward.segments if "convolution_backward" in segment.ops)[0] == "library"
+    )
+    assert kernels(backward)
 
 
 def test_mixed_dtypes_raise_as_in_eager():

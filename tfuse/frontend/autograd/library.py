@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
 from torch import fx
 
 from tfuse.frontend import ops, torch_tracing
-from tfuse.frontend.autograd.editing import Call, calls, readers
+from tfuse.frontend.autograd.editing import Call, readers
 from tfuse.frontend.autograd.fleeting import count
 from tfuse.frontend.autograd.ranges import bound_of
 from tfuse.frontend.importing import rehearsal
 from tfuse.frontend.ops.counting import SHORT_ROW
-from tfuse.frontend.ops.depthwise import FEW_TAPS
-from tfuse.frontend.torch_shapes import hint_of, likely
+from tfuse.frontend.torch_shapes import hint_of
 from tfuse.frontend.torch_tracing import fake_of
 
 aten = torch.ops.aten
@@ -24,8 +22,6 @@ MAX_COUNTED = 256
 MAX_TAKEN, MAX_TAKEN_FROM = 16, 512  # by `topk`, one at a time from a row that stays in registers
 # On an H100, two million atomic additions to a table of 32 rows by 8 take 280 us.
 MAX_SUMMED_ROWS, LEAST_LOOKUPS = 32, 4096
-# On an H100, a sum of four shifted slices takes 1.6 times a copy, and PyTorch's convolution over ten.
-MAX_TAPS, MAX_GENERATED_TAPS = 4, 9
 
 
 def convolution(node: fx.Node, call: Call) -> fx.Node | None:
@@ -86,39 +82,6 @@ def table_gradient(node: Any, call: Call) -> fx.Node | None:
     is_other = call(aten.ne.Tensor, ids, table)
     total = call(aten.sum.dim_IntList, call(aten.masked_fill.Scalar, gradient, is_other, 0), dims)
     return call(aten.masked_fill.Scalar, total, call(aten.eq.Scalar, table, padding), 0)
-
-
-def depthwise(most_taps: int, node: Any, call: Call) -> fx.Node | None:
-    is_forward = node.target is aten.convolution.default
-    *tensors, _, step, padding, dilation, transposed, _, groups = node.args[: 9 if is_forward else 10]
-    x, weight = map(fake_of, tensors[-2:])
-    numbers = [*step, *padding, *dilation, groups]
-    if transposed or not all(type(n) is int for n in numbers) or not x.is_floating_point() or not hint_of(x.numel()):
-        return None
-    if x.dtype != weight.dtype or x.itemsize == 1 or min(*step, *dilation) < 1 or min(padding) < 0:
-        return None  # Eager raises.
-    window = list(map(likely, weight.shape[2:]))
-    if list(map(hint_of, weight.shape[:2])) != [groups, 1] or groups == 1 or math.prod(window) > most_taps:
-        return None
-
-    def rounded(op: Any, *more: bool) -> fx.Node:
-        result = call(op, *tensors, step, padding, dilation, *more)
-        return result if fake_of(result).dtype == x.dtype else call(aten._to_copy.default, result, dtype=x.dtype)
-
-    if is_forward:
-        has_bias = node.args[2] is not None
-        return None if has_bias else rounded(torch.ops.tfuse.depthwise.default)
-    for user in [user for user in node.users if user.args[1] < 2 and node.args[-1][user.args[1]]]:
-        user.replace_all_uses_with(rounded(torch.ops.tfuse.depthwise_backward.default, user.args[1] == 1))
-        node.graph.erase_node(user)
-    return None
-
-
-def has_few_taps(node: Any) -> bool:
-    """Whether it is a convolution that costs less to compute again than to load."""
-    return calls(node, torch.ops.tfuse.depthwise.default) and count(node.args[1]) <= FEW_TAPS * likely(
-        fake_of(node).size(1)
-    )
 
 
 def clone(node: fx.Node, call: Call) -> Any:

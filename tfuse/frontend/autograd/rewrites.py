@@ -12,6 +12,7 @@ from tfuse.frontend.autograd import library
 from tfuse.frontend.autograd.advancing import Advance, advance_gradients
 from tfuse.frontend.autograd.alignment import aligned
 from tfuse.frontend.autograd.columns import split_columns
+from tfuse.frontend.autograd.depthwise import depthwise
 from tfuse.frontend.autograd.editing import Rule, apply_rules
 from tfuse.frontend.autograd.exchange import exchanged_gradient, exchanged_sum
 from tfuse.frontend.autograd.fleeting import fleeting_scores, mark_fleeting
@@ -56,7 +57,7 @@ def rewrite_joint_graph(module: fx.GraphModule, options: Options, advance: Advan
         )
         plan_layouts(graph, options)
         convolutions = aten.convolution.default, aten.convolution_backward.default
-        apply_rules(graph, dict.fromkeys(convolutions, partial(library.depthwise, 49)), options)
+        apply_rules(graph, dict.fromkeys(convolutions, partial(depthwise, options)), options)
     equate_rows(graph, options)
     advance_gradients(graph, options, advance)
     if nodes_of_backward(graph) or not options.has_a_recipe_in_format_1:

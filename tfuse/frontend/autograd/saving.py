@@ -14,9 +14,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 from tfuse.frontend import ops
 from tfuse.frontend.autograd.advancing import ADVANCED
 from tfuse.frontend.autograd.decompositions import WIDE_SUMS
+from tfuse.frontend.autograd.depthwise import has_few_taps
 from tfuse.frontend.autograd.fleeting import FLEETING, PRODUCTS, looks_for_its_bits
 from tfuse.frontend.autograd.layouts import OF_AN_INPUT, is_of_an_input
-from tfuse.frontend.autograd.library import has_few_taps
 from tfuse.frontend.autograd.rounding import EXTREMES
 from tfuse.frontend.autograd.torch_wiring import overwritten_inputs
 from tfuse.frontend.custom_ops import is_seed

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from tfuse.frontend.ops.lowering import Context, decomposes, lowers, wide, wrap_dim
-from tfuse.frontend.ops.windows import Spatial, Window, padded
+from tfuse.frontend.ops.windows import Spatial, Window, along, positions
 from tfuse.graph.extents import Extent
 from tfuse.graph.node import Node, Slide
 
+aten = torch.ops.aten
 Ints = Sequence[int]
 FEW_TAPS = 4  # More are worth a kernel that lays the weights out by tap, so that those of a tile load as vectors.
 
@@ -35,19 +36,23 @@ def _slid(x: Tensor, spatial: Spatial, windows: Sequence[Window], counts: Ints) 
     return x
 
 
-def _by_tap(weight: Tensor, spatial: Spatial) -> Tensor:
-    """It broadcasts against the windows."""
-    taps = wide(weight).squeeze(1).movedim(0, -1)
-    taps = torch.ops.tfuse.cut(taps.contiguous()) if math.prod(taps.shape[:-1]) > FEW_TAPS else taps
+def _by_tap(taps: Tensor, spatial: Spatial) -> Tensor:
+    """From channels in the last dimension, so that it broadcasts against the windows."""
+    *sizes, channels = taps.shape
+    taps = torch.ops.tfuse.cut(taps.contiguous()) if math.prod(sizes) > FEW_TAPS else taps
     ones = [1] * len(spatial.dims)
-    return taps.view(*taps.shape[:-1], 1, *([*ones, len(weight)] if spatial.moved else [len(weight), *ones]))
+    return taps.view(*sizes, 1, *([*ones, channels] if spatial.moved else [channels, *ones]))
+
+
+def _taps(weight: Tensor) -> Tensor:
+    return wide(weight).squeeze(1).movedim(0, -1)
 
 
 @decomposes(torch.ops.tfuse.depthwise)
 def _depthwise(x: Tensor, weight: Tensor, step: Ints, padding: Ints, dilation: Ints) -> Tensor:
     spatial, windows = Spatial(x, x.dim() - 2), _windows(weight, step, padding, dilation)
     counts = [(n + 2 * w.before - w.span) // w.step + 1 for n, w in zip(x.shape[2:], windows, strict=True)]
-    terms = _slid(spatial.enter(wide(x)), spatial, windows, counts) * _by_tap(weight, spatial)
+    terms = _slid(spatial.enter(wide(x)), spatial, windows, counts) * _by_tap(_taps(weight), spatial)
     return spatial.leave(terms.sum(list(range(len(windows)))))
 
 
@@ -60,14 +65,28 @@ def _depthwise_backward(
     if of_weight:
         terms = _slid(spatial.enter(wide(x)), spatial, windows, gradient.shape[2:]) * given
         return terms.sum([len(taps), *spatial.dims]).movedim(-1, 0).unsqueeze(1)
-    mirrored = [Window(w.size, 1, w.span - 1 - w.before, dilation=w.dilation) for w in windows]
-
-    def reaching(values: Tensor) -> Tensor:
-        for dim, w in zip(spatial.dims, windows, strict=True):  # Zeros go between the steps.
-            values = padded(values.unsqueeze(dim), dim, 0, w.step - 1).flatten(dim - 1, dim)
-        return _slid(values, spatial, mirrored, x.shape[2:])
-
-    terms = reaching(given) * _by_tap(weight.flip([2 + tap for tap in taps]), spatial)
-    if any(w.step > 1 for w in windows):  # Selecting keeps an infinite weight from the inputs between its steps.
-        terms = torch.where(reaching(torch.ones_like(given)) != 0, terms, 0)
+    if any(w.step > 1 for w in windows):
+        return spatial.leave(_by_phase(given, _taps(weight), spatial, windows, x.shape[2:]))
+    mirrored = [w._replace(before=w.span - 1 - w.before) for w in windows]
+    terms = _slid(given, spatial, mirrored, x.shape[2:]) * _by_tap(_taps(weight).flip(taps), spatial)
     return spatial.leave(terms.sum(taps))
+
+
+def _by_phase(gradient: Tensor, weights: Tensor, spatial: Spatial, windows: Sequence[Window], sizes: Ints) -> Tensor:
+    """The input's gradient under a step. Each place within the step is a convolution with the taps that meet it."""
+    rank, back = len(windows), [w.transposed() for w in windows]
+    taps, met = [], gradient.new_ones((), dtype=torch.bool)
+    for n, (w, own) in enumerate(zip(windows, back, strict=True)):
+        phase, position = (
+            along(positions(w.step, gradient), n - 2 * rank),
+            along(positions(own.size, gradient), n - rank),
+        )
+        reach = phase + w.before + (own.before - position) * w.step
+        met = met & (reach >= 0) & (reach < w.span) & (reach % w.dilation == 0)
+        taps.append((reach // w.dilation).clamp(0, w.size - 1))
+    counts = [(n + w.step - 1) // w.step for n, w in zip(sizes, windows, strict=True)]
+    terms = _slid(gradient, spatial, back, counts) * _by_tap(aten.index(weights, taps), spatial)
+    total = terms.where(along(met, -1 - gradient.dim()), 0).sum(list(range(rank, 2 * rank)))
+    for dim, size in zip(spatial.dims, sizes, strict=True):
+        total = total.movedim(0, dim).flatten(dim - 1, dim).narrow(dim, 0, size)
+    return total
