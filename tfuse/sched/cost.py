@@ -367,7 +367,8 @@ def _traffic(access: Access, work: Profile, geometry: Geometry, layout: _Layout,
         lines += sectors * k.gapped_lines
     scalar_words = each * (requests == each) * (not uniform)
     waste = (k.short_store if access.is_store else k.short_load) / max(run_bytes, SECTOR)
-    waste += k.ragged_store / run_bytes if access.is_store and run > 1 and (run_bytes < SECTOR or not aligned) else 0
+    is_ragged = access.is_store and run > 1 and (run_bytes < SECTOR or not aligned) and not work.dots
+    waste += is_ragged * k.ragged_store / run_bytes
     transposed = each if relayout and threaded != layout.innermost else 0
     staged = elements * size if pipelined else 0
     return _Traffic(instructions, barriers, lines, l2_bytes, staged, scalar_words, transposed, waste)

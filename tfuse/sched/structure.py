@@ -120,12 +120,12 @@ class Structure:
 
     @cached_property
     def _may_pipeline(self) -> bool:
-        """Staged loads lose their layout. That halves the speed of a loop that transposes, or folds across vectors."""
+        """Staging halves the speed of a loop that stores its tile transposed."""
         assert self._profile is not None
-        looped = (own for own in self._profile.accesses if own.loops and len(own.strides) > 1)
-        units = {lane for own in looped for step, lane in own.strides if step == 1}
-        is_across = any(own.loops and units.intersection(own.kept) for own in self._profile.reductions)
-        return bool(self.looped) and len(units) < 2 and not is_across
+        rank = max((len(own.strides) for own in self._profile.accesses), default=0)
+        tiles = [own for own in self._profile.accesses if own.loops and len(own.strides) == rank]
+        units = {lane for own in tiles for step, lane in own.strides if step == 1}
+        return bool(self.looped) and not (len(units) > 1 and any(own.is_store for own in tiles))
 
     def _study(self, nest: Nest) -> Profile:
         """A typical nest, whose profile stands for those of all tilings."""

@@ -47,14 +47,13 @@ def slides(values: Iterable[Value]) -> list[Slide]:
 
 
 def sliding(arranged: Schedule) -> Sliding | None:
-    """Along the dimension with the longest run. The contiguous one is left to lanes."""
+    """Along the dimension with the longest run. One that is contiguous in some tensor is left to lanes."""
     domain = arranged.domain
     found = [own for own in slides(domain.values) if {own.position.name, own.tap.name} <= arranged.axes.keys()]
     folded = {own.tap.name for own in found if any(own.tap in fold.over for fold in domain.folds)}
     taps = math.prod(own.tap.extent for own in found)
-    options = [
-        (run, own) for own in reversed(found) if own.stride != 1 for run in runs(own.position.extent, own.tap.extent)
-    ]
+    apart = [own for own in found if all(access.index.terms.get(own.position) != 1 for access in domain.heavy)]
+    options = [(run, own) for own in reversed(apart) for run in runs(own.position.extent, own.tap.extent)]
     if options:
         whole = [option for option in options if option[0] >= GOOD_RUN and option[0] * taps <= MAX_UNROLL]
         run, (position, tap, _) = max(whole or options, key=lambda option: option[0])

@@ -19,7 +19,13 @@ from tfuse.sched.nest import Block, Bound, Nest, accumulator, is_recurrence
 from tfuse.sched.values import Buffer, Check, Field, Join, Value
 from tfuse.triton_gen.moves import Moves, choices
 from tfuse.triton_gen.prelude import combiner
-from tfuse.triton_gen.triton_layout import INNERMOST_FIRST, tile_scan, with_small_loads_first, without_its_layout, would_spread_its_layout
+from tfuse.triton_gen.triton_layout import (
+    INNERMOST_FIRST,
+    tile_scan,
+    with_small_loads_first,
+    without_its_layout,
+    would_spread_its_layout,
+)
 from tfuse.triton_gen.writer import Writer
 
 _RENAMED = {torch.bool: "int1", torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}

@@ -13,6 +13,7 @@ from tfuse.frontend.autograd.fleeting import count
 from tfuse.frontend.autograd.ranges import bound_of
 from tfuse.frontend.importing import rehearsal
 from tfuse.frontend.ops.counting import SHORT_ROW
+from tfuse.frontend.torch_private import suggest_memory_format
 from tfuse.frontend.torch_shapes import hint_of
 from tfuse.frontend.torch_tracing import fake_of
 
@@ -42,6 +43,27 @@ def convolution_backward(node: fx.Node, call: Call) -> None:
         node.graph.erase_node(user)
         node.args = (*rest, [*wanted[:2], False])
         node.meta["val"] = (*fake_of(node)[:2], None)
+
+
+def average_pool(node: Any, call: Call) -> fx.Node | None:
+    """As a fold, windows that tile their input share a kernel with whatever stores that input."""
+    given = torch_tracing.by_name(node.target, node.args, node.kwargs)
+    x, window = given["self"], list(given["kernel_size"])
+    sizes = list(fake_of(x).shape[-len(window) :])
+    is_plain = list(given.get("stride") or window) == window and not any(given.get("padding", ()))
+    if not is_plain or given.get("divisor_override") or len(window) != 2 or not fake_of(x).is_floating_point():
+        return None
+    is_tiled = all(type(n) is type(k) is int and n > 0 < k and n % k == 0 for n, k in zip(sizes, window, strict=True))
+    if (
+        not is_tiled
+        or len(x.users) < 2
+        or not ops.is_elementwise(x.target)
+        or not all(type(n) is int for n in fake_of(x).shape)
+    ):
+        return None
+    shape = [*fake_of(x).shape[:-2], sizes[0] // window[0], window[0], sizes[1] // window[1], window[1]]
+    mean = call(aten.mean.dim, call(aten.view.default, x, shape), [-3, -1])
+    return call(aten.clone.default, mean, memory_format=suggest_memory_format(fake_of(node)))
 
 
 def sort(node: fx.Node, call: Call) -> fx.Node | None:

@@ -50,14 +50,15 @@ def rewrite_joint_graph(module: fx.GraphModule, options: Options, advance: Advan
         rules |= dict.fromkeys([aten.mm.default, aten.bmm.default, aten.addmm.default], partial(aligned, {}))
     apply_rules(graph, rules, options)
     if not options.has_a_recipe_in_format_1:
-        apply_rules(
-            graph,
-            {aten.topk.default: library.topk, aten.embedding_dense_backward.default: library.table_gradient},
-            options,
-        )
         plan_layouts(graph, options)
-        convolutions = aten.convolution.default, aten.convolution_backward.default
-        apply_rules(graph, dict.fromkeys(convolutions, partial(depthwise, options)), options)
+        rules = {
+            aten.topk.default: library.topk,
+            aten.embedding_dense_backward.default: library.table_gradient,
+            aten.avg_pool2d.default: library.average_pool,
+            aten.convolution.default: partial(depthwise, options),
+            aten.convolution_backward.default: partial(depthwise, options),
+        }
+        apply_rules(graph, rules, options)
     equate_rows(graph, options)
     advance_gradients(graph, options, advance)
     if nodes_of_backward(graph) or not options.has_a_recipe_in_format_1:
