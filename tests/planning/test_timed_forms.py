@@ -184,3 +184,29 @@ def test_a_part_may_update_an_input_under_autocast(referee):
         (plan,) = check_fused(fn, (rand(20, 24), rand(20, 48), rand(48, 24)), autotune=True)
     assert "library" in kinds(plan)
     assert {result.dtype for ways in results for way in ways for result in way} == {torch.float32}
+
+
+def norm_with_sums(x, r):
+    y = F.layer_norm(x + r, x.shape[-1:])
+    return y, y.sum(0)
+
+
+@pytest.mark.parametrize(("each", "count"), [(1e-4, 1), (-1e-4, 2)])
+def test_timings_decide_whether_a_kernel_is_split(referee, each, count):
+    referee._seconds = lambda ways: [1e-3 + each * len(way) for way in ways]
+    args = meta(16384, 1024), meta(16384, 1024)
+    plan = plan_of(norm_with_sums, *args, autotune=True)
+    assert len(kinds(plan_of(norm_with_sums, *args))) == 1
+    assert len(kinds(plan)) == count
+    assert "cut otherwise" in plan.segments[0].reason
+    assert kinds(plan_of(norm_with_sums, *args, recipe=eval(plan.recipe))) == kinds(plan)
+
+
+@pytest.mark.parametrize("each", [1e-4, -1e-4])
+def test_other_cuts_give_the_same_numbers(referee, monkeypatch, each):
+    contests = referee.run_them()
+    referee._seconds = lambda ways: [1e-3 + each * len(way) for way in ways]
+    monkeypatch.setattr(rivals, "LONG_LAUNCHES", 0)
+    monkeypatch.setattr(rivals, "DOUBT_OF_CUTS", 100)
+    check(lambda x, r: [own.softmax(0) for own in norm_with_sums(x, r)], rand(24, 40), rand(24, 40), autotune=True)
+    assert contests

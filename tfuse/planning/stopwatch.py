@@ -48,7 +48,7 @@ class Stopwatch:
                 if measured := self._measured(ways, gpu):
                     cache.write("tuned", name, times := dict(zip(texts, measured, strict=True)))
             except RuntimeError as error:  # Memory is short, or the library refuses what a kernel computes.
-                log.warning("the forms of a product cannot be timed, so the model's choice stands: %s", error)
+                log.warning("other forms or cuts cannot be timed, so the model's choice stands: %s", error)
         return [times[text] for text in texts] if times else None
 
     def _in_order(self, way: Way) -> Way:

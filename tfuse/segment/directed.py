@@ -16,7 +16,7 @@ from tfuse.segment.cuts import Cuts, Move
 from tfuse.segment.forms import Forms
 from tfuse.segment.merging import Search
 from tfuse.segment.pricing import Pricer
-from tfuse.segment.rivals import Timer, time_forms
+from tfuse.segment.rivals import Timer, time_cuts, time_forms
 
 Products = Literal["auto", "generated", "library"]
 
@@ -28,7 +28,7 @@ class Directions(NamedTuple):
     join: tuple[Node, ...] = ()
     generated: tuple[Node, ...] = ()  # the results of products
     products: Products = "library"  # the form of all others
-    timer: Timer | None = None  # has the last word on those whose form is open
+    timer: Timer | None = None  # has the last word on the forms and the cuts that are open
 
     def label(self, nodes: tuple[Node, ...]) -> str:
         return " ".join(self.names[node] for node in nodes)
@@ -65,6 +65,8 @@ def directed_cuts(graph: Graph, price: Pricer, directions: Directions) -> Cuts:
         time_forms(cuts, directions.timer)
     elif directions.products != "library":
         Forms(cuts).run()
+    if directions.timer:
+        time_cuts(cuts, directions.timer, directions.join)
     return cuts
 
 
