@@ -22,8 +22,8 @@ def moved(workload):
 
 
 def test_the_suites_have_their_workloads():
-    assert [len(suites.load(suite)) for suite in suites.SUITES] == [50, 11, 108, 6, 19, 9, 200, 96, 3, 8, 3]
-    assert len(suites.select(list(suites.SUITES))) == 513
+    assert [len(suites.load(suite)) for suite in suites.SUITES] == [50, 11, 108, 6, 19, 9, 200, 96, 3, 8, 3, 20]
+    assert len(suites.select(list(suites.SUITES))) == 533
     widths = {each.sweep[2] for each in suites.load("sweep").values() if each.sweep[1] == "width"}
     assert (min(widths), max(widths)) == (64, 262144)
     assert any(width % 2 for width in widths)
