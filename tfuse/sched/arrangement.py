@@ -9,9 +9,11 @@ from contextlib import suppress
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import canonical, divisibility, hint
 from tfuse.graph.index import Axis, Index
+from tfuse.sched.device import VECTOR_BYTES
 from tfuse.sched.domain import Domain
 from tfuse.sched.profile import stride
 from tfuse.sched.schedule import Schedule
+from tfuse.sched.values import Value
 
 # A shorter row would be a quarter edge.
 LEAST_PEELED = 64
@@ -20,7 +22,7 @@ LONGEST_BLOCK = 128
 
 def arrangements(domain: Domain) -> Iterator[Schedule]:
     """Axes in the order of memory, and merged where that is free. Awkward rows are also peeled, or merged at a cost."""
-    start = _in_memory_order(Schedule.of(domain))
+    start = _with_runs_together(_in_memory_order(Schedule.of(domain)))
     free = _merged(start, _indices(domain))
     innermost = free.leaves[-1].axis if free.leaves else Axis("", 1)
     if innermost in domain.axes and hint(innermost.extent) >= LEAST_PEELED:
@@ -32,6 +34,33 @@ def arrangements(domain: Domain) -> Iterator[Schedule]:
     if hint(innermost.extent) < 256 or divisibility(innermost.extent) % 8:
         bulk = _merged(start, [access.index for access in domain.heavy])
         yield from [bulk] * (bulk.axes != free.axes)
+    for store in (own for own in list(domain.heavy)[:3] if own.op == "store" and _has_a_short_run(own, innermost)):
+        stored = _merged(start, [store.index])
+        yield from [stored] * (stored.axes != free.axes)
+
+
+def _has_a_short_run(store: Value, innermost: Axis) -> bool:
+    """Triton makes vectors along one axis only, so a store that is contiguous over several must have them merged."""
+    units = (own for own in store.index.axes if store.index.terms.get(own) == 1 and own != innermost)
+    return any(hint(own.extent) * store.dtype.itemsize < VECTOR_BYTES for own in units)
+
+
+def _with_runs_together(schedule: Schedule) -> Schedule:
+    """In a transposition another axis may come between two that could merge."""
+    domain, axes = schedule.domain, [leaf.axis for leaf in schedule.leaves]
+    ordered, indices = axes.copy(), _indices(domain)
+    for inner, outer in itertools.combinations(reversed(axes), 2):
+        if 1 not in (outer.extent, inner.extent) and _walk_as_one(domain, outer, inner, indices):
+            ordered.remove(outer)
+            ordered.insert(ordered.index(inner), outer)
+    return schedule if ordered == axes else Schedule.of(domain).reorder(*(axis.name for axis in ordered))
+
+
+def _walk_as_one(domain: Domain, outer: Axis, inner: Axis, indices: list[Index]) -> bool:
+    is_contiguous = all(i.terms.get(outer, 0) == canonical(i.terms.get(inner, 0) * inner.extent) for i in indices)
+    nested = (atom.operand.axes for index in indices for atom in index.divisions)
+    is_plain = is_contiguous and all(axes.isdisjoint((outer, inner)) for axes in nested)
+    return is_plain and domain.binders(outer) == domain.binders(inner)
 
 
 def plainly_merged(domain: Domain) -> Schedule:
@@ -84,13 +113,10 @@ def _in_memory_order(schedule: Schedule) -> Schedule:
 
 def _merged(schedule: Schedule, indices: list[Index]) -> Schedule:
     """Merge each run of axes that all of the indices walk as one."""
-    domain = schedule.domain
-    nested = {axis for index in indices for atom in index.divisions for axis in atom.operand.axes}
     axes = [leaf.axis for leaf in schedule.leaves if leaf.axis.extent != 1]
     name = axes[0].name if axes else ""
     for outer, inner in itertools.pairwise(axes):
-        contiguous = all(i.terms.get(outer, 0) == canonical(i.terms.get(inner, 0) * inner.extent) for i in indices)
-        if contiguous and not {outer, inner} & nested and domain.binders(outer) == domain.binders(inner):
+        if _walk_as_one(schedule.domain, outer, inner, indices):
             schedule, name = schedule.merge(name, inner.name), f"{name}*{inner.name}"
         else:
             name = inner.name

@@ -261,6 +261,7 @@ def price(work: Profile, geometry: Geometry, device: Device, k: Constants = CONS
     seconds += k.ramp * min(alone, k.dram_latency * 8)
     seconds += k.ending * looping * slots * (instructions[()] * per_instruction + lines[()] * per_line)
     seconds *= 1 + k.crowding * (min(registers, allowed) / 128) ** 2 + k.pipeline_loss * (stages > 1)
+    seconds *= max(registers / allowed, 1)  # What is spilled is waited for.
     busy = programs * max(dram_time, l2_time, local[2] / device.processors, alone / resident)
     allowance = min(allowed, device.registers // (slots * layout.threads) // 8 * 8)
     return Cost(
@@ -345,6 +346,16 @@ def _traffic(access: Access, work: Profile, geometry: Geometry, layout: _Layout,
     if unit is None and len(strides) > 1 and threaded != strides[0][2] and elements > layout.threads:
         lines = max(lines, elements * k.scattered_lines)
         sectors = max(sectors, elements * k.scattered_sectors)
+    # After a short contiguous lane they go on along the innermost other one, even if a third would continue the run.
+    onward = [lane for lane in reversed(work.lanes) if lane != unit and any(lane == own for _, _, own in strides)]
+    if (
+        access.is_store
+        and unit
+        and onward
+        and onward[0] != strides[1][2]
+        and geometry.extents[unit] * size < VECTOR_BYTES
+    ):
+        lines, sectors = (max(own, elements / geometry.extents[unit]) for own in (lines, sectors))
     uniform = distinct == 1 < elements
     masked = access.masked * (1 - geometry.interior) * k.masked_instructions
     single = k.scalar_instructions if requests == each else k.access_instructions
@@ -367,8 +378,8 @@ def _traffic(access: Access, work: Profile, geometry: Geometry, layout: _Layout,
         lines += sectors * k.gapped_lines
     scalar_words = each * (requests == each) * (not uniform)
     waste = (k.short_store if access.is_store else k.short_load) / max(run_bytes, SECTOR)
-    is_ragged = access.is_store and run > 1 and (run_bytes < SECTOR or not aligned) and not work.dots
-    waste += is_ragged * k.ragged_store / run_bytes
+    if run > 1 and not work.dots and (run_bytes < SECTOR or (access.is_store and not aligned)):
+        waste += (k.ragged_store if access.is_store else k.short_load) / run_bytes
     transposed = each if relayout and threaded != layout.innermost else 0
     staged = elements * size if pipelined else 0
     return _Traffic(instructions, barriers, lines, l2_bytes, staged, scalar_words, transposed, waste)

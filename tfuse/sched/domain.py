@@ -288,6 +288,8 @@ def _map(node: Node, operands: list[Value]) -> Value:
     if node.attr in ("copy", "cast"):
         value = values.convert(operands[0], node.dtype)
         return values.rounded(value, node.dtype) if node.attr == "cast" else value
+    if node.attr == "div" and node.origin.rounded and node.dtype == torch.float32:
+        return values.apply("exact_div", *operands)
     if node.attr == "tanh" and node.dtype == torch.bfloat16 and has_a_products_digits(operands[0]):
         return values.apply("rough_tanh", *operands)
     return values.apply(node.attr_as(str), *operands)

@@ -49,3 +49,12 @@ def test_a_row_of_scores_under_a_large_mask_stays_finite(name):
 def test_a_maximum_that_stays_in_its_kernel_rounds_nothing():
     (plan,) = check(lambda x: READERS["max"](x * 0.3), rand(8, 64, dtype=BF16))
     assert "round" not in kernels(plan)[0].source
+
+
+@pytest.mark.parametrize(
+    "after", [torch.floor, torch.acos, lambda q: q.int(), lambda q: q >= 1, lambda q: (1 - q * q).sqrt(), torch.exp]
+)
+def test_a_quotient_that_decides_something_is_exact(after):
+    x = torch.arange(1.0, 1000, device=DEVICE)
+    (plan,) = check(lambda a, b: after(a / b), x, x.clone())
+    assert ("div_rn" in kernels(plan)[0].source) == (after is not torch.exp)

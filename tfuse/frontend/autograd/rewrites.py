@@ -18,7 +18,7 @@ from tfuse.frontend.autograd.exchange import exchanged_gradient, exchanged_sum
 from tfuse.frontend.autograd.fleeting import fleeting_scores, mark_fleeting
 from tfuse.frontend.autograd.layouts import plan_layouts
 from tfuse.frontend.autograd.repeats import merge_repeats
-from tfuse.frontend.autograd.rounding import round_for_all_readers
+from tfuse.frontend.autograd.rounding import round_deciding_quotients, round_for_all_readers
 from tfuse.frontend.autograd.scattered import copy_scattered_operands
 from tfuse.frontend.autograd.shifts import drop_shifts
 from tfuse.frontend.autograd.spans import bound_spans
@@ -64,4 +64,5 @@ def rewrite_joint_graph(module: fx.GraphModule, options: Options, advance: Advan
     if nodes_of_backward(graph) or not options.has_a_recipe_in_format_1:
         merge_repeats(graph)
     round_for_all_readers(graph, options)
+    round_deciding_quotients(graph)
     module.recompile()

@@ -22,8 +22,10 @@ from tfuse.graph.pointwise import NARROW_FLOATS, OPS
 
 aten = torch.ops.aten
 ROUNDED = "tfuse_rounded"  # in the `meta` of a value that all its readers see rounded
-_JUMPS = {name for name, op in OPS.items() if op.jumps}
-_JUMPS |= {"_to_copy", "argmax", "argmin", "cummax", "cummin", "topk", "sort", "selected"}
+_STEPS = {name for name, op in OPS.items() if op.jumps}
+_DECIDING = _STEPS | {"frac", "acos", "asin", "acosh", "atanh", "erfinv", "logit"}
+_ROOTS = {"sqrt", "rsqrt", "log", "log2", "log10", "log1p"}
+_JUMPS = _STEPS | {"_to_copy", "argmax", "argmin", "cummax", "cummin", "topk", "sort", "selected"}
 _COMPARING = {"max", "min", "amax", "amin", "aminmax", "maximum", "minimum", "fmax", "fmin", "relu"}
 _COMPARING |= {"clamp", "clamp_min", "clamp_max", "hardtanh"}
 _PICKING = _COMPARING | {"getitem", "abs", "neg", "where", "masked_fill", "clone", "cat", "index", "gather"}
@@ -50,6 +52,27 @@ def round_for_all_readers(graph: fx.Graph, options: Options) -> None:
                 _widen(node)
         if is_rounded and _is_narrow(node) and _is_shared(node):
             node.meta[ROUNDED] = True
+
+
+def round_deciding_quotients(graph: fx.Graph) -> None:
+    """The GPU's fast `x / x` may miss 1, which would show in a `floor`, an `acos` or a `sqrt(1 - q)`."""
+    backward = torch_tracing.nodes_of_backward(graph)
+    deciding, rooted = set[fx.Node](), set[fx.Node]()  # such ops, and roots and logarithms, with the maps before them
+    for node in reversed(graph.nodes):
+        name, users = ops.name(node.target), [own for own in node.users if (own in backward) == (node in backward)]
+        decides, has_a_root = not deciding.isdisjoint(users), not rooted.isdisjoint(users)
+        if (
+            decides
+            and calls(node, aten.div.Tensor)
+            and isinstance(getattr(node.args[1], "meta", {}).get("val"), torch.Tensor)
+        ):
+            node.meta[ROUNDED] = True
+        if ops.is_elementwise(node.target) or ops.is_view(node.target):
+            is_truncated = name == "_to_copy" and not fake_of(node).is_floating_point()
+            if decides or is_truncated or name in _DECIDING or (has_a_root and name in ("sub", "rsub", "neg")):
+                deciding.add(node)
+            if has_a_root or name in _ROOTS:
+                rooted.add(node)
 
 
 def _is_narrow(node: Any) -> bool:
