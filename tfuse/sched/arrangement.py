@@ -31,7 +31,8 @@ def arrangements(domain: Domain) -> Iterator[Schedule]:
             yield _merged(_in_memory_order(peeled), _indices(peeled.domain))
     yield free
     yield from _blocks_outermost(free)
-    if hint(innermost.extent) < 256 or divisibility(innermost.extent) % 8:
+    units = (leaf.axis for leaf in free.leaves if any(own.index.terms.get(leaf.axis) == 1 for own in domain.heavy))
+    if any(hint(own.extent) < 256 for own in (innermost, *units)) or divisibility(innermost.extent) % 8:
         bulk = _merged(start, [access.index for access in domain.heavy])
         yield from [bulk] * (bulk.axes != free.axes)
     for store in (own for own in list(domain.heavy)[:3] if own.op == "store" and _has_a_short_run(own, innermost)):

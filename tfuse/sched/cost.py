@@ -261,7 +261,7 @@ def price(work: Profile, geometry: Geometry, device: Device, k: Constants = CONS
     seconds += k.ramp * min(alone, k.dram_latency * 8)
     seconds += k.ending * looping * slots * (instructions[()] * per_instruction + lines[()] * per_line)
     seconds *= 1 + k.crowding * (min(registers, allowed) / 128) ** 2 + k.pipeline_loss * (stages > 1)
-    seconds *= max(registers / allowed, 1)  # What is spilled is waited for.
+    seconds *= 1 if looping else max(registers / allowed, 1)  # No loop hides the wait for what is spilled.
     busy = programs * max(dram_time, l2_time, local[2] / device.processors, alone / resident)
     allowance = min(allowed, device.registers // (slots * layout.threads) // 8 * 8)
     return Cost(
@@ -378,7 +378,10 @@ def _traffic(access: Access, work: Profile, geometry: Geometry, layout: _Layout,
         lines += sectors * k.gapped_lines
     scalar_words = each * (requests == each) * (not uniform)
     waste = (k.short_store if access.is_store else k.short_load) / max(run_bytes, SECTOR)
-    if run > 1 and not work.dots and (run_bytes < SECTOR or (access.is_store and not aligned)):
+    is_ragged = (
+        run_bytes < SECTOR or not aligned if access.is_store else run_bytes < SECTOR and elements == layout.elements
+    )
+    if is_ragged and run > 1 and not work.dots:
         waste += (k.ragged_store if access.is_store else k.short_load) / run_bytes
     transposed = each if relayout and threaded != layout.innermost else 0
     staged = elements * size if pipelined else 0
