@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 import tfuse
 from tfuse.planning.segment import Compiled
@@ -25,39 +27,34 @@ HEAVY_SHARE = 0.1
 SKIPS_PRODUCTS = "RTX 4090"
 
 
+_DROPOUT, _GROUP_NORM = F.dropout, F.group_norm
+
+
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     if training and 0 < p < 1 and not inplace:
         return torch.native_dropout(input, p, True)[0]
-    return F.dropout(input, p, training, inplace)
+    return _DROPOUT(input, p, training, inplace)
 
 
 def _group_norm(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return F.group_norm(input.contiguous(), *args, **kwargs)
+    return _GROUP_NORM(input.contiguous(), *args, **kwargs)
 
 
-class AsOnCuda(TorchFunctionMode):
+@contextmanager
+def as_on_cuda(**more: Any) -> Iterator[None]:
     """Makes the choices that PyTorch makes only for CUDA tensors, which cannot be traced without a GPU.
 
     There dropout is one op with a boolean mask, and group norm works on a contiguous copy of its input.
+    A function mode would do too, but under one Dynamo breaks the graph at `unflatten`.
     """
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.dropout:
-            func = _dropout
-        elif func is F.group_norm:
-            func = _group_norm
-        return func(*args, **(kwargs or {}))
+    with mock.patch.multiple(F, dropout=_dropout, group_norm=_group_norm, **more):
+        yield
 
 
 def plans(workload: Workload) -> list[tfuse.Plan]:
-    mode, fn = AsOnCuda(), workload.fn
-
-    def as_on_cuda(*args: Any) -> Any:
-        with mode:
-            return fn(*args)
-
-    traced = tfuse.fuse(as_on_cuda) if workload.dynamic else as_on_cuda
-    found = tfuse.explain(traced, *workload.arguments("meta")).plans
+    traced = tfuse.fuse(workload.fn) if workload.dynamic else workload.fn
+    with as_on_cuda():
+        found = tfuse.explain(traced, *workload.arguments("meta")).plans
     return found if workload.train else found[:1]
 
 

@@ -7,7 +7,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._functorch.aot_autograd import aot_function
@@ -16,7 +15,7 @@ from torch._subclasses import FakeTensorMode
 
 from tfuse.frontend import ops
 
-from ..gate.planning import AsOnCuda
+from ..gate.planning import as_on_cuda
 from .models import Call
 
 aten = torch.ops.aten
@@ -43,12 +42,6 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | No
     return aten._scaled_dot_product_cudnn_attention(query, key, value, attn_mask, True)[0]
 
 
-class _WithLibraryAttention(AsOnCuda):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_attention = func is F.scaled_dot_product_attention
-        return super().__torch_function__(_attention if is_attention else func, types, args, kwargs)
-
-
 class _Traced(Exception):
     """The graphs are there, and need not run."""
 
@@ -65,7 +58,10 @@ def graphs(call: Call, train: bool, autocast: bool) -> list[fx.Graph]:
         return made.requires_grad_(train and x.requires_grad)
 
     def loss(state: dict[str, Tensor], x: Tensor) -> Any:
-        with _WithLibraryAttention(), torch.autocast("cpu", torch.bfloat16, autocast, cache_enabled=False):
+        with (
+            as_on_cuda(scaled_dot_product_attention=_attention),
+            torch.autocast("cpu", torch.bfloat16, autocast, cache_enabled=False),
+        ):
             return call.loss(lambda *args, **kwargs: torch.func.functional_call(module, state, args, kwargs), x)
 
     def partition(*args: Any, **kwargs: Any) -> Any:

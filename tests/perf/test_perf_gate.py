@@ -110,7 +110,7 @@ def test_the_plan_is_of_the_graph_that_cuda_gives():
 
     def fn(x):
         assert F.group_norm(x, 2).is_contiguous()
-        return F.dropout(x, 0.1)
+        return F.dropout(x.unflatten(1, (2, 4)), 0.1)
 
     workload = replace(suites.load("workloads")["bias_gelu"], fn=fn, inputs=lambda: (images.to("meta"),))
     (plan,) = planning.plans(workload)
