@@ -182,3 +182,17 @@ def test_the_first_arguments_are_not_kept(fn, has_gradient, entry, tmp_path, mon
     del args
     gc.collect()
     assert [own() for own in memory] == [None, None]
+
+
+def test_a_loss_with_class_weights_holds_one_chunk():
+    def weighted(h, w, y, weights):
+        return F.cross_entropy(F.linear(h, w).float(), y, weights, label_smoothing=0.1)
+
+    assert peak(tfuse.explain(weighted, *head(), meta(VOCABULARY, dtype=torch.float32))) < GRADIENTS + LOGITS / 3.9
+
+
+@pytest.mark.long
+def test_with_no_room_for_a_wide_sum_forward_still_takes_the_inputs_gradient():
+    forward, backward = tfuse.explain(loss, *head(), memory_limit=GRADIENTS + 131e6).plans
+    assert sum(segment.kind == "library" for segment in forward.segments) == 2 * 4
+    assert max(forward.peak_bytes, backward.peak_bytes) <= GRADIENTS + 131e6

@@ -41,3 +41,16 @@ def test_a_small_load_goes_first_in_a_kernel_that_also_loops():
     args = rand(16, 32), rand(32), rand(16, 40)
     (plan,) = check(fn, *args, schedule=schedule)
     assert plan.source.index("tl.load(in_weight") < plan.source.index("tl.load(in_x")
+
+
+def test_a_pipelined_loop_keeps_the_layout_of_its_loads():
+    def count(stages):
+        def looped(segment):
+            rows = segment.schedule.reset().split("i", 8).split("i.outer", 512).parallelize("i.outer.inner", "grid")
+            return rows.parallelize("i.inner", "lane").parallelize("j", "lane").pipeline("i.outer.outer", stages)
+
+        (plan,) = tfuse.explain(lambda x, w: norm(x * w).bfloat16(), meta(65536, 128), meta(128), schedule=looped).plans
+        (kernel,) = (own for own in plan._namespace.values() if isinstance(own, Launchable))
+        return kernel.compile(90).ptx.count("shfl.sync")
+
+    assert count(3) == count(1)
