@@ -297,10 +297,10 @@ class Printer:
             is_narrow = step in self.moves.kept or step.dtype != access.dtype
             return Term(narrowed(zero.text, step.buffer.dtype)) if is_narrow else zero
         text, lanes = self.fetched(access, is_moved := step in self.moves.kept)
-        if would_spread_its_layout(access, self.nest):
-            text = without_its_layout(text, self.shape(lanes))
         if access.dtype != access.buffer.dtype and not is_moved:
             text = _widened(text, access.buffer.dtype, access.dtype)
+        if not is_moved and would_spread_its_layout(access, self.nest):
+            text = without_its_layout(text, combiner("maximum", access.dtype))
         return self.variable("x", Term(text, lanes))
 
     def fetched(self, access: Value, is_moved: bool) -> Term:

@@ -52,10 +52,9 @@ def would_spread_its_layout(load: Value, nest: Nest) -> bool:
     return is_large and any(value.op == "reduce" and loops for value, loops in nest.body.walk())
 
 
-def without_its_layout(tile: str, shape: list[int]) -> str:
-    """Triton passes no layout on through a new dimension."""
-    dims = ", ".join("None" if n == 1 else ":" for n in shape)
-    return f"tl.reshape({tile}, {[n for n in shape if n != 1]})[{dims}]"
+def without_its_layout(tile: str, join: str) -> str:
+    """A reduction over a new dimension of 1 changes no value, and passes on no layout."""
+    return f"tl.reduce(tl.expand_dims({tile}, 0), 0, {join})"
 
 
 def _with_first(block: Block, loads: list[Value]) -> list[Value | Block]:
@@ -70,10 +69,9 @@ def tile_scan(tile: str, dim: int, join: str, is_narrow: bool) -> str:
     """The text of a scan. Its tile `is_narrow` if another of the kernel is longer in some dimension.
 
     In that one's layout a thread could hold an element twice, and Triton 3.6 cannot compile such a scan.
-    A reduction over a new dimension of 1 changes no value, and passes on no layout that a scan would take.
     """
 
     def apart(text: str) -> str:
-        return f"tl.reduce(tl.expand_dims({text}, 0), 0, {join})" if is_narrow else text
+        return without_its_layout(text, join) if is_narrow else text
 
     return apart(f"tl.associative_scan({apart(tile)}, {dim}, {join})")
