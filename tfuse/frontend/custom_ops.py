@@ -105,8 +105,14 @@ def _selected(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True) -> t
     return values, order
 
 
+@torch.library.custom_op("tfuse::sliding", mutates_args=())
 def _sliding(x: torch.Tensor, dim: int, count: int, size: int, step: int, before: int, dilation: int) -> torch.Tensor:
     """For each of `size` taps, along a new first dimension, what `count` windows along `dim` hold there, or 0."""
+    raise NotImplementedError("it is only traced, inside a decomposition")
+
+
+@_sliding.register_fake
+def _slid(x: torch.Tensor, dim: int, count: int, size: int, *_: int) -> torch.Tensor:
     shape = list(x.shape)
     shape[dim] = count
     return x.new_empty(size, *shape)
@@ -128,7 +134,7 @@ def _depthwise_backward(
 
 
 _selected.register_fake(lambda x, *args: tuple(x.topk(*args)))
-for _op in (_sliding, _depthwise, _depthwise_backward):
+for _op in (_depthwise, _depthwise_backward):
     torch.library.custom_op(f"tfuse::{_op.__name__[1:]}", _op, mutates_args=()).register_fake(_op)
 _peeled_product = torch.library.custom_op("tfuse::peeled_product", support.peeled_product, mutates_args=())
 _peeled_product.register_fake(lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]))

@@ -88,17 +88,16 @@ class Fragment:
         return Buffer(self.buffers.index(node), node.buffer_dtype, canonical(reach + 1))
 
     def outputs(self, variant: Variant) -> Iterator[Output]:
+        # Were it stored in pieces, a cat that other results are computed from would be loaded twice.
+        computing = (node for node in self.body if node.op in ("map", "fold")) if len(self.roots) > 1 else ()
+        read = {operand for node in computing for operand in node.operands}
         for root in self.roots:
             if root.op == "scatter" and root.args[2:] and any(node.storage is root.storage for node in self.loads):
                 raise ScheduleError("indices may repeat, so a scatter cannot read what it overwrites")
             whole = Output(root, root.args[1] if root.op in ("write", "scatter") else root, _placing(root, variant))
-            is_apart = root.op not in ("write", "scatter") and not self._is_read_whole(root)
+            is_apart = root.op not in ("write", "scatter") and root not in read
             pieces = self._pieces(whole, variant) if is_apart else None
             yield from (out for out in pieces or [whole] if 0 not in variant.shape(out.node.shape))
-
-    def _is_read_whole(self, root: Node) -> bool:
-        """Were it stored in pieces, a cat that other results are computed from would be loaded twice."""
-        return len(self.roots) > 1 and any(node.op in ("map", "fold") and root in node.operands for node in self.body)
 
     def _pieces(self, output: Output, variant: Variant, depth: int = 0) -> list[Output] | None:
         """If the output is a cat behind copies and invertible views, one output for each piece."""

@@ -52,7 +52,7 @@ def in_the_cheaper_form(options: Options, usual: Callable[..., Tensor], *args: A
             return usual(*args, **kwargs)
     with torch_tracing.unrecorded((args, kwargs)):
         eagers = usual(*args, **kwargs)
-    if eagers.dim() > 1 and hint_of(eagers.stride(-2)) % hint_of(eagers.size(-1)):  # It is a slice of padded heads.
+    if hint_of(eagers.stride(-2)) % hint_of(eagers.size(-1)):  # It is a slice of padded heads.
         return usual(*args, **kwargs)
     # A fused kernel takes backward's row sums from its rounded result. PyTorch's plain form does not.
     with torch_tracing.noting(keeps_its_sums="ScaledDotProduct" not in type(eagers.grad_fn).__name__):
