@@ -6,7 +6,6 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from .. import COMMAND
 from ..errors import UsageError
 from ..records import decode
 
@@ -61,7 +60,7 @@ def read(path: Path) -> Baseline:
             raise ValueError(f"it is in format {fields.get('format')}, and this version of perf reads {FORMAT}")
         return decode(Baseline, fields)
     except (OSError, ValueError) as error:
-        raise UsageError(f"{path} cannot be read ({error}); `{COMMAND} gate --update` writes it anew") from None
+        raise UsageError(f"{path} cannot be read ({error}); the gate's --update writes it anew") from None
 
 
 def write(path: Path, baseline: Baseline) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import multiprocessing
 import os
-from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from importlib.metadata import version
@@ -21,9 +20,10 @@ from . import baseline
 from .baseline import Baseline, Figures
 
 
-def _plan(entries: Sequence[suites.Entry], jobs: int, console: Console) -> dict[str, Figures | str]:
-    # tfuse plans for the GPU that it finds, and for an H100 if it finds none.
+def _plan(sources: list[str], pattern: str, jobs: int, console: Console) -> dict[str, Figures | str]:
+    # tfuse traces for the GPU that it finds. The driver reads this once, at the latest when a suite file asks for one.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    entries = suites.select(sources, pattern)
     from .planning import figures
 
     with ExitStack() as stack:
@@ -39,7 +39,7 @@ def _plan(entries: Sequence[suites.Entry], jobs: int, console: Console) -> dict[
 def check(sources: list[str], pattern: str, path: Path, jobs: int, console: Console) -> bool:
     """Whether every workload can be planned, is in the baseline, and is no worse than it says."""
     expected = baseline.read(path)
-    found = _plan(suites.select(sources, pattern), jobs, console)
+    found = _plan(sources, pattern, jobs, console)
     rows = []
     for name, figures in found.items():
         if isinstance(figures, str):
@@ -72,7 +72,7 @@ def update(sources: list[str], pattern: str, path: Path, jobs: int, console: Con
         raise UsageError(f"the default baseline is for {','.join(baseline.SUITES)}; give others their own --baseline")
     if path == baseline.DEFAULT and not commits.is_own_checkout():
         raise UsageError("the default baseline is part of tfuse; outside its checkout, name your own with --baseline")
-    found = _plan(suites.select(sources, pattern), jobs, console)
+    found = _plan(sources, pattern, jobs, console)
     planned = {name: figures for name, figures in found.items() if isinstance(figures, Figures)}
     for name in found.keys() - planned.keys():
         console.print(f"{name} cannot be planned, so the baseline stays as it is: {found[name]}", style="red")

@@ -62,6 +62,13 @@ def gate(tmp_path, capsys, monkeypatch):
     return call
 
 
+def test_a_suite_file_is_loaded_with_the_gpus_hidden(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    (tmp_path / "asks.py").write_text("import os\nraise ValueError(repr(os.environ['CUDA_VISIBLE_DEVICES']))")
+    assert main(["gate", "--suite", str(tmp_path / "asks.py"), "--baseline", str(tmp_path / "b.json"), "--update"]) == 2
+    assert capsys.readouterr().err.split()[-1] == "''"
+
+
 def test_a_lost_fusion_fails_the_gate_and_a_gain_passes(gate, tmp_path):
     fused, cut = "x * 2 + 1", "tfuse.cut(x * 2) + 1"
     assert gate(fused, "--update")[0] == 0
