@@ -18,6 +18,8 @@ FORMAT = 1
 COPY = "copy"
 FORMS = {f"tfuse-{form}": form for form in ("library", "generated", "auto")}  # with that value of `products`
 BACKENDS = ("tfuse", *FORMS, "tfuse-tuned", "eager", "inductor", "inductor-tuned", COPY)
+# Families that were collected for being hard, or that a copy is no yardstick for. Each has a mean of its own.
+APART = "cliff", "stencil", "convolution", "sdpa"
 
 Record = TypeVar("Record")
 

@@ -15,7 +15,7 @@ from . import analysis, changes
 from .analysis import REGRESSIONS, Difference
 from .figures import GPU, Figure
 from .history import History, Run
-from .records import BACKENDS, COPY, Planning, Result
+from .records import APART, BACKENDS, COPY, Planning, Result
 
 _STYLES = dict.fromkeys([*REGRESSIONS, "worse", "differs"], "red")
 _STYLES |= dict.fromkeys(["faster", "smaller", "better"], "green")
@@ -63,10 +63,13 @@ def print_standing(run: Run, console: Console, markdown: bool = False) -> None:
     """Each backend's time over the floor, by family. Workloads with products are a group of their own."""
     plain: dict[str, list[str]] = {}
     products: dict[str, list[str]] = {}
+    apart: dict[str, list[str]] = {}
     decoders: dict[str, list[str]] = {}
     for name, result in run.of(COPY).items():
         if result.family == "decoder":
             decoders[name] = [name]
+        elif result.family in APART:
+            apart.setdefault(result.family, []).append(name)
         else:
             group = products if result.suite in ("products", "attention") or result.family == "shape" else plain
             group.setdefault(result.family, []).append(name)
@@ -87,6 +90,7 @@ def print_standing(run: Run, console: Console, markdown: bool = False) -> None:
 
     print_means("GPU time over a copy's, geometric mean", plain)
     print_means("Products' GPU time over the floor, geometric mean", products)
+    print_means("Other suites' GPU time over the floor, geometric mean", apart)
     print_means("The rate at which the weights stream, over a copy's", decoders, lambda mean: f"{1 / mean:.0%}")
 
 

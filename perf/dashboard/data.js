@@ -52,10 +52,10 @@ const earlier = (run) => seriesOf(run).slice(0, seriesOf(run).indexOf(run)).reve
 const own = (run, name, backend = "tfuse") => run.workloads.get(name)?.results.get(backend);
 const shiftsOf = (run) => DATA.shifts.filter((shift) => DATA.runs[shift.first].environment === run.environment);
 
-const ASIDE = ["model", "control", "host", "shape", "decoder"];
+const ASIDE = ["model", "control", "host", "shape", "decoder", ...DATA.apart];
 const hasProducts = (workload) => ["products", "attention"].includes(workload.suite);
 
-/** The workloads that have a copy beside them and count towards the headline: no models, sweep or products. */
+/** The workloads that have a copy beside them and count towards the headline: no models, sweep, products or cliffs. */
 const judged = (run) =>
   [...run.workloads.values()].filter((each) => !each.sweep && !hasProducts(each) && !ASIDE.includes(each.family));
 

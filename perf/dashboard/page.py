@@ -14,7 +14,7 @@ from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 from .. import COMMAND, changes
 from ..figures import FIGURES
 from ..history import History, Run
-from ..records import Result
+from ..records import APART, Result
 
 HERE = Path(__file__).parent
 SCRIPTS = (
@@ -65,6 +65,7 @@ def data(history: History) -> dict[str, Any]:
     planning = [{"name": run.header.name, "rows": list(map(asdict, run.plannings))} for run in history.planned[-1:]]
     return {
         "command": COMMAND,
+        "apart": APART,
         "figures": [{name: value for name, value in vars(each).items() if name != "band"} for each in FIGURES],
         "runs": runs,
         "shifts": shifts,

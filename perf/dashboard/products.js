@@ -1,4 +1,4 @@
-// Workloads with matrix products, which are a group of their own.
+// Workloads that are groups of their own, such as those with matrix products.
 "use strict";
 
 /** A row for each group of names, and a column for each backend that has a figure. */
@@ -30,15 +30,18 @@ function meansTable(run, title, groups, format) {
   ];
 }
 
-function productsPanel(chosen) {
-  const [run, products] = latestWith(chosen, hasProducts);
+function familiesPanel(chosen, title, wanted) {
+  const [run, members] = latestWith(chosen, wanted);
   if (!run) return null;
-  const families = [...new Set(products.map((each) => each.family))];
-  const namesIn = (family) => products.filter((each) => each.family === family).map((each) => each.name);
+  const families = [...new Set(members.map((each) => each.family))];
+  const namesIn = (family) => members.filter((each) => each.family === family).map((each) => each.name);
   const groups = families.map((family) => [family, namesIn(family)]);
   const about = `The floor is a copy or, if longer, the flops at a large library product's rate. From ${run.name}.`;
-  return panel("Products: GPU time over the floor", about, meansTable(run, "Family", groups, times));
+  return panel(`${title}: GPU time over the floor`, about, meansTable(run, title, groups, times));
 }
+
+const productsPanel = (run) => familiesPanel(run, "Products", hasProducts);
+const apartPanel = (run) => familiesPanel(run, "Other suites", (each) => DATA.apart.includes(each.family));
 
 function decoderPanel(chosen) {
   const [run, decoders] = latestWith(chosen, (each) => each.family === "decoder");

@@ -135,6 +135,7 @@ function overview(run) {
         ),
       ),
     productsPanel(run),
+    apartPanel(run),
     decoderPanel(run),
     modelsPanel(run),
     columns(hostPanel(run), planningPanel()),

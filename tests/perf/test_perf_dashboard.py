@@ -53,6 +53,7 @@ def folder(tmp_path_factory):
             results += [result("mlp", 300.0, "tfuse-auto", spread=0, **layer), result("mlp", 9000.0, **layer)]
             results += [result("mlp", 20.0, "copy", flops_us=200.0, **layer)]
             results += [result("llama", us, b, spread=0, family="decoder") for b, us in (("tfuse", 125), ("copy", 100))]
+            results += [result("c", us, b, spread=0, family="cliff") for b, us in (("tfuse", 700), ("copy", 100))]
             results += [Planning("layers", 4, 2.0, 10**7, 9), Planning("layers", 40, 18.0, 7 * 10**7, 90)]
         write(folder, header(number, subject=MARKUP), results)
     write(folder, header(1, device="NVIDIA H200"), [result("stepped", 60.0)])
@@ -97,6 +98,15 @@ def test_products_stand_against_their_floor_and_stay_out_of_the_headline(visit):
     assert "llama 80%" in shown.text
     assert texts(shown.find_element(By.XPATH, "//section[starts-with(h2, 'Products')]"), "td")[-1].startswith("1.50")
     assert "200.0 µs of flops" in visit(view="workload", workload="mlp", run=run_id(0)).text
+
+
+def test_cliffs_have_a_mean_of_their_own(visit, folder, capsys):
+    shown = visit(run=run_id(0))
+    assert "geometric mean of 4 workloads" in shown.text
+    assert texts(shown.find_element(By.XPATH, "//section[starts-with(h2, 'Other')]"), "td")[-1].startswith("7.00")
+    assert main(["show", header(0).name, "--history", str(folder), "--markdown"]) == 0
+    headline, _, others = capsys.readouterr().out.partition("geometric mean:")[2].partition("Other suites")
+    assert ("cliff" in headline, "7.00" in others) == (False, True)
 
 
 def settle(chromium):
