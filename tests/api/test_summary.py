@@ -40,6 +40,21 @@ def test_equal_layers_are_shown_once_and_views_not_at_all(explanation):
     assert re.search(r"across median at test_summary.py:\d+", section(text, "What you could change"))
 
 
+def test_a_kernel_is_shown_with_the_line_of_its_largest_work():
+    def weighted(x):
+        positions = torch.arange(x.size(0), device=x.device)
+        rows = x.exp().sum(-1)
+        return rows * positions
+
+    assert section(str(tfuse.explain(weighted, meta(4096, 4096))), "Kernels").endswith("rows = x.exp().sum(-1)")
+
+
+@pytest.mark.parametrize("call", [tfuse.explain, tfuse.check])
+def test_a_keyword_that_is_no_option_is_told_where_to_go(call):
+    with pytest.raises(tfuse.OptionError, match=r"unknown option 'other'.*functools.partial\(fn, other=\.\.\.\)"):
+        call(torch.add, rand(3), other=rand(3))
+
+
 @pytest.mark.parametrize("columns", [60, 80])
 def test_lines_fit_the_terminal(explanation, columns, monkeypatch):
     monkeypatch.setenv("COLUMNS", str(columns))

@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tfuse.api.arguments import Invocation
+from tfuse.api.arguments import Invocation, options_among
 from tfuse.api.divergence import first_divergence
 from tfuse.api.fuse import parts
 from tfuse.api.reference import Draws, Widening, copied, gradient_for, mismatch, same_random_state
 from tfuse.api.traces import Traces
 from tfuse.errors import ArgumentError, MismatchError
 from tfuse.frontend.backend import Compiled
-from tfuse.frontend.options import Options
 from tfuse.frontend.torch_private import pytree
 
 
@@ -25,7 +24,7 @@ def check(fn: Callable[..., Any], /, *args: Any, **options: Any) -> None:
 
     It runs on copies, and leaves the random state as it is. A plain function is fused for these very shapes.
     """
-    parsed = Options.parse(options)
+    parsed = options_among(options)
     if not callable(fn):
         raise ArgumentError(f"tfuse.check takes a function or a module, not {type(fn).__name__}")
     fn, traces = parts(fn)

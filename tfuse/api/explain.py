@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tfuse.api import picture
+from tfuse.api.arguments import options_among
 from tfuse.api.fuse import parts
 from tfuse.api.pieces import pieces_of
 from tfuse.api.summary import Pass, Summary
@@ -112,7 +113,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Explanatio
 
     Meta tensors will do. No generated kernel runs, and neither the arguments nor the random state change.
     """
-    parsed = Options.parse(options)
+    parsed = options_among(options)
     if not callable(fn):
         raise ArgumentError(f"tfuse.explain takes a function or a module, not {type(fn).__name__}")
     fn, traces = parts(fn)

@@ -12,7 +12,7 @@ from torch import float32
 
 from tfuse.frontend.capture.torch_breaks import Break
 from tfuse.frontend.options import Options
-from tfuse.graph.node import Call, Product
+from tfuse.graph.node import VIEWS, Call, Product
 from tfuse.planning.footprint import footprint
 from tfuse.planning.plan import Plan
 from tfuse.planning.segment import Segment
@@ -44,6 +44,10 @@ class _Row:
 
     @property
     def line(self) -> str:
+        """Of its largest work. Its first line may only have made positions or a mask, far earlier."""
+        working = [node for node in self.segment._step.nodes if node.origin.line and node.op not in VIEWS]
+        if node := min(working, key=lambda node: (-self.segment._size([node]), node.serial), default=None):
+            return " ".join(node.origin.line.split())
         return " ".join(next(iter(source_lines(self.segment._step)), "").split())
 
     @property
