@@ -78,7 +78,7 @@ def _judge(case, op, arguments, eager, values, compile_kernels, options):
         detail = f"{case} ({case.layout}, dynamic={case.dynamic}) on {shown}\n{detail}"
     segments = [segment for plan in plans for segment in plan.segments]
     left = {(str(s._step.call.attr.target), s.reason) for s in segments if s.kind == "fallback"}
-    library = any(s.kind == "library" and "seeds" not in s.reason for s in segments)
+    library = any(s.kind in ("library", "product") and "seeds" not in s.reason for s in segments)
     return Outcome(status, detail, sum(s.launches for s in segments), library, tuple(sorted(left)), broken)
 
 

@@ -1,4 +1,4 @@
-"""Writes docs/ops.md from the results of `opinfo_run.py`."""
+"""Writes the last section of docs/ops.md from the results of `opinfo_run.py`."""
 
 import argparse
 import re
@@ -8,13 +8,9 @@ from pathlib import Path
 
 import torch
 from opinfo_cases import all_cases, database
-from opinfo_run import read_results, summary
+from opinfo_run import BAD, read_results, summary
 
-INTRODUCTION = """`make ops-table` writes this page from the results of `make test-long`, which runs each op of
-PyTorch's OpInfo database against eager, forward and backward, in those of float32, bfloat16, int64 and bool that it
-supports. Each dtype gets three samples: a dense one, one with gaps and a permuted one. One of the three has dynamic
-shapes. Values are judged as [numerics.md](numerics.md) says, and dtypes, shapes and the strides of outputs must be
-eager's. The values of random and uninitialized results are not compared."""
+HEADING = "## Results"
 # Why an ATen op has no lowering, by a pattern for its name. The first that matches counts.
 REASONS = {
     r"_?linalg_.*|cholesky.*|geqrf|ormqr|lu_unpack|triangular_solve|_trilinear": "Dense linear algebra",
@@ -35,7 +31,7 @@ REASONS = {
 KINDS = {
     "fused": "Fused",
     "no kernel": "Views and metadata, which launch nothing",
-    "library": "Library calls, with whatever surrounds them fused",
+    "library": "Products and convolutions, as kernels or library calls",
     "partly": "Fused for some arguments or in one pass",
     "left": "Left to PyTorch",
     "broken": "Run outside the graph by Dynamo",
@@ -75,41 +71,26 @@ def listed(names):
     return ", ".join(f"`{name.replace('nn.functional.', 'F.')}`" for name in sorted(names, key=str.lower))
 
 
-def page(records):
+def section(records, commit):
     by_op = {name: [] for name in database()}
     for record in records:
         by_op[record["op"]].append(record)
     by_kind = {kind: [op for op, own in by_op.items() if kind_of(own) == kind] for kind in KINDS}
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU, in Triton's interpreter"
     lines = [
-        "# Ops",
+        HEADING,
         "",
-        *textwrap.wrap(INTRODUCTION, 120),
-        "",
-        f"With torch {torch.__version__.split('+')[0]} on {device}:",
+        f"At commit `{commit}`, with torch {torch.__version__.split('+')[0]} on {device}:",
         "",
         f"> {summary(records)}. The suite has {len(all_cases())} cases in all.",
-        "",
-        'A case is excused if `backend="aot_eager"` fails it too, and skipped if it has no sample that eager accepts.',
         "",
         "| | Ops |",
         "|---|---|",
         *(f"| {title} | {len(by_kind[kind])} |" for kind, title in KINDS.items()),
-        "",
-        "## Running it",
-        "",
-        "| To | Run |",
-        "|---|---|",
-        "| Run every case, or resume | `make test-long` |",
-        "| Run the second of eight shards | `make test-long SHARD=2/8` |",
-        "| Run some ops | `make test-long ONLY='pool\\|softmax'` |",
-        "| Draw a larger sample in parallel | `TFUSE_OPINFO_CASES=1000 pytest tests/opinfo -n 14` |",
-        "",
-        "Results go to `build/opinfo/<commit>`. `TFUSE_OPINFO_SEED` picks another sample.",
     ]
     for kind, title in KINDS.items():
         if by_kind[kind]:
-            lines += ["", f"## {title}", ""]
+            lines += ["", f"### {title}", ""]
         if kind not in ("partly", "left"):
             lines += textwrap.wrap(listed(by_kind[kind]), 120)
         elif by_kind[kind]:
@@ -120,20 +101,23 @@ def page(records):
             lines += ["The reasons are of design. None rests on timing the two kernels.", ""] * (kind == "left")
             lines += ["| What is left, or why | Ops |", "|---|---|"]
             lines += [f"| {reason} | {listed(ops)} |" for reason, ops in sorted(by_reason.items())]
-    excused = {record["op"] for record in records if record["status"] == "excused"}
-    return "\n".join([*lines, "", "## With an excused case", "", *textwrap.wrap(listed(excused), 120), ""])
+    for title, statuses in (("an excused", ("excused",)), ("a failed", BAD)):
+        if ops := {record["op"] for record in records if record["status"] in statuses}:
+            lines += ["", f"### With {title} case", "", *textwrap.wrap(listed(ops), 120)]
+    return "\n".join([*lines, ""])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
+    parser.add_argument("results", type=Path, help="a folder that is named after its commit")
     parser.add_argument("page", type=Path)
     options = parser.parse_args()
     known = read_results(options.results)
     seen = {name.rpartition("-")[0] for name in known}
     if missing := [str(case) for case in all_cases() if str(case).rpartition("-")[0] not in seen]:
         parser.error(f"{options.results} lacks some ops or dtypes, such as {missing[0]}; run `make test-long`")
-    options.page.write_text(page(list(known.values())))
+    kept = options.page.read_text().partition(HEADING)[0]
+    options.page.write_text(kept + section(list(known.values()), options.results.name))
 
 
 if __name__ == "__main__":
