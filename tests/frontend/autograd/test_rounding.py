@@ -58,3 +58,24 @@ def test_a_quotient_that_decides_something_is_exact(after):
     x = torch.arange(1.0, 1000, device=DEVICE)
     (plan,) = check(lambda a, b: after(a / b), x, x.clone())
     assert ("div_rn" in kernels(plan)[0].source) == (after is not torch.exp)
+
+
+@pytest.mark.parametrize(
+    "decide",
+    [lambda s: s > 1, lambda s: s.floor(), lambda s: s.int(), lambda s: s.argmax(-1), lambda s: s == s.amax(-1, True)],
+)
+def test_a_chain_of_narrow_ops_decides_as_in_eager(decide):
+    def fn(x, y):
+        return decide((x * 0.333 + y) * 1.7 + 0.875)
+
+    x, y = (rand(512, 32, dtype=BF16) for _ in "xy")
+    assert torch.equal(torch.compile(fn, backend="tfuse")(x, y), fn(x, y))
+
+
+def test_a_clamp_passes_the_gradients_that_it_passes_in_eager():
+    def fn(x, y):
+        return ((x * 0.333 + y) * 1.7).clamp(min=-1)
+
+    x, y = (rand(512, 32, dtype=BF16, grad=True) for _ in "xy")
+    passed = (torch.autograd.grad(own(x, y).sum(), y)[0] != 0 for own in (fn, torch.compile(fn, backend="tfuse")))
+    assert torch.equal(*passed)

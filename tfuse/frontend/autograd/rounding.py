@@ -1,7 +1,8 @@
 """Gives a narrow float one value for all its readers, as it has in eager.
 
 Kernels round late. Were one reader given the rounded value and another the exact one, `x - x.min()` could be negative,
-and `exp(x - x.max())` infinite. To round an extreme is to round what it is picked from.
+and `exp(x - x.max())` infinite. To round an extreme is to round what it is picked from. On the way to a comparison or
+another jump every op rounds, since a value that is rounded only once would decide neither as eager nor as float64 does.
 """
 
 from __future__ import annotations
@@ -37,10 +38,13 @@ EXTREMES |= {op: op for op in (aten.amax.default, aten.amin.default, aten.max.de
 def round_for_all_readers(graph: fx.Graph, options: Options) -> None:
     backward = torch_tracing.nodes_of_backward(graph)
     rounding: set[fx.Node] = set()  # the ops that take their operands rounded
+    deciding: set[fx.Node] = set()  # those that need eager's very operands, with the narrow maps that lead to them
     returned = {graph.output_node()}  # with the ops whose elements it is given
     for node in reversed(list(graph.nodes)):
         name, is_late = ops.name(node.target), node in backward
-        is_rounded = any(user in rounding and (user in backward) == is_late for user in node.users)
+        users = [user for user in node.users if (user in backward) == is_late]
+        is_rounded = not rounding.isdisjoint(users)
+        decides = _is_narrow(node) and (not deciding.isdisjoint(users) or any(map(_tests_a_level, node.users)))
         if _picks(node) and not returned.isdisjoint(node.users):
             returned.add(node)
         if _jumps(node) or (_picks(node) and is_rounded) or (name in _COMPARING and node in returned):
@@ -48,9 +52,11 @@ def round_for_all_readers(graph: fx.Graph, options: Options) -> None:
         elif _may_round_an_extreme(node, may_be_saved=bool(backward) and not is_late):
             if options.has_a_recipe_in_format_1 or not options.fuses_on(fake_of(node.args[0]).device):
                 rounding.add(node)
-            else:
-                _widen(node)
-        if is_rounded and _is_narrow(node) and _is_shared(node):
+            elif (widened := _widen(node)) and backward:  # Backward compares with it, or with what was stored.
+                deciding.add(widened)
+        if (_jumps(node) and not _is_a_float_cast(node)) or (decides and (_picks(node) or ops.is_elementwise(node.target))):
+            deciding.add(node)
+        if _is_narrow(node) and ((is_rounded and _is_shared(node)) or (decides and _is_computed(node))):
             node.meta[ROUNDED] = True
 
 
@@ -68,7 +74,7 @@ def round_deciding_quotients(graph: fx.Graph) -> None:
         ):
             node.meta[ROUNDED] = True
         if ops.is_elementwise(node.target) or ops.is_view(node.target):
-            is_truncated = name == "_to_copy" and not fake_of(node).is_floating_point()
+            is_truncated = name == "_to_copy" and not _is_a_float_cast(node)
             if decides or is_truncated or name in _DECIDING or (has_a_root and name in ("sub", "rsub", "neg")):
                 deciding.add(node)
             if has_a_root or name in _ROOTS:
@@ -79,8 +85,12 @@ def _is_narrow(node: Any) -> bool:
     return getattr(node.meta.get("val"), "dtype", None) in NARROW_FLOATS
 
 
+def _is_computed(node: fx.Node) -> bool:
+    return not ops.is_view(node.target) and node.op != "placeholder"
+
+
 def _is_shared(node: fx.Node) -> bool:
-    return not ops.is_view(node.target) and node.op != "placeholder" and len(set(readers(node))) > 1
+    return _is_computed(node) and len(set(readers(node))) > 1
 
 
 def _picks(node: fx.Node) -> bool:
@@ -93,6 +103,15 @@ def _jumps(node: fx.Node) -> bool:
     return ops.name(node.target) in _JUMPS or bool(node.kwargs.get("rounding_mode"))
 
 
+def _is_a_float_cast(node: fx.Node) -> bool:
+    return calls(node, aten._to_copy.default) and fake_of(node).is_floating_point()
+
+
+def _tests_a_level(node: fx.Node) -> bool:
+    """As the gradient of `clamp` does. Rounding moves no value across 0, so `relu` needs none."""
+    return ops.name(node.target) in ("lt", "le", "gt", "ge") and node.args[1] != 0
+
+
 def _may_round_an_extreme(node: fx.Node, may_be_saved: bool) -> bool:
     """Of a value that has other readers."""
     if node.target not in EXTREMES or not (may_be_saved or node.target is not EXTREMES[node.target]):
@@ -101,14 +120,16 @@ def _may_round_an_extreme(node: fx.Node, may_be_saved: bool) -> bool:
     return any(_is_shared(own) for own in sources if own is not node)
 
 
-def _widen(fold: Any) -> None:
+def _widen(fold: Any) -> fx.Node:
     """Its result is then exact, also where it is saved for backward."""
     x, call = fold.args[0], partial(torch_tracing.add_call, fold.graph, fold)
     old = [fold] if fold.target is EXTREMES[fold.target] else [user for user in fold.users if user.args[1] == 0]
     with fold.graph.inserting_before(fold):
-        wide = call(EXTREMES[fold.target], call(CONVERT, x, torch.float32), *fold.args[1:], **fold.kwargs)
+        source = call(CONVERT, x, torch.float32)
+        wide = call(EXTREMES[fold.target], source, *fold.args[1:], **fold.kwargs)
         new = call(CONVERT, wide, fake_of(x).dtype)
     for own in old:
         own.replace_all_uses_with(new)
     for own in (*fold.users, fold):
         fold.graph.erase_node(own)
+    return source
