@@ -19,6 +19,9 @@ CASES = {
     "bfloat16, summed in float32": MemoryCase((LINEAR, LOSS), SIZES, "bfloat16", "hw", chunks=7),
     "symbolic sizes": MemoryCase((LINEAR, LOSS), (*SIZES, (2, 3, 4, 256)), learned="hw", entry="fuse"),
     "a limit": MemoryCase((LINEAR, LOSS), SIZES, learned="hw", limit=0.2),
+    "a product whose partial sums could outgrow it": MemoryCase(
+        ("w = w * bias[:, None].sigmoid()", LINEAR, "r = z.sin().mean(), h * 2"), ((3, 32, 12, 500),), learned="hwub"
+    ),
     "a row that is peeled, and then its partial sums": MemoryCase(
         (
             "z = torch.baddbmm(bias, h, w.T.expand(B, -1, -1), alpha=0.5)",

@@ -18,7 +18,7 @@ from tfuse.graph.index import Axis
 from tfuse.sched.cost import Cost, Geometry, interior_fraction, price
 from tfuse.sched.device import VECTOR_BYTES, WARP, Device
 from tfuse.sched.nest import Nest, lower
-from tfuse.sched.profile import Profile, footprints, profile
+from tfuse.sched.profile import Profile, floor_bytes, footprints, profile
 from tfuse.sched.schedule import Schedule
 from tfuse.sched.values import NO_AXES
 
@@ -31,6 +31,7 @@ Mode = Literal["grid", "resident", "tiled", "unroll", "serial", "loop", "shared"
 LEAST_GAIN, LEAST_GAIN_IN_LAUNCHES = 0.006, 0.08
 # Each program of a finishing step joins all shares again. This many cost as much as its own data does.
 SHARES_OF_EQUAL_COST = 512
+FREE_SCRATCH = 64 << 10  # Beyond it, partial results take no more memory than the kernel's operands and results do.
 # Kernels can be packed into one launch only if they agree on warps, so near ties go to one number.
 USUAL_WARPS, UNUSUAL_PENALTY = 4, 1.004
 SEED_TILES = (2048, 32768)
@@ -81,6 +82,7 @@ class Structure:
         self.widest = [power_of_two(int(min(bounds(axis.extent)[1], device.max_tile))) for axis in self.axes]
         self._profile: Profile | None = None
         self._finishing = self._each_share = 0.0
+        self._most_shares = math.inf
         self._estimates: dict[Tiling, float] = {}
 
     @cached_property
@@ -134,6 +136,9 @@ class Structure:
             own = sum(footprints(a for a in nest.rest.accesses if not a.buffer.is_partial).values())
             self._finishing = own / self.device.bandwidth + 1.5 * self.device.launch_seconds
             self._each_share = own / self.device.bandwidth / SHARES_OF_EQUAL_COST
+            partial = sum(hint(one.span) * one.dtype.itemsize for one in nest.rest.loaded if one.is_partial)
+            shares = math.prod(hint(axis.extent) for axis in nest.rest.shares)
+            self._most_shares = max(floor_bytes(self.arranged.domain), FREE_SCRATCH) * shares / max(partial, 1)
         return self._profile
 
     def _filled(self, resident: list[int], first: list[int], size: int) -> Tiling:
@@ -152,7 +157,7 @@ class Structure:
             return {}
         blocks = [-(-size // lanes) for size, lanes in zip(self.sizes, tiling.lanes, strict=True)]
         left = tiling.programs // max(math.prod(blocks[n] for n in self.free if self.modes[n] == "grid"), 1)
-        shares = {}
+        left, shares = int(min(left, self._most_shares)), {}
         for n in self.looped:
             if self.modes[n] == "shared":
                 most = max(min(left, blocks[n]), 1)
