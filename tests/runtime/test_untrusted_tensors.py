@@ -61,6 +61,21 @@ def test_a_hook_gives_back_the_same_tensor_or_backward_raises(how):
             y.sum().backward()
 
 
+@pytest.mark.parametrize("how", CHANGES | HARMLESS)
+def test_one_of_many_saved_tensors_changes_after_the_first_step(how):
+    xs = [param(4, 3) for _ in range(10)]
+    fn = compiled(lambda *xs: sum(x.sin() for x in xs))
+    fn(*xs).sum().backward()
+    change = (CHANGES | HARMLESS)[how]
+    with saved_tensors_hooks(torch.Tensor.detach, lambda x: change(x) if x.data_ptr() == xs[6].data_ptr() else x):
+        y = fn(*xs)
+    if how in HARMLESS:
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), xs), [x.cos() for x in xs])
+    else:
+        with pytest.raises(RuntimeError, match=r"a saved tensor.* traced as"):
+            y.sum().backward()
+
+
 def test_a_gradient_of_zeros_that_has_no_memory():
     x = param(4, 3)
     y = compiled(lambda x: x.sin())(x)

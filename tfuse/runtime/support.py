@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,12 @@ from tfuse.runtime.launchable import launchable
 from tfuse.runtime.ledger import poisoned
 from tfuse.runtime.torch_autograd import unless_retained
 from tfuse.runtime.torch_cuda import current_device, empty_on_current_device
+from tfuse.runtime.torch_tensors import likeness_check, operand
 
-__all__ = ["conform", "empty", "execute", "launchable", "peeled_product", "strided", "unless_retained", "wide_product"]
+__all__ = [
+    "Conformer", "conform", "empty", "execute", "launchable", "operand", "peeled_product", "strided", "unless_retained",
+    "wide_product",
+]  # fmt: skip
 
 _JITTED = re.compile(r"^(?:@(launchable.*)\n)?@triton\.jit\n(def (\w+).*\n(?:\n* .*\n)+)", re.MULTILINE)
 
@@ -65,6 +69,26 @@ def conform(tensor: Any, strides: tuple[int, ...], expected: tuple[Any, ...] = (
     distinct = tensor[tuple(slice(None) if stride else slice(1) for stride in strides)]
     copy = torch.empty_strided(distinct.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(distinct)
     return copy.expand(tensor.shape)
+
+
+class Conformer:
+    """Conforms a list's tensors in place. Those that were right the first time are then checked in one call."""
+
+    def __init__(self, wanted: Mapping[int, tuple[Any, ...]]) -> None:
+        self._wanted = wanted  # the arguments of `conform`, by position
+        self._usual: tuple[list[int], Callable[..., bool], list[int]] | None = None  # positions, their test, the others
+
+    def __call__(self, args: list[Any]) -> None:
+        usual = self._usual
+        is_usual = usual and usual[1](*map(args.__getitem__, usual[0]))
+        right: dict[int, int] = {}  # The test refuses a tensor that comes twice.
+        for n in usual[2] if usual and is_usual else self._wanted:
+            if (conformed := conform(args[n], *self._wanted[n])) is args[n] and isinstance(conformed, torch.Tensor):
+                right[id(conformed)] = n
+            args[n] = conformed
+        if not usual:
+            positions = [n for n in right.values() if args[n].layout is torch.strided]
+            self._usual = positions, likeness_check([args[n] for n in positions]), list(self._wanted.keys() - positions)
 
 
 def peeled_product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

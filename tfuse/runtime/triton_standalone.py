@@ -131,6 +131,10 @@ def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, 
     return torch.empty_strided(shape, strides, dtype=dtype, device=DEVICE)
 
 
+def operand(base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> torch.Tensor:
+    return base.as_strided(shape, strides, int(base.storage_offset()) + offset)
+
+
 def _without_autocast(program: Callable[[list[Any]], list[Any]], args: list[Any]) -> list[Any]:
     """The program has the casts that were traced, and its kernels rely on each dtype."""
     if not torch.is_autocast_enabled(DEVICE):

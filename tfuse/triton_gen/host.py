@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 import torch
 
-from tfuse.graph.extents import Extent, canonical, exact_quotient, symbols_in
+from tfuse.graph.extents import Extent, canonical, dense_strides, exact_quotient, symbols_in
 from tfuse.graph.node import Call, Graph, Named, Node, Operand, Result
 from tfuse.segment.steps import Step
 from tfuse.triton_gen import launcher
@@ -18,13 +18,17 @@ from tfuse.triton_gen.launcher import as_tuple
 from tfuse.triton_gen.torch_sympy import python
 
 MAX_QUOTED_LINES = 4
+_AN_INPUT = "a saved tensor, a gradient or an operand of a body"
+MANY_INPUTS = 8  # to check them in one call
 # These take the op's own arguments, and half the host time that `torch.ops` does.
 _BOUND = {f"aten.{name}.default": f"torch.{name}" for name in ("mm", "addmm", "bmm", "baddbmm", "convolution")}
+_CONTIGUOUS = {f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm")}  # Their results always are.
 
 
 def is_reserved(name: str) -> bool:
     """Whether host programs use the name themselves, so that a symbol cannot have it."""
     words = "args|result|call|constants|variants|tensors|math|torch|triton|tl|max|min|int|conform|empty|strided"
+    words += "|operand|Conformer|conform_all"
     numbered = r"(arg|buffer|device|in|out|partial|size|stride|item)_\d.*|.*_by_\d+|u\d+|__.*"
     return re.fullmatch(rf"{words}|{numbered}|(inner|outer)_class|(run|tfuse|unless|peeled)_.*", name) is not None
 
@@ -46,11 +50,12 @@ class Host:
         spell: Callable[[Any], str] | None = None,
     ) -> None:
         """`function` gives the expression for a fused step's launcher, and `spell` that for what has no literal."""
-        self._spell = spell or self._constant
+        self._spell, self._stands_alone = spell or self._constant, spell is not None
+        self._table = ""  # of what many inputs must be
         self.constants: list[Any] = []
         self.texts: list[str] = []  # of each step
         self._names: dict[Node, str] = {}
-        self._devices: dict[torch.device, str] = {}
+        self._devices: dict[torch.device, int] = {}
         self._unread, self._addressed = _unread(graph), _addressed(steps)
         lines = self._unpack(graph)
         kept = {_home(output) for output in graph.outputs if isinstance(output, Node)}
@@ -66,15 +71,24 @@ class Host:
             freed = [self._names[node] for node in done if node in self._names]
             lines += [*own, *[f"del {', '.join(freed)}"] * bool(freed)]
         lines.append(f"return [{', '.join(self._argument(output, None) for output in graph.outputs)}]")
-        devices = [f"{own} = {self._spell(device)}" for device, own in self._devices.items()]
-        self.source = "\n    ".join([f"def {name}(args):", *devices, *lines]) + "\n"
+        devices = [f"device_{n} = {self._spell(device)}" for device, n in self._devices.items()]
+        outside, inside = ([*devices, self._table], []) if self._table else ([], devices)
+        self.source = "\n".join([*outside, "\n    ".join([f"def {name}(args):", *inside, *lines])]) + "\n"
 
     def _name(self, node: Node) -> str:
         return self._names.setdefault(_home(node), f"buffer_{len(self._names)}")
 
     def _unpack(self, graph: Graph) -> list[str]:
         names = [f"arg_{n}" for n in range(len(graph.inputs))]
+        written = {old.storage for node in graph.nodes for old in node.overwrites}
+        moving = [node for node in graph.nodes if node.op == "input" and graph.inputs_may_move]
+        moving = [node for node in moving if node.shape or node in self._addressed]
+        fixed = {node for node in moving if not node.symbols and node not in written and not self._stands_alone}
         lines = [f"{as_tuple(names)} = args", "args.clear()"]
+        if len(fixed) >= MANY_INPUTS:
+            table = (f"    {n}: ({self._expected(own)}),\n" for n, own in enumerate(graph.inputs) if own in fixed)
+            self._table = f"conform_all = Conformer({{\n{''.join(table)}}})\n\n"
+            lines, moving = ["conform_all(args)", *lines], [node for node in moving if node not in fixed]
         known: list[tuple[Extent, str]] = []
         for name, given in zip(names, graph.inputs, strict=True):
             if isinstance(given, Node):
@@ -87,21 +101,19 @@ class Host:
         lines += [f"{symbol.name} = {text}" for symbol, text in bind_symbols(known, needed).items()]
         unread = [name for node, name in self._names.items() if node not in graph.position]
         lines += [f"del {', '.join(unread)}"] * bool(unread)
-        written = {old.storage for node in graph.nodes for old in node.overwrites}
-        for node in graph.nodes if graph.inputs_may_move else ():
-            if node.op == "input" and (node.shape or node in self._addressed):
-                name, source = self._names[node], "a saved tensor, a gradient or an operand of a body"
-                conformed = self._conformed(name, node, node in self._addressed and source)
-                lines.append(_in_place(name, conformed, source) if node in written else f"{name} = {conformed}")
+        for node in moving:
+            name = self._names[node]
+            conformed = f"conform({name}, {self._expected(node)})"
+            lines.append(_in_place(name, conformed) if node in written else f"{name} = {conformed}")
         return lines
 
-    def _conformed(self, value: str, node: Node, source: str | bool) -> str:
-        """With a `source` to name in the error, all is checked that a kernel relies on."""
+    def _expected(self, node: Node, source: str = _AN_INPUT, is_checked: bool = False) -> str:
+        """The arguments of `conform`. If a kernel addresses it, all is checked, and an error names the `source`."""
         strides = as_tuple(map(python, node.layout))
-        if not source:
-            return f"conform({value}, {strides})"
-        device = self._devices.setdefault(node.device, f"device_{len(self._devices)}")
-        return f"conform({value}, {strides}, ({as_tuple(map(python, node.shape))}, {node.dtype}, {device}, {source!r}))"
+        if not is_checked and node not in self._addressed:
+            return f"{strides}, ()"
+        device = f"device_{self._devices.setdefault(node.device, len(self._devices))}"
+        return f"{strides}, ({as_tuple(map(python, node.shape))}, {node.dtype}, {device}, {source!r})"
 
     def _launch(self, step: Step, function: str) -> list[str]:
         arguments = [*map(self._name, launcher.parameters(step)), *map(python, launcher.symbols(step))]
@@ -136,15 +148,16 @@ class Host:
                 # PyTorch's kernels do not always give the strides that were traced.
                 is_checked = root in self._addressed or (is_foreign and root.strides is not None)
                 is_free = call.kind == "no_op" or call.transfer == "starts"
-                as_it_is = is_free or (not is_checked and (not root.shape or root in self._unread))
-                conformed = value if as_it_is else self._conformed(value, root, is_checked and source)
+                is_known = str(call.target) in _CONTIGUOUS and root.layout == dense_strides(root.shape)
+                as_it_is = is_free or is_known or (not is_checked and (not root.shape or root in self._unread))
+                conformed = value if as_it_is else f"conform({value}, {self._expected(root, source, is_checked)})"
                 lines.append(f"{self._name(root)} = {conformed}")
         return lines + ["del result"] * (not simple)
 
     def _argument(self, value: Any, call: Node | None) -> str:
         if isinstance(value, Operand):
             assert call is not None
-            return launcher.viewed(self._name(call.args[value.position]), value)
+            return launcher.viewed(self._name(call.args[value.position]), value, call.attr_as(Call))
         if isinstance(value, Node):
             return self._name(value)
         if isinstance(value, Named):
@@ -214,9 +227,10 @@ def _is_foreign(call: Call) -> bool:
     return call.kind == "fallback" and getattr(call.target, "namespace", "aten") not in ("aten", "prims", "tfuse")
 
 
-def _in_place(name: str, conformed: str, source: str) -> str:
+def _in_place(name: str, conformed: str) -> str:
     """A copy would take the update that is meant for the tensor."""
-    return f"if {conformed} is not {name}: raise RuntimeError('{source} is updated, and has other strides than traced')"
+    complaint = f"{_AN_INPUT} is updated, and has other strides than traced"
+    return f"if {conformed} is not {name}: raise RuntimeError({complaint!r})"
 
 
 def _home(node: Node) -> Node:

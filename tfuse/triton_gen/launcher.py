@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
+import torch
 
 from tfuse.graph.extents import Extent, definitions
 from tfuse.graph.node import VIEWS, Call, Node, Operand
 from tfuse.graph.variants import Variant
+from tfuse.sched.device import VECTOR_BYTES
 from tfuse.sched.fragment import target
 from tfuse.sched.values import Buffer
 from tfuse.segment.pricing import launches
@@ -21,6 +24,7 @@ from tfuse.triton_gen import prelude
 from tfuse.triton_gen.kernel import Kernel, kernel
 from tfuse.triton_gen.naming import fresh, with_names, word_for
 from tfuse.triton_gen.torch_sympy import python
+from tfuse.triton_gen.writer import Part
 
 HEADER = """\
 import math
@@ -31,7 +35,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from tfuse.graph.variants import inner_class, outer_class
-from tfuse.runtime.support import conform, empty, launchable, strided, unless_retained
+from tfuse.runtime.support import Conformer, conform, empty, launchable, operand, strided, unless_retained
 from tfuse.runtime.triton_target import compiles_for
 """
 
@@ -94,22 +98,41 @@ def as_tuple(items: Iterable[Any]) -> str:
     return f"({texts[0]},)" if len(texts) == 1 else f"({', '.join(texts)})"
 
 
-def viewed(name: str, operand: Operand) -> str:
+def viewed(name: str, operand: Operand, call: Call) -> str:
     if operand.view is None:
         return name
     shape, strides, offset = operand.view
-    return f"strided({name}, {as_tuple(map(python, shape))}, {as_tuple(map(python, strides))}, {python(offset)})"
+    function = "operand" if call.kind == "library" and not (call.aliases or call.mutates) else "strided"
+    return f"{function}({name}, {as_tuple(map(python, shape))}, {as_tuple(map(python, strides))}, {python(offset)})"
 
 
 def _product(node: Node, names: Mapping[Hashable, str], result: Node) -> str:
     """By its library, for sizes at which that has become the faster."""
 
     def text(value: Any) -> str:
-        return viewed(names[node.args[value.position]], value) if isinstance(value, Operand) else repr(value)
+        return viewed(names[node.args[value.position]], value, call) if isinstance(value, Operand) else repr(value)
 
     call = node.attr_as(Call)
     arguments = [*map(text, call.args), *(f"{name}={text(value)}" for name, value in call.kwargs)]
     return f"conform(torch.ops.{call.target}({', '.join(arguments)}), {as_tuple(map(python, result.layout))})"
+
+
+def _partial_results(step: Step) -> tuple[dict[Hashable, Part], dict[tuple[Hashable, torch.dtype], Extent]]:
+    """Where each lies, and the lengths of the tensors that hold them. An allocation costs half of what a launch does.
+
+    They share a tensor if that leaves all aligned. The copy engine, which only dots use, takes no `Part`.
+    """
+    parts: dict[Hashable, Part] = {}
+    pools: dict[tuple[Hashable, torch.dtype], Any] = defaultdict(int)
+    for own, domain, stage in itertools.chain(*launches(step.scheduled)):
+        has_dots = step.scheduled[own].domains[domain][0].nest.schedule.dots
+        for buffer in sorted(stage.nest.schedule.domain.loaded, key=lambda buffer: buffer.slot):
+            if buffer.is_partial and (key := (own, domain, buffer)) not in parts:
+                is_aligned = isinstance(buffer.span, int) and buffer.span * buffer.dtype.itemsize % VECTOR_BYTES == 0
+                pool = None if is_aligned and not has_dots else key
+                parts[key] = Part(pool, pools[pool, buffer.dtype])
+                pools[pool, buffer.dtype] += buffer.span
+    return parts, pools
 
 
 def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, contract: bool) -> Launcher:
@@ -150,16 +173,17 @@ def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, co
             extents += step.call.symbols
         for node in results(step) if step.scheduled else ():
             allocate(node, "out", variant.shape(node.shape), variant.shape(node.layout), node.buffer_dtype)
+        parts, pools = _partial_results(step)
+        for (pool, dtype), span in pools.items():
+            allocate((number, pool, dtype), "partial_results", [span], [1], dtype)
         for launch in launches(step.scheduled):
 
             def tensor(n: int, buffer: Buffer) -> Hashable:
                 own, domain, _ = launch[n]  # noqa: B023 - called within the iteration
                 if not buffer.is_partial:
                     return step.scheduled[own].fragment.buffers[buffer.slot]  # noqa: B023
-                key = number, own, domain, buffer  # noqa: B023
-                if key not in names:
-                    allocate(key, "partial_results", [buffer.span], [1], buffer.dtype)
-                return key
+                pool, start = parts[own, domain, buffer]  # noqa: B023
+                return Part((number, pool, buffer.dtype), start)  # noqa: B023
 
             made = with_names(kernel([piece.stage for piece in launch], label(step), tensor, contract), variant)
             arguments = [python(made.programs), *(names[key] for key in made.tensors), *map(python, made.scalars)]

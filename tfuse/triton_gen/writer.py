@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import sympy
 import torch
@@ -24,6 +25,13 @@ POINTER_TYPES = {
     torch.float32: "fp32",
     torch.float64: "fp64",
 }
+
+
+class Part(NamedTuple):
+    """A buffer that lies inside a tensor, so many elements from its start."""
+
+    tensor: Hashable
+    start: int
 
 
 class Writer:
@@ -59,6 +67,9 @@ class Writer:
         return f"{stem}_{self._counts[stem] - 1}"
 
     def pointer(self, key: Hashable, dtype: torch.dtype, stem: str) -> str:
+        if isinstance(key, Part):
+            whole = self.pointer(key.tensor, dtype, stem)
+            return f"({whole} + {key.start})" if key.start else whole
         if key not in self.pointers:
             self.pointers[key] = self.name(stem), f"*{POINTER_TYPES[dtype]}"
         return self.pointers[key][0]

@@ -52,7 +52,7 @@ def _is_laid_out(x: Any, order: tuple[int, ...]) -> bool:
     return True
 
 
-def _has_channels_last(x: Any) -> bool:
+def has_channels_last(x: Any) -> bool:
     return isinstance(x, Tensor) and x.dim() in _FORMATS and _is_laid_out(x, (0, *range(2, x.dim()), 1))
 
 
@@ -110,7 +110,7 @@ class _Twins:
 
     def _with_channels_last(self, node: fx.Node, reader: fx.Node) -> fx.Node:
         source = self._twins.get(node, node)
-        if _has_channels_last(fake_of(source)):
+        if has_channels_last(fake_of(source)):
             return source
         if source not in self._converted:
             layout = _FORMATS[fake_of(source).dim()]
@@ -151,7 +151,7 @@ class _Twins:
         else:
             node.replace_all_uses_with(twin)
             images = [
-                own for own in map(fake_of, twin.all_input_nodes) if _has_channels_last(own) and not _is_plain(own)
+                own for own in map(fake_of, twin.all_input_nodes) if has_channels_last(own) and not _is_plain(own)
             ]
             if any(
                 (own.dim(), hint_of(own.size(1))) == (new.dim(), hint_of(new.size(1)))

@@ -54,7 +54,9 @@ def round_for_all_readers(graph: fx.Graph, options: Options) -> None:
                 rounding.add(node)
             elif (widened := _widen(node)) and backward:  # Backward compares with it, or with what was stored.
                 deciding.add(widened)
-        if (_jumps(node) and not _is_a_float_cast(node)) or (decides and (_picks(node) or ops.is_elementwise(node.target))):
+        if (_jumps(node) and not _is_a_float_cast(node)) or (
+            decides and (_picks(node) or ops.is_elementwise(node.target))
+        ):
             deciding.add(node)
         if _is_narrow(node) and ((is_rounded and _is_shared(node)) or (decides and _is_computed(node))):
             node.meta[ROUNDED] = True
@@ -109,7 +111,7 @@ def _is_a_float_cast(node: fx.Node) -> bool:
 
 def _tests_a_level(node: fx.Node) -> bool:
     """As the gradient of `clamp` does. Rounding moves no value across 0, so `relu` needs none."""
-    return ops.name(node.target) in ("lt", "le", "gt", "ge") and node.args[1] != 0
+    return ops.name(node.target) in ("lt", "le", "gt", "ge") and bool(node.args[1] != 0)
 
 
 def _may_round_an_extreme(node: fx.Node, may_be_saved: bool) -> bool:
