@@ -10,7 +10,7 @@ import operator
 from collections.abc import Container, Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import sympy
 import torch
@@ -24,6 +24,7 @@ from tfuse.frontend.autograd.saving import RECOMPUTED
 from tfuse.frontend.custom_ops import SEED_RANGE, is_seed
 from tfuse.frontend.importing import checks, higher_order, rehearsal
 from tfuse.frontend.importing.calls import Calls, Traced
+from tfuse.frontend.importing.decomposing import Decomposer, Tape
 from tfuse.frontend.importing.in_place import in_place
 from tfuse.frontend.importing.products import product_of
 from tfuse.frontend.importing.restricted import Restricted
@@ -33,7 +34,7 @@ from tfuse.frontend.ops import norms
 from tfuse.frontend.ops.lowering import LOWERINGS, Context, Expected, Unsupported
 from tfuse.frontend.ops.products import PRODUCTS
 from tfuse.frontend.options import Options
-from tfuse.frontend.torch_private import OpOverload, TorchDispatchMode, leaves_of, map_leaves, pytree
+from tfuse.frontend.torch_private import leaves_of, map_leaves, pytree
 from tfuse.frontend.torch_shapes import SYMBOLIC, may_overlap, rounded_floats
 from tfuse.frontend.torch_tracing import note_on
 from tfuse.graph.build import identity
@@ -73,7 +74,7 @@ class _Importer(Calls):
         self.lookups: list[Node] = []  # the gathers and scatters of the latest op
         self.checked_lookups: list[Node] = []  # all those whose indices eager checks
         self.bounded: set[tuple[Any, torch.dtype]] = set()  # the numbers that the host checks
-        self.tapes: dict[Hashable, _Tape] = {}
+        self.tapes: dict[Hashable, Tape] = {}
 
     def run(self, inputs_may_move: bool, aliases: Container[int] = (), first_saved: int | None = None) -> Graph:
         """The outputs among `aliases` are views of inputs in eager."""
@@ -311,7 +312,7 @@ class _Importer(Calls):
             made = LOWERINGS[op](context, *given, **named)
             self.lookups += context.lookups
         else:
-            made = _Decomposer(self).run(op, args, kwargs)
+            made = Decomposer(self.fused, self.tapes).run(op, args, kwargs)
             if op not in norms.TABLE:
                 made = map_leaves(Traced, lambda tensor: tensor.node, made)
         base = operands[0].base or operands[0] if ops.is_view(op) else None
@@ -378,86 +379,3 @@ def _lacks_kernels(tensor: torch.Tensor, device: torch.device) -> str | None:
     if least and torch_cuda.describe(device).architecture < least:
         return f"kernels for {tensor.dtype} need sm_{least}"
     return None
-
-
-class _Tape(NamedTuple):
-    """What a decomposition did, on the fake tensors that it ran with."""
-
-    given: list[Any]
-    ops: list[tuple[Any, Any, Any, Any]]  # each with its arguments, its keywords and its result
-    result: Any
-
-
-def _signature(leaves: list[Any]) -> Hashable | None:
-    """All that a decomposition can see of these arguments. None if it may add guards, or read a value."""
-    fakes = [leaf.fake if isinstance(leaf, Traced) else leaf for leaf in leaves]
-    first = {id(fake): n for n, fake in enumerate(fakes)}
-    seen = [
-        (first[id(x)], x.dtype, x.device, x.requires_grad, x.storage_offset(), *x.shape, *x.stride())
-        if isinstance(x, torch.Tensor)
-        else (x,)
-        for x in fakes
-    ]
-    is_open = any(isinstance(part, SYMBOLIC) for own in seen for part in own)
-    return None if is_open or any(getattr(x, "constant", None) is not None for x in fakes) else repr(seen)
-
-
-class _Decomposer(TorchDispatchMode):
-    """Runs a decomposition on fake tensors, and lowers each op that it dispatches.
-
-    Fake tensors take most of the time, so equal layers replay the ops of the first.
-    """
-
-    def __init__(self, importer: _Importer) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.importer = importer
-        self.traced: dict[int, Traced] = {}
-        self.ops: list[tuple[Any, Any, Any, Any]] = []
-
-    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
-        args = [list(arg) if isinstance(arg, list) else arg for arg in args]  # A graph's lists are immutable.
-        leaves, tree = pytree.tree_flatten((args, kwargs))
-        operands, signature = [leaf for leaf in leaves if isinstance(leaf, Traced)], _signature(leaves)
-        if tape := self.importer.tapes.get(key := (op, str(tree), signature)):
-            self.traced = dict(zip(map(id, tape.given), operands, strict=True))
-            for step in tape.ops:
-                self.lower(*step)
-        else:
-            args, kwargs = pytree.tree_map_only(Traced, self.remember, (args, kwargs))
-            fakes = [operand.fake for operand in operands]
-            with torch_private.faking(fakes), self:
-                tape = _Tape(fakes, self.ops, ops.decompositions()[op](*args, **kwargs))
-            if signature:
-                self.importer.tapes[key] = tape
-        if tape.result is NotImplemented:
-            raise Unsupported("its decomposition does not cover these arguments")
-        return map_leaves(torch.Tensor, self.lookup, tape.result)
-
-    def remember(self, traced: Traced) -> torch.Tensor:
-        self.traced[id(traced.fake)] = traced
-        return traced.fake
-
-    def lookup(self, fake: torch.Tensor) -> Traced:
-        if id(fake) not in self.traced:
-            raise Unsupported("its decomposition makes a constant tensor")
-        return self.traced[id(fake)]
-
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if op.namespace == "prim" or op.__name__.startswith(("sym_", "is_")):
-            return op(*args, **kwargs)
-        if not ops.is_fusible(op):
-            with self:
-                result = op.decompose(*args, **kwargs)
-            if result is NotImplemented:
-                raise Unsupported(f"its decomposition needs {op}")
-            return result
-        self.ops.append((op, args, kwargs, op(*args, **kwargs)))
-        return self.lower(*self.ops[-1])
-
-    def lower(self, op: OpOverload, args: Any, kwargs: Any, fake: Any) -> Any:
-        given, named = map_leaves(torch.Tensor, self.lookup, (args, kwargs))
-        # Only the user's casts round.
-        is_cast = op is aten._to_copy.default
-        made = self.importer.fused(torch.ops.prims.convert_element_type.default if is_cast else op, given, named, fake)
-        return map_leaves(Traced, self.remember, made)
