@@ -40,12 +40,13 @@ class MismatchError(Error, AssertionError):
 class MemoryLimitError(Error, RuntimeError):
     """No plan was found within `memory_limit`. `least` is the lowest peak of those that were tried, in bytes."""
 
-    def __init__(self, limit: float, least: int) -> None:
-        super().__init__(limit, least)
-        self.limit, self.least = limit, least
+    def __init__(self, limit: float, least: int, obstacle: str = "") -> None:
+        super().__init__(limit, least, obstacle)
+        self.limit, self.least, self._obstacle = limit, least, obstacle
 
     def __str__(self) -> str:
-        return f"no plan stays within memory_limit={self.limit:,.0f}; the least that tfuse can reach is {self.least:,}"
+        text = f"no plan stays within memory_limit={self.limit:,.0f}; the least that tfuse can reach is {self.least:,}"
+        return text + f", and with {self._obstacle} no product runs in chunks" * bool(self._obstacle)
 
 
 class InternalError(Error):

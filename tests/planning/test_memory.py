@@ -4,12 +4,14 @@ import gc
 import re
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import either_entry, meta, rand
 
 import tfuse
+from tfuse.planning import economy
 from tfuse.segment.reuse import saved_buffers
 
 TOKENS, WIDTH, VOCABULARY = 16384, 4096, 128256
@@ -117,6 +119,49 @@ def test_a_limit_is_met_or_the_least_is_named():
 def test_a_limit_is_a_number_of_bytes(limit):
     with pytest.raises(tfuse.OptionError, match="give a number of bytes"):
         tfuse.fuse(torch.exp, memory_limit=limit)
+
+
+def test_a_limit_may_be_one_of_numpys_numbers():
+    assert peak(tfuse.explain(torch.exp, meta(1000), memory_limit=np.int64(2000))) == 2000
+
+
+def test_a_limit_keeps_a_narrow_heads_logits_out_of_memory():
+    def each(h, w, y):
+        return F.cross_entropy(F.linear(h, w).float(), y, reduction="none")
+
+    assert peak(tfuse.explain(each, *head(16384, 256, 32000), memory_limit=100e6)) <= 100e6
+
+
+def test_a_refusal_names_the_option_that_forbids_chunks():
+    with pytest.raises(tfuse.MemoryLimitError, match="with eager_rounding no product runs in chunks"):
+        tfuse.explain(loss, *head(grad=False), memory_limit=1e9, eager_rounding=True)
+
+
+def test_hopeless_numbers_of_chunks_are_not_planned(monkeypatch):
+    counts, chunked = [], economy.chunked
+    monkeypatch.setattr(economy, "chunked", lambda *args: counts.append(args[-1]) or chunked(*args))
+    assert peak(tfuse.explain(loss, *head(), memory_limit=2e9)) <= 2e9
+    assert max(counts) <= 8
+
+
+def test_explain_suggests_a_limit_where_a_large_product_is_stored():
+    def ranked(h, w, y):
+        return F.cross_entropy(F.linear(h, w), y, reduction="none")
+
+    assert "Try a memory_limit" in " ".join(str(tfuse.explain(ranked, *head())).split())
+    assert "memory_limit" not in str(tfuse.explain(F.linear, *head(grad=False)[:2]))
+
+
+def test_the_listing_counts_partial_results():
+    assert "partial results of that step" in tfuse.explain(lambda x: x.sum(0), meta(65536, 512)).listing()
+
+
+def test_torchs_budget_of_0_saves_no_gradient_either():
+    with torch._functorch.config.patch(activation_memory_budget=0):
+        forward, _ = tfuse.explain(loss, *head()).plans
+    assert sum(own.bytes for own in saved_buffers(forward._program.graph)) < 1e6
+    with torch._functorch.config.patch(activation_memory_budget=2), pytest.raises(tfuse.OptionError, match="0 to 1"):
+        tfuse.explain(loss, *head())
 
 
 def layers(x, *weights):

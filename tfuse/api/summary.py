@@ -12,13 +12,13 @@ from torch import float32
 
 from tfuse.frontend.capture.torch_breaks import Break
 from tfuse.frontend.options import Options
-from tfuse.graph.node import VIEWS, Call, Product
+from tfuse.graph.node import Call, Node, Product
 from tfuse.planning.footprint import footprint
 from tfuse.planning.plan import Plan
 from tfuse.planning.segment import Segment
 from tfuse.segment.pricing import in_bytes
 from tfuse.triton_gen import launcher
-from tfuse.triton_gen.host import source_lines
+from tfuse.triton_gen.host import main_line
 
 WIDTHS = range(60, 121)
 MAX_KERNELS, MAX_CALLS, MAX_BUFFERS, MAX_BREAKS, MAX_ADVICE = 5, 4, 2, 3, 4
@@ -44,11 +44,7 @@ class _Row:
 
     @property
     def line(self) -> str:
-        """Of its largest work. Its first line may only have made positions or a mask, far earlier."""
-        working = [node for node in self.segment._step.nodes if node.origin.line and node.op not in VIEWS]
-        if node := min(working, key=lambda node: (-self.segment._size([node]), node.serial), default=None):
-            return " ".join(node.origin.line.split())
-        return " ".join(next(iter(source_lines(self.segment._step)), "").split())
+        return main_line(self.segment._step)
 
     @property
     def product(self) -> Product | None:
@@ -166,12 +162,24 @@ class Summary:
             yield "What you could change"
             yield from (line for text in advice for line in self._wrapped(text, "  - ", 2))
 
+    def _large_products(self) -> Iterator[Node]:
+        """Those that hold much at a peak, and that only the graph itself sees."""
+        for program in (own.plan._program for own in self._passes if own.plan.peak_bytes > NOTABLE_BYTES):
+            memory, graph = program.memory, program.graph
+            returned = {node.storage for node in graph.outputs[: graph.first_saved] if isinstance(node, Node)}
+            for node, count, *_ in memory.alive(memory.held.index(memory.peak)):
+                is_whole = node.op == "result" and node.args[0].product and node.origin.chunk is None
+                if is_whole and count > max(NOTABLE_BYTES, memory.peak / 4) and node not in returned:
+                    yield node
+
     def _advice(self) -> Iterator[str]:
         options = self._options
         for own in self._breaks[:1]:
             yield f"Nothing fuses across the break{_at(own.line)}. {own.hint or 'Move it out of the function.'}"
         for row in [row for row in self._calls if row.segment.kind == "fallback"][:1]:
             yield f"Nothing fuses across {row.segment.ops[0]}{_at(row.line)}. docs/ops.md lists the ops that do fuse."
+        for node in list(self._large_products())[: options.memory_limit is None]:
+            yield f"The result of {node.origin.op}{_at(node.origin.line)} is stored whole. Try a memory_limit."
         products = [(row, product) for row in self._calls if (product := row.product)]
         plain = [row for row, own in products if not own.factor_bytes and row.segment._step.roots[0].dtype == float32]
         if self._share(plain) >= NOTABLE_SHARE and plain[0].seconds > 2 * LAUNCH_SECONDS * plain[0].count:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any, Literal, get_args
 
 import torch
@@ -51,7 +52,7 @@ class Options:
             raise OptionError(f"cpu={options.cpu!r} is not valid; give 'interpret' or 'eager'")
         if options.products not in (None, *get_args(Products)):
             raise OptionError(f"products={options.products!r} is not valid; give 'auto', 'generated' or 'library'")
-        if (limit := options.memory_limit) is not None and (type(limit) not in (int, float) or not limit >= 0):
+        if (limit := options.memory_limit) is not None and not _is_a_count(limit):
             raise OptionError(f"memory_limit={limit!r} is not valid; give a number of bytes, as in 500e6")
         if options.schedule is not None and not callable(options.schedule):
             raise OptionError("schedule must be a function from a segment to a Schedule or None")
@@ -86,7 +87,7 @@ class Options:
     def settings(self, backward: bool = False) -> Settings:
         contract = not (self.eager_rounding or self.batch_invariant)
         recipes = tuple(recipe for recipe in self.recipes if recipe.backward == backward)
-        limit = math.inf if self.memory_limit is None else self.memory_limit
+        limit = math.inf if self.memory_limit is None else float(self.memory_limit)
         return Settings(
             self.schedule, self.autotune, contract, self.batch_invariant, recipes, backward, self.form, limit
         )
@@ -96,3 +97,7 @@ class Options:
         if device.type == "cpu":
             return self.cpu == "interpret" or (self.cpu is None and not torch.cuda.is_available())
         return device.type == "cuda"
+
+
+def _is_a_count(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and float(value) >= 0

@@ -288,3 +288,8 @@ def dynamo_sandbox(root: Callable[..., Any]) -> Iterator[Callable[[], None]]:
     finally:
         for code in codes:
             reset_code(code)
+
+
+def memory_budget() -> float:
+    """PyTorch's setting for how much forward may save, from 0 to 1."""
+    return float(torch._functorch.config.activation_memory_budget)

@@ -78,14 +78,16 @@ class _Search:
 
     def within(self, limit: float) -> Planned:
         """Or else the smallest."""
-        best = self._whole
+        best, peaks = self._whole, dict[int, int]()
         for count in COUNTS:
             if best.memory.peak <= limit:
                 break
             regions = self._regions(limit, count)
-            is_a_low = count in (MOST_ROUNDINGS, COUNTS[-1])  # Beyond the first, sums take more room.
-            if (is_a_low or self._hope(regions, count) <= limit) and (trial := self._trial(regions, count)):
+            least = max(self._hope(regions, count), _extrapolated(peaks, count))
+            is_a_low = count in (MOST_ROUNDINGS, COUNTS[-1]) and least < best.memory.peak
+            if (is_a_low or least <= limit) and (trial := self._trial(regions, count)):
                 best = min(best, trial, key=lambda own: own.memory.peak)
+                peaks |= {count: trial.memory.peak} if count > MOST_ROUNDINGS else {}  # Sums then take more room.
         return best
 
     def _trial(self, regions: Sequence[Region], count: int) -> Planned | None:
@@ -117,6 +119,14 @@ class _Search:
                     found.append(min(free, key=lambda own: sum(_traffic(own, count))))
                     taken.update(_span(found[-1], self._graph))
         return found
+
+
+def _extrapolated(peaks: dict[int, int], count: int) -> float:
+    """The least peak for more chunks than the last two trials had. What falls at all falls as `1 / count`."""
+    if len(peaks) < 2:
+        return 0
+    (few, high), (more, low) = list(peaks.items())[-2:]
+    return low - max(high - low, 0) * (1 / more - 1 / count) / (1 / few - 1 / more)
 
 
 def _span(region: Region, graph: Graph) -> range:

@@ -18,6 +18,8 @@ def footprint(program: Program, lines: int = 5) -> Iterator[str]:
     at = memory.held.index(memory.peak)
     yield f"  peak: {in_bytes(memory.peak)}, during step {at}"
     yield from _by_origin(((life.buffer, life.bytes) for life in memory.alive(at)), lines)
+    if scratch := memory.peak - sum(life.bytes for life in memory.alive(at)):
+        yield f"    {in_bytes(scratch):>8}  partial results of that step"
     if saved := saved_buffers(graph):
         yield f"  saved for backward: {in_bytes(sum(own.bytes for own in saved))}"
         yield from _by_origin(((graph.outputs[own.positions[0]].storage, own.bytes) for own in saved), lines)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from tfuse.graph.invariance import invariant
 from tfuse.graph.node import Graph
 from tfuse.graph.products import with_factors
@@ -27,8 +29,12 @@ def compile_program(graph: Graph, settings: Settings, saved: tuple[Saved, ...] =
         planner = Planner.of(graph, settings, saved)
         steps = planner.segment()  # cuts, relieves memory, schedules and packs
         planned = Planned(planner, with_spent_buffers(graph, steps, saved))
-        if settings.autotune and planned.memory.peak > settings.memory_limit:  # What is faster may hold more.
+        if settings.memory_limit == math.inf or planned.memory.peak <= settings.memory_limit:
+            return planned
+        if settings.autotune:  # What is faster may hold more.
             return plan(graph, settings._replace(autotune=False))
+        if not settings.is_frugal and any(root.origin.fleeting for step in steps for root in step.roots):
+            return min(planned, plan(graph, settings._replace(is_frugal=True)), key=lambda own: own.memory.peak)
         return planned
 
     chosen = economical(graph, settings, plan)  # It may plan again, in chunks.

@@ -11,7 +11,7 @@ from tfuse.planning.plan import Plan
 from tfuse.planning.program import Program
 from tfuse.runtime import listing
 from tfuse.triton_gen import launcher
-from tfuse.triton_gen.host import source_lines
+from tfuse.triton_gen.host import main_line
 
 
 def profiled(plan: Plan) -> Callable[[list[Any]], list[Any]]:
@@ -30,7 +30,7 @@ def _with_ranges(program: Program) -> str:
     for step, text in zip(program.cut, program.texts, strict=True):
         before, lines, rest = rest.partition(textwrap.indent(text, "    "))
         if not step.call or step.call.attr_as(Call).kind != "no_op":
-            label = " ".join(["tfuse", launcher.label(step), *" | ".join(source_lines(step)[:2]).split()])
+            label = " ".join(["tfuse", launcher.label(step), main_line(step)]).strip()
             lines = f"    with torch.profiler.record_function({label!r}):\n{textwrap.indent(lines, '    ')}"
         done += [before, lines]
     return "".join([*done, rest])

@@ -48,9 +48,9 @@ _saving = attrgetter("saving")
 
 
 class Forms:
-    def __init__(self, cuts: Cuts, handicap: float = 1) -> None:
+    def __init__(self, cuts: Cuts, handicap: float = 1, is_frugal: bool = False) -> None:
         """The library's times count `handicap` times."""
-        self.cuts, self.partition, self._handicap = cuts, cuts.partition, handicap
+        self.cuts, self.partition, self._handicap, self._is_frugal = cuts, cuts.partition, handicap, is_frugal
         self._queue: list[tuple[float, int, Group, _Offer]] = []
         self._serial = itertools.count()
         self._replaced: dict[Group, tuple[float, float]] = {}
@@ -97,7 +97,7 @@ class Forms:
             return ()
         move = cut_anew(self.cuts, region, least)
         offer = _Offer(move, sum(map(self._seconds, move.old)), sum(map(self._seconds, move.new)))
-        if not self._pays(offer):
+        if not self._pays(offer) and not (self._is_frugal and least < math.inf):
             return ()
         self._make(offer)
         return move.new
@@ -136,7 +136,8 @@ class Forms:
         if start.call and (best := max(tried or estimates, key=_saving)).after < math.inf:
             subject = "it takes" if len(best.move.old) == 1 else "with its neighbours it takes"
             prices = f"{microseconds(best.before)} with the library, and {microseconds(best.after)}"
-            self.cuts.verdicts[start] = f"{subject} {prices}{'' if tried else ' or more'} generated"
+            doubt = ", too close to call" * (best.saving > 0)
+            self.cuts.verdicts[start] = f"{subject} {prices}{'' if tried else ' or more'} generated{doubt}"
 
     def _estimates(self, start: Group) -> Iterator[_Offer]:
         """The ways to grow by a step, from the best, and then those from that one. The product alone comes last."""

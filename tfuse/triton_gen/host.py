@@ -10,8 +10,8 @@ from typing import Any
 import sympy
 import torch
 
-from tfuse.graph.extents import Extent, canonical, dense_strides, exact_quotient, symbols_in
-from tfuse.graph.node import Call, Graph, Named, Node, Operand, Result
+from tfuse.graph.extents import Extent, canonical, dense_strides, exact_quotient, hint, product, symbols_in
+from tfuse.graph.node import VIEWS, Call, Graph, Named, Node, Operand, Result
 from tfuse.segment.steps import Step
 from tfuse.triton_gen import launcher
 from tfuse.triton_gen.launcher import as_tuple
@@ -36,6 +36,13 @@ def is_reserved(name: str) -> bool:
 def source_lines(step: Step) -> list[str]:
     """The user's lines that a step came from."""
     return list(dict.fromkeys(n.origin.line for n in sorted(step.nodes, key=lambda n: n.serial) if n.origin.line))
+
+
+def main_line(step: Step) -> str:
+    """That of its largest work. Its first line may only have made positions or a mask, far earlier."""
+    working = [node for node in step.nodes if node.origin.line]
+    node = min(working, key=lambda node: (node.op in VIEWS, -hint(product(node.shape)), node.serial), default=None)
+    return " ".join(node.origin.line.split()) if node else ""
 
 
 class Host:

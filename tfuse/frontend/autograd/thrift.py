@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor, fx
 
-from tfuse.errors import MemoryLimitError
+from tfuse.errors import MemoryLimitError, OptionError
+from tfuse.frontend import torch_private
 from tfuse.frontend.autograd.advancing import Advance
 from tfuse.frontend.autograd.fleeting import PRODUCTS
 from tfuse.frontend.options import Options
@@ -42,12 +43,14 @@ Compiled = TypeVar("Compiled", bound=Attempt)
 
 def within_the_limit(attempt: Callable[[Thrift], Compiled], options: Options, sizes: Iterable[Any]) -> Compiled:
     """A call in which one of the symbolic `sizes` may be too large for the limit is left to another trace."""
-    limit = math.inf if options.memory_limit is None else options.memory_limit
+    limit = options.settings().memory_limit
     # A product is advanced where four chunks of it save much.
     least_advanced = min(economy.LARGE_BYTES * 4 / 3, limit / 4) if _may_advance(options) else math.inf
     peaks: list[int] = []
-    promising = 1.0
-    for budget in BUDGETS:
+    promising = allowed = torch_private.memory_budget()
+    if not 0 <= allowed <= 1:
+        raise OptionError(f"activation_memory_budget={allowed!r} is not valid; give a number from 0 to 1")
+    for budget in (allowed, *(own for own in BUDGETS if own < allowed)):
         if budget <= max(promising, TIGHT):
             compiled = attempt(Thrift(budget, Advance(least_advanced if budget else math.inf, budget >= TIGHT)))
             peaks.append(peak := max(program.peak for program in compiled.programs))
@@ -58,7 +61,7 @@ def within_the_limit(attempt: Callable[[Thrift], Compiled], options: Options, si
             if len(compiled.programs) == 1:
                 break
             promising = budget - (peak - limit) / peak
-    raise MemoryLimitError(limit, min(peaks))
+    raise MemoryLimitError(limit, min(peaks), _obstacle(options))
 
 
 def equate_rows(graph: fx.Graph, options: Options) -> None:
@@ -88,7 +91,14 @@ def _guard(sizes: Iterable[Any], growth: float) -> None:
             bool(size <= min(int(traced * growth), 2**62))
 
 
+def _obstacle(options: Options) -> str:
+    """The option that keeps products from running in chunks, if one does."""
+    given = {name: getattr(options, name) for name in ("eager_rounding", "batch_invariant")}
+    given["products='generated'"] = options.form == "generated"
+    return next((name for name in given if given[name]), "")
+
+
 def _may_advance(options: Options) -> bool:
     """A recipe names the values of the passes as they were when it was printed."""
     is_chunked = any(name.startswith(CHUNK) for recipe in options.recipes for name in recipe._names)
-    return options.settings().contract and options.form != "generated" and (is_chunked or not options.recipes)
+    return not _obstacle(options) and (is_chunked or not options.recipes)
