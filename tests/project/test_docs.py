@@ -44,3 +44,8 @@ def test_every_link_leads_to_a_file_and_a_heading():
             target = page.parent / name if name else page
             assert target.exists(), (page.name, name)
             assert not anchor or anchor in anchors(target), (page.name, name, anchor)
+
+
+def test_the_picture_shows_the_figures_of_the_page():
+    drawn = runpy.run_path(str(ROOT / "docs/images/speed.py"))["picture"]()
+    assert drawn == (ROOT / "docs/images/speed.svg").read_text(), "run docs/images/speed.py"
