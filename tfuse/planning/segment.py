@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -25,7 +25,6 @@ from tfuse.sched.schedule import Schedule
 from tfuse.sched.search import Stage, Stages
 from tfuse.sched.values import Buffer
 from tfuse.segment.pricing import (
-    Launched,
     Scheduled,
     bytes_moved,
     call_seconds,
@@ -37,7 +36,7 @@ from tfuse.segment.pricing import (
 from tfuse.segment.steps import Step
 from tfuse.triton_gen import launcher
 from tfuse.triton_gen.host import source_lines
-from tfuse.triton_gen.kernel import Kernel, kernel
+from tfuse.triton_gen.kernel import Kernel
 
 Kind = Literal["pointwise", "reduction", "normalization", "scan", "product", "no_op", "library", "fallback"]
 
@@ -237,18 +236,12 @@ class Segment:
 
     def _apart(self) -> list[Kernel]:
         """Its kernels, with the buffers that made-up tensors must stand for."""
-        kernels = []
-        slots: dict[Hashable, int] = {}
-        for launch in launches(self._step.scheduled):
+        slots: dict[Node, int] = {}
 
-            def tensor(n: int, buffer: Buffer, launch: list[Launched] = launch) -> Buffer:
-                number, domain, _ = launch[n]
-                buffers = self._step.scheduled[number].fragment.buffers
-                own = (number, domain, buffer) if buffer.is_partial else buffers[buffer.slot]
-                return buffer._replace(slot=slots.setdefault(own, len(slots)))
+        def tensor(node: Node, buffer: Buffer) -> Buffer:
+            return buffer._replace(slot=slots.setdefault(node, len(slots)))
 
-            kernels.append(kernel([piece.stage for piece in launch], "measured", tensor, self._contract))
-        return kernels
+        return list(launcher.kernels_of(self._step, tensor, self._contract))
 
 
 def _short(dtype: torch.dtype) -> str:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import sympy
-import torch
 
 from tfuse.graph.extents import Extent, definitions
 from tfuse.graph.node import VIEWS, Call, Node, Operand
@@ -17,7 +17,7 @@ from tfuse.graph.variants import Variant
 from tfuse.sched.device import VECTOR_BYTES
 from tfuse.sched.fragment import target
 from tfuse.sched.values import Buffer
-from tfuse.segment.pricing import launches
+from tfuse.segment.pricing import Launched, launches
 from tfuse.segment.reuse import overwritten
 from tfuse.segment.steps import Step
 from tfuse.triton_gen import prelude
@@ -117,22 +117,38 @@ def _product(node: Node, names: Mapping[Hashable, str], result: Node) -> str:
     return f"conform(torch.ops.{call.target}({', '.join(arguments)}), {as_tuple(map(python, result.layout))})"
 
 
-def _partial_results(step: Step) -> tuple[dict[Hashable, Part], dict[tuple[Hashable, torch.dtype], Extent]]:
-    """Where each lies, and the lengths of the tensors that hold them. An allocation costs half of what a launch does.
+def _partial_results(step: Step) -> dict[tuple[int, int, Buffer], Part]:
+    """By fragment and domain. They share a tensor if that leaves all aligned, since allocating takes the host 3 us.
 
-    They share a tensor if that leaves all aligned. The copy engine, which only dots use, takes no `Part`.
+    The copy engine, which only dots use, cannot address a part of one.
     """
-    parts: dict[Hashable, Part] = {}
-    pools: dict[tuple[Hashable, torch.dtype], Any] = defaultdict(int)
-    for own, domain, stage in itertools.chain(*launches(step.scheduled)):
-        has_dots = step.scheduled[own].domains[domain][0].nest.schedule.dots
-        for buffer in sorted(stage.nest.schedule.domain.loaded, key=lambda buffer: buffer.slot):
-            if buffer.is_partial and (key := (own, domain, buffer)) not in parts:
+    pools: dict[Hashable, list[tuple[int, int, Buffer]]] = defaultdict(list)
+    for own, one in enumerate(step.scheduled):
+        for domain, stages in enumerate(one.domains):
+            found = {buffer for stage in stages for buffer in stage.nest.schedule.domain.loaded if buffer.is_partial}
+            for buffer in sorted(found, key=lambda buffer: buffer.slot):
                 is_aligned = isinstance(buffer.span, int) and buffer.span * buffer.dtype.itemsize % VECTOR_BYTES == 0
-                pool = None if is_aligned and not has_dots else key
-                parts[key] = Part(pool, pools[pool, buffer.dtype])
-                pools[pool, buffer.dtype] += buffer.span
-    return parts, pools
+                key = own, domain, buffer
+                pools[buffer.dtype if is_aligned and not stages[0].nest.schedule.dots else key].append(key)
+    parts: dict[tuple[int, int, Buffer], Part] = {}
+    for slot, keys in enumerate(pools.values()):
+        *starts, span = itertools.accumulate((buffer.span for *_, buffer in keys), initial=0)
+        whole = keys[0][2]._replace(slot=slot, span=span)
+        parts |= {key: Part(whole, start) for key, start in zip(keys, starts, strict=True)}
+    return parts
+
+
+def kernels_of(step: Step, tensor: Callable[[Node, Buffer], Hashable], contract: bool) -> Iterator[Kernel]:
+    """One for each launch. A `Buffer` stands for partial results, and what `tensor` gives for each of the others."""
+    parts = _partial_results(step)
+
+    def key(launch: Sequence[Launched], n: int, buffer: Buffer) -> Hashable:
+        own, domain, _ = launch[n]
+        nodes = step.scheduled[own].fragment.buffers
+        return parts[own, domain, buffer] if buffer.is_partial else tensor(nodes[buffer.slot], buffer)
+
+    for launch in launches(step.scheduled):
+        yield kernel([piece.stage for piece in launch], label(step), partial(key, launch), contract)
 
 
 def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, contract: bool) -> Launcher:
@@ -165,7 +181,7 @@ def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, co
             )
         lines.append(f"{names[key]} = {made}")
 
-    for number, step in enumerate(steps):
+    for step in steps:
         if step.call:
             (result,) = step.roots
             name_as(result, "out")
@@ -173,19 +189,9 @@ def launcher(name: str, whole: Step, steps: Sequence[Step], variant: Variant, co
             extents += step.call.symbols
         for node in results(step) if step.scheduled else ():
             allocate(node, "out", variant.shape(node.shape), variant.shape(node.layout), node.buffer_dtype)
-        parts, pools = _partial_results(step)
-        for (pool, dtype), span in pools.items():
-            allocate((number, pool, dtype), "partial_results", [span], [1], dtype)
-        for launch in launches(step.scheduled):
-
-            def tensor(n: int, buffer: Buffer) -> Hashable:
-                own, domain, _ = launch[n]  # noqa: B023 - called within the iteration
-                if not buffer.is_partial:
-                    return step.scheduled[own].fragment.buffers[buffer.slot]  # noqa: B023
-                pool, start = parts[own, domain, buffer]  # noqa: B023
-                return Part((number, pool, buffer.dtype), start)  # noqa: B023
-
-            made = with_names(kernel([piece.stage for piece in launch], label(step), tensor, contract), variant)
+        for made in (with_names(own, variant) for own in kernels_of(step, lambda node, _: node, contract)):
+            for key in (own for own in made.tensors if isinstance(own, Buffer) and own not in names):
+                allocate(key, "partial_results", [key.span], [1], key.dtype)
             arguments = [python(made.programs), *(names[key] for key in made.tensors), *map(python, made.scalars)]
             lines.append(f"{made.name}({', '.join(arguments)})")
             kernels.append(made)
