@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from tfuse.frontend import ops, torch_private, torch_tracing
+from tfuse.frontend.autograd.editing import ZEROS, is_zero
 from tfuse.frontend.autograd.fleeting import FLEETING, PRODUCTS, count, made_of
 from tfuse.frontend.autograd.torch_wiring import GRADIENT_OF
 from tfuse.frontend.importing.checks import keep
@@ -26,7 +27,6 @@ aten, prims = torch.ops.aten, torch.ops.prims
 ADVANCED = "tfuse_advanced"  # in the `meta` of what forward gives backward to scale
 # A gradient of 1 is not scaled against underflow, so float16 would lose what the user's scale was meant to keep.
 _WIDE_RANGE = torch.bfloat16, torch.float32, torch.float64
-_FILLS = aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default
 # For each op, the sets of arguments that it is linear in. An argument of a set may also be zeros.
 _LINEAR: dict[Any, tuple[tuple[int, ...], ...]] = {
     **dict.fromkeys([aten.mul.Tensor, aten.mm.default, aten.bmm.default], ((0,), (1,))),
@@ -103,7 +103,7 @@ class _Part:
             if len(varying.intersection(node.all_input_nodes)) != len({node.args[n] for n in given}):
                 return False  # It is in a list or a keyword.
             if (node.target in PRODUCTS and node not in self.ends) or not any(
-                given <= set(own) and all(n in given or _is_zero(node.args[n]) for n in own) for own in _linear_in(node)
+                given <= set(own) and all(n in given or is_zero(node.args[n]) for n in own) for own in _linear_in(node)
             ):
                 return False
         return True
@@ -170,14 +170,8 @@ class _Part:
 def _linear_in(node: fx.Node) -> tuple[tuple[int, ...], ...]:
     is_a_view = ops.is_view(node.target) and node.target is not aten.view.dtype
     is_padding = node.target is aten.constant_pad_nd.default and not any(node.args[2:])
-    is_first = is_a_view or is_padding or node.target in _FILLS or torch_tracing.is_a_derivative(node.target)
+    is_first = is_a_view or is_padding or node.target in ZEROS or torch_tracing.is_a_derivative(node.target)
     return ((0,),) if is_first else _LINEAR.get(node.target, ())
-
-
-def _is_zero(value: Any) -> bool:
-    if not isinstance(value, fx.Node):
-        return bool(value == 0)
-    return value.target in _FILLS or (value.target is aten.scalar_tensor.default and _is_zero(value.args[0]))
 
 
 def _counts_labels(node: fx.Node) -> bool:

@@ -13,6 +13,8 @@ from tfuse.frontend import ops, torch_tracing
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_tracing import fake_of
 
+aten = torch.ops.aten
+ZEROS = aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default
 CONVERT = torch.ops.prims.convert_element_type.default  # It rounds nothing.
 Call = Callable[..., fx.Node]  # adds an op to the graph
 Rule = Callable[[Any, Call], fx.Node | None]  # gives the node that takes the place of the old one, or None
@@ -44,6 +46,20 @@ def readers(node: fx.Node) -> Iterator[fx.Node]:
 
 def calls(node: Any, *targets: Any) -> bool:
     return isinstance(node, fx.Node) and node.target in targets
+
+
+def is_zero(value: Any) -> bool:
+    if not isinstance(value, fx.Node):
+        return bool(value == 0)
+    return value.target in ZEROS or (
+        calls(value, aten.scalar_tensor.default, aten.full.default) and is_zero(value.args[-1])
+    )
+
+
+def size_of(node: fx.Node, dim: int, call: Call) -> Any:
+    """As an op's argument."""
+    size = fake_of(node).size(dim)
+    return size if type(size) is int else call(aten.sym_size.int, node, dim)
 
 
 def is_last(node: fx.Node, dim: Any) -> bool:

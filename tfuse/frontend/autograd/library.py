@@ -9,7 +9,6 @@ from torch import fx
 
 from tfuse.frontend import ops, torch_tracing
 from tfuse.frontend.autograd.editing import Call, readers
-from tfuse.frontend.autograd.fleeting import count
 from tfuse.frontend.autograd.ranges import bound_of
 from tfuse.frontend.importing import rehearsal
 from tfuse.frontend.ops.counting import SHORT_ROW
@@ -21,8 +20,6 @@ aten = torch.ops.aten
 
 MAX_COUNTED = 256
 MAX_TAKEN, MAX_TAKEN_FROM = 16, 512  # by `topk`, one at a time from a row that stays in registers
-# On an H100, two million atomic additions to a table of 32 rows by 8 take 280 us.
-MAX_SUMMED_ROWS, LEAST_LOOKUPS = 32, 4096
 
 
 def convolution(node: fx.Node, call: Call) -> fx.Node | None:
@@ -89,21 +86,6 @@ def topk(node: fx.Node, call: Call) -> fx.Node | None:
     if rehearsal.is_refused(node.target, *fx.map_arg((node.args, node.kwargs), fake_of)):
         return None
     return call(torch.ops.tfuse.selected.default, given["self"], k, given["dim"], given["largest"])
-
-
-def table_gradient(node: Any, call: Call) -> fx.Node | None:
-    """Each row of a small table sums the gradients that are its own. Atomic additions would queue at so few."""
-    gradient, ids, rows, padding, by_frequency = node.args
-    if type(rows) is not int or not 0 < rows <= MAX_SUMMED_ROWS or by_frequency or type(padding) is not int:
-        return None
-    if count(ids) < LEAST_LOOKUPS or not (dims := list(range(fake_of(ids).dim()))):
-        return None
-    table = call(aten.view.default, call(aten.arange.default, rows, device=fake_of(ids).device), [-1, 1])
-    ids = call(aten.unsqueeze.default, call(aten.unsqueeze.default, ids, -1), -1)
-    gradient = call(aten.unsqueeze.default, gradient, -2)
-    is_other = call(aten.ne.Tensor, ids, table)
-    total = call(aten.sum.dim_IntList, call(aten.masked_fill.Scalar, gradient, is_other, 0), dims)
-    return call(aten.masked_fill.Scalar, total, call(aten.eq.Scalar, table, padding), 0)
 
 
 def clone(node: fx.Node, call: Call) -> Any:

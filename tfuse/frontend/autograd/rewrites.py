@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tfuse.frontend.autograd import library
+from tfuse.frontend.autograd import library, tables
 from tfuse.frontend.autograd.advancing import Advance, advance_gradients
 from tfuse.frontend.autograd.alignment import aligned
 from tfuse.frontend.autograd.columns import split_columns
@@ -53,7 +53,8 @@ def rewrite_joint_graph(module: fx.GraphModule, options: Options, advance: Advan
         plan_layouts(graph, options)
         rules = {
             aten.topk.default: library.topk,
-            aten.embedding_dense_backward.default: library.table_gradient,
+            aten.embedding_dense_backward.default: tables.table_gradient,
+            aten.index_put.default: tables.added_rows,
             aten.avg_pool2d.default: library.average_pool,
             aten.convolution.default: partial(depthwise, options),
             aten.convolution_backward.default: partial(depthwise, options),
