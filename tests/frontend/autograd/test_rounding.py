@@ -2,7 +2,10 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import DEVICE, GENERATED, check, kernels, rand
+
+import tfuse
 
 BF16 = torch.bfloat16
 
@@ -79,3 +82,16 @@ def test_a_clamp_passes_the_gradients_that_it_passes_in_eager():
     x, y = (rand(512, 32, dtype=BF16, grad=True) for _ in "xy")
     passed = (torch.autograd.grad(own(x, y).sum(), y)[0] != 0 for own in (fn, torch.compile(fn, backend="tfuse")))
     assert torch.equal(*passed)
+
+
+def test_logits_that_backward_computes_again_fit_the_sums_of_forward():
+    def loss(h, w, y):
+        return F.cross_entropy(h @ w.T, y, reduction="sum")
+
+    w, certain = rand(480, 272, dtype=BF16, grad=True), torch.arange(16, device=DEVICE)
+    h = (w.detach()[certain] / 4).requires_grad_()
+    fused = tfuse.fuse(loss, recipe=tfuse.Recipe({}, join=["mm.product_0"]), products="library")
+    with tfuse.record() as plans, torch._functorch.config.patch(activation_memory_budget=0.9):
+        (gradient,) = torch.autograd.grad(fused(h, w, certain), h)
+    assert [any(own.kind == "product" for own in plan.segments) for plan in plans] == [True, False]
+    assert gradient.abs().max() < 1e-4

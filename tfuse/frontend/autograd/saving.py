@@ -17,7 +17,7 @@ from tfuse.frontend.autograd.decompositions import WIDE_SUMS
 from tfuse.frontend.autograd.depthwise import has_few_taps
 from tfuse.frontend.autograd.fleeting import FLEETING, PRODUCTS, looks_for_its_bits
 from tfuse.frontend.autograd.layouts import OF_AN_INPUT, is_of_an_input
-from tfuse.frontend.autograd.rounding import EXTREMES
+from tfuse.frontend.autograd.rounding import EXTREMES, ROUNDED
 from tfuse.frontend.autograd.torch_wiring import overwritten_inputs
 from tfuse.frontend.custom_ops import is_seed
 from tfuse.frontend.importing.checks import keep
@@ -49,6 +49,8 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node], budget: 
         if node.op != "output" and (node, "in") not in cut.early and not needed.isdisjoint(node.users):
             needed.add(node)
             node.meta[RECOMPUTED] = node in forward or FLEETING in node.meta
+            if node in forward and ops.is_library(node.target) and FLEETING not in node.meta:
+                node.meta[ROUNDED] = True  # One pass may store it, and a softmax's sum must fit its terms in the other.
     return cut.saved
 
 
