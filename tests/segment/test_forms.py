@@ -181,3 +181,15 @@ def test_a_product_that_is_stored_takes_in_the_first_part_of_its_fold():
     plan = plan_of(loss, meta(8192, 1024, grad=True), meta(65536, 1024), meta(8192, dtype=torch.int64))
     assert kinds(plan) == ["product", "reduction"]
     assert kernels(plan)[1].bytes < 1e7
+
+
+def test_a_mask_on_data_tips_a_close_choice_towards_storing_no_scores():
+    def attend(q, k, v, documents):
+        i = torch.arange(q.size(1), device=q.device)
+        mask = torch.where((documents[:, None] == documents) & (i[:, None] >= i), 0, torch.finfo(q.dtype).min)
+        scores = 50 * torch.tanh(q @ k.mT / 11 / 50) + mask.to(q.dtype)
+        return scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+
+    q, k, v = (meta(8, 4096, 128, grad=True) for _ in "qkv")
+    _, backward = tfuse.explain(attend, q, k, v, meta(4096, dtype=torch.long)).plans
+    assert backward.peak_bytes < 8 * 4096**2

@@ -40,6 +40,7 @@ GOOD_ENOUGH = 1.07  # times the floor; no further structure is tried then
 HOPELESS = 1.6  # times the best price so far; a structure that is estimated at more is not lowered
 LAST_RESORT = 3  # times the floor, for a product on the ordinary cores
 MAX_UNROLLED = 8
+SMALLEST_L2 = 4 << 20  # a T4's
 WORTH_TUNING = 1.5  # times the best estimate
 
 
@@ -53,6 +54,18 @@ class Stage(NamedTuple):
     def of(nest: Nest, device: Device) -> Stage:
         work, geometry = profile(nest), geometry_of(nest)
         return Stage(nest, dot_price(work, geometry, device) if work.dots else price(work, geometry, device))
+
+    @property
+    def is_backwards(self) -> bool:
+        """Whether its programs start from the end of the data, as those of a large map do.
+
+        Libraries, products and folds all run forwards. So a map finds in L2 what they touched last, and leaves there
+        what they will read first.
+        """
+
+        schedule = self.nest.schedule
+        is_large = self.cost.bytes > SMALLEST_L2 and not schedule.dots and self.nest.rest is None
+        return is_large and any(access.op == "store" for access in schedule.domain.heavy)
 
 
 Stages = tuple[Stage, ...]  # of one domain

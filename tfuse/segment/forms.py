@@ -31,6 +31,8 @@ LEAST_HOPE = 0.025  # the share of its time that a step must be able to spare, t
 LEAST_SHARE, LEAST_SHARE_ALONE, LEAST_LAUNCHES = 0.04, 0.07, 0.5
 LEAST_RECUT, RECUT_SHARE = 1e-4, 0.1  # the seconds at stake, and their share of a product's, for a search anew
 HOPELESS = 1.15  # times what it replaces. A move that takes longer is not priced with more in it.
+# A mask on data is priced as if it hid no tile. Most hide half or more, which only helps where no scores are stored.
+HIDDEN = 0.25
 PATIENCE = 0.15  # the share of its time that a growing move may fall behind its best
 
 
@@ -97,10 +99,15 @@ class Forms:
             return ()
         move = cut_anew(self.cuts, region, least)
         offer = _Offer(move, sum(map(self._seconds, move.old)), sum(map(self._seconds, move.new)))
-        if not self._pays(offer) and not (self._is_frugal and least < math.inf):
+        hoped = offer.after - HIDDEN * sum(self._seconds(group) for group in move.new if self._skips_by_data(group))
+        if not self._pays(offer._replace(after=hoped)) and not (self._is_frugal and least < math.inf):
             return ()
         self._make(offer)
         return move.new
+
+    def _skips_by_data(self, group: Group) -> bool:
+        domains = self.cuts.price(group.fragment).domains if group.fragment else ()
+        return any(stages[0].nest.schedule.skipped for stages in domains)
 
     def _may_join(self, group: Group) -> bool:
         return _is_a_product(group) or (group.fragment is not None and group not in self.cuts.fixed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -91,6 +92,9 @@ class DotPrinter(Printer):
         test, kept, _ = choice.sources
         lanes, looped = self.terms[kept].lanes or NO_AXES, test.axes.difference(self.nest.lanes, self.nest.grid)
         if test.op != "test" or not looped or len(lanes) < 2 or not lanes >= (self.lanes(choice.axes) or NO_AXES):
+            return None
+        later = itertools.dropwhile(lambda own: own is not choice, (own for own, _ in self.nest.body.walk()))
+        if any(kept in own.sources for own in later if own is not choice):  # A branch would hold the tile twice.
             return None
         found = conjunction([throughout(own, test.axes.difference(self.nest.lanes)) for own in test.guards])
         return None if found == NEVER or not self.test(found).text else found

@@ -39,12 +39,14 @@ def kernel(stages: Sequence[Stage], label: str, tensor: Callable[[int, Buffer], 
     start: Extent = 0
     for number, (nest, count) in enumerate(zip(nests, counts, strict=True)):
         end = canonical(start + count)
+        own = "program" if len(nests) == 1 else f"(program - {writer.size(start)})"
+        own = f"({writer.size(canonical(end - 1))} - program)" if stages[number].is_backwards else own
         printer = (DotPrinter if nest.schedule.dots else Printer)(writer, nest, partial(tensor, number))
         if len(nests) == 1:
-            printer.print("program")
+            printer.print(own)
             continue
         with writer.indented(f"if (program >= {writer.size(start)}) & (program < {writer.size(end)}):"):
-            printer.print(f"(program - {writer.size(start)})")
+            printer.print(own)
         start = end
     parameters = [*writer.pointers.values(), *((name, kind) for (_, kind), name in writer.scalars.items())]
     options = f"num_warps={nests[0].schedule.warp_count}"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tfuse.frontend.autograd import library, tables
+from tfuse.frontend.autograd import library, pointwise_convolution, tables
 from tfuse.frontend.autograd.advancing import Advance, advance_gradients
 from tfuse.frontend.autograd.alignment import aligned
 from tfuse.frontend.autograd.columns import split_columns
@@ -51,6 +51,11 @@ def rewrite_joint_graph(module: fx.GraphModule, options: Options, advance: Advan
     apply_rules(graph, rules, options)
     if not options.has_a_recipe_in_format_1:
         plan_layouts(graph, options)
+        rules = {
+            aten.convolution.default: pointwise_convolution.convolution,
+            aten.convolution_backward.default: pointwise_convolution.convolution_backward,
+        }
+        apply_rules(graph, rules if options.form != "library" else {}, options)
         rules = {
             aten.topk.default: library.topk,
             aten.embedding_dense_backward.default: tables.table_gradient,
