@@ -151,6 +151,7 @@ OPS = {
     "fast_sigmoid": Op(
         f"fast_reciprocal(1.0 + fast_exp2({{0}} * -{_LOG2_E}))", 12, doubles="1.0 / (1.0 + libdevice.exp({0} * -1.0))"
     ),
+    "fast_normal": Op("fast_normal({0})", 15),  # the normal distribution's function
     "rough_tanh": Op("rough_tanh({0})", 4),  # good to 2**-11
     "within": Op("{3}", 0),  # which a softmax may take for -inf unless {1} <= {0} <= {2}
     "logb": _libdevice("logb", 10, jumps=True),

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import bounds, power_of_two
-from tfuse.graph.index import Axis
+from tfuse.graph.index import Axis, Loaded
 from tfuse.sched.arrangement import arrangements, plainly_merged
 from tfuse.sched.cost import Cost, geometry_of, price
 from tfuse.sched.device import WARP, Device
@@ -64,8 +64,10 @@ class Stage(NamedTuple):
         """
 
         schedule = self.nest.schedule
-        is_large = self.cost.bytes > SMALLEST_L2 and not schedule.dots and self.nest.rest is None
-        return is_large and any(access.op == "store" for access in schedule.domain.heavy)
+        if self.cost.bytes <= SMALLEST_L2 or schedule.dots or self.nest.rest is not None:
+            return False
+        stores = [own for own in schedule.domain.heavy if own.op == "store"]
+        return bool(stores) and not any(isinstance(leaf, Loaded) for own in stores for leaf in own.index.leaves)
 
 
 Stages = tuple[Stage, ...]  # of one domain

@@ -232,3 +232,13 @@ def test_one_trace_serves_sizes_of_every_class():
     sizes = [(3, 5), (2, 16), (70, 48), (5, 1000), (2, 4099), (300, 2)]
     plans = check_fused(lambda x, b: F.gelu(x + b), *[(param(m, n), param(n)) for m, n in sizes])
     assert len(plans) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_gelu_of_every_narrow_float_is_within_a_unit(dtype):
+    x = torch.arange(-(2**15), 2**15, device=DEVICE).short().view(dtype).requires_grad_()
+    results = []
+    for fn, own in ((tfuse.fuse(F.gelu), x), (F.gelu, x.detach().double().requires_grad_())):
+        results.append((y := fn(own), *torch.autograd.grad(y, own, torch.ones_like(y))))
+    for actual, exact in zip(*results, strict=True):
+        torch.testing.assert_close(actual.double(), exact, rtol=torch.finfo(dtype).eps, atol=1e-6, equal_nan=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from tfuse.frontend.ops.lowering import Context, Expected, Unsupported
+from tfuse.frontend.ops.pointwise import normal
 from tfuse.frontend.options import Options
 from tfuse.graph.build import Scalar
 from tfuse.graph.extents import Shape
@@ -31,6 +32,8 @@ class Restricted(Context):
             return super().map(op, *operands)
         if op in ("sigmoid", "fast_sigmoid"):
             return self.map("reciprocal", self.map("add", self.map("exp", self.map("neg", *operands)), 1))
+        if op == "fast_normal":
+            return normal(self, *operands)
         if op == "reciprocal":
             return self.map("div", 1, *operands)
         return super().map({"fast_exp": "exp", "div": "exact_div"}.get(op, op), *operands)

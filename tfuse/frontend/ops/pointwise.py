@@ -281,9 +281,13 @@ def _soft_margin_loss_backward(gradient: torch.Tensor, x: torch.Tensor, target: 
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
+def normal(c: Context, x: Any) -> Node:
+    return c.map("add", c.map("mul", c.map("erf", c.map("mul", x, math.sqrt(0.5))), 0.5), 0.5)
+
+
 def _gelu_gate(c: Context, x: Node, approximate: str) -> Node:
     if approximate == "none":
-        return c.map("add", c.map("mul", c.map("erf", c.map("mul", x, math.sqrt(0.5))), 0.5), 0.5)
+        return c.map("fast_normal", x) if c.coarse else normal(c, x)
     # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel where x is negative.
     slope = c.map("add", c.map("mul", c.map("mul", x, x), _GELU_SCALE * _GELU_CUBIC), _GELU_SCALE)
     return _sigmoid(c, c.map("mul", x, slope))
