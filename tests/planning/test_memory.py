@@ -241,3 +241,12 @@ def test_with_no_room_for_a_wide_sum_forward_still_takes_the_inputs_gradient():
     forward, backward = tfuse.explain(loss, *head(), memory_limit=GRADIENTS + 131e6).plans
     assert sum(segment.kind == "library" for segment in forward.segments) == 2 * 4
     assert max(forward.peak_bytes, backward.peak_bytes) <= GRADIENTS + 131e6
+
+
+def test_a_weights_gradient_goes_first_where_that_frees_its_input():
+    def layer(x, w, u, b):
+        return F.linear(F.gelu(F.linear(x, w, b)), u, b[:1024])
+
+    args = (meta(*shape, grad=True) for shape in ((16384, 1024), (4096, 1024), (1024, 4096), (4096,)))
+    _, backward = tfuse.explain(layer, *args, products="library").plans
+    assert backward.peak_bytes < 2.5 * (2 * 16384 * 4096)

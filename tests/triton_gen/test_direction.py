@@ -11,7 +11,7 @@ from tfuse.sched import search
 
 
 def runs_backwards(plan):
-    return bool(re.search(r"- program\)", plan.source))
+    return bool(re.search(r"- (program\)|tl.program_id)", plan.source))
 
 
 @pytest.mark.parametrize(

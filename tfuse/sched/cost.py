@@ -264,9 +264,10 @@ def price(work: Profile, geometry: Geometry, device: Device, k: Constants = CONS
     seconds *= 1 if looping else max(registers / allowed, 1)  # No loop hides the wait for what is spilled.
     busy = programs * max(dram_time, l2_time, local[2] / device.processors, alone / resident)
     allowance = min(allowed, device.registers // (slots * layout.threads) // 8 * 8)
-    return Cost(
-        seconds, busy, dram, registers, allowance, batched, pipeline + _scratch(work, geometry, layout, pipeline)
-    )
+    # If all programs loop at once, a few registers more than were expected would start a second wave.
+    is_tight = looping and slots > 1 and programs <= resident and registers * BATCHING_MARGIN > allowance
+    shared = pipeline + _scratch(work, geometry, layout, pipeline)
+    return Cost(seconds, busy, dram, registers, allowance, batched or is_tight, shared)
 
 
 def _scratch(work: Profile, geometry: Geometry, layout: _Layout, pipeline: float) -> int:

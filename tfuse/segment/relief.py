@@ -20,6 +20,7 @@ from tfuse.sched.fragment import Fragment
 from tfuse.segment.cuts import Cuts, Move
 from tfuse.segment.groups import Group, needs_of, seconds
 from tfuse.segment.memory import LARGE_SHARE, PATIENCE, Memory, Room, buffer_bytes, eager_peak
+from tfuse.segment.ordering import eased
 from tfuse.segment.pricing import call_seconds
 from tfuse.segment.seeds import is_free
 
@@ -29,6 +30,9 @@ LARGE_BYTES = 128 << 20
 
 
 class Relief:
+    order: list[Group]
+    memory: Memory
+
     def __init__(self, cuts: Cuts, room: Room, joined: Collection[Node]) -> None:
         self.cuts, self.partition, self._joined = cuts, cuts.partition, joined
         self._size = cache(partial(buffer_bytes, value=lambda extent: hint(cuts.price.variant(extent))))
@@ -48,6 +52,9 @@ class Relief:
                 break
             self.limit, spare = target, spare - cost
         self.limit = max(self.limit, self.memory.peak)
+        if (order := eased(self.order, self.partition, self._measure)) is not self.order:
+            self.order, self.memory = order, self._measure(order)
+            self.limit = self.memory.peak  # Packing must not take back what this has saved.
 
     def _look(self) -> None:
         self.order = self.partition.in_order(self.cuts.dag())

@@ -50,7 +50,7 @@ def segment(graph: Graph, price: Pricer, directions: Directions, reschedule: Res
     relief = Relief(cuts, room, directions.join)
     relief.run()
     spare = [relief.limit - held for held in relief.memory.held]
-    return _steps(cuts, directions, reschedule, spare)
+    return _steps(cuts, relief.order, directions, reschedule, spare)
 
 
 def variant_steps(
@@ -72,7 +72,7 @@ def variant_steps(
         groups = cuts.partition.groups
         anew = sum(call_seconds(own.call, price.variant, device) if own.call else own.price.seconds for own in groups)
         if anew < seconds / (1 if calls else AT_THE_FLOOR):
-            return _steps(cuts, directions, reschedule, [math.inf] * len(groups))
+            return _steps(cuts, cuts.partition.in_order(cuts.dag()), directions, reschedule, [math.inf] * len(groups))
     return [replace(step, scheduled=tuple(reschedule(one, step.reason) for one in scheduled))]
 
 
@@ -84,7 +84,9 @@ def _may_call(product: Node, step: Step, directions: Directions) -> bool:
     return is_free and product.symbols <= known and {*step.nodes, *step.needs}.issuperset(product.args)
 
 
-def _steps(cuts: Cuts, directions: Directions, reschedule: Reschedule, spare: list[float]) -> list[Step]:
+def _steps(
+    cuts: Cuts, order: list[Group], directions: Directions, reschedule: Reschedule, spare: list[float]
+) -> list[Step]:
     """Packing comes after the queue: it only saves a launch, and an early pack would block better moves.
 
     A guest's results are made early, so they must fit into the bytes that are `spare` at each group in between.
@@ -94,7 +96,7 @@ def _steps(cuts: Cuts, directions: Directions, reschedule: Reschedule, spare: li
     position: dict[Group, int] = {}
     starts: list[int] = []  # the first group of each step
     after_call = 0  # Nothing moves up across a call, which would lengthen the lives of buffers.
-    for number, group in enumerate(cuts.partition.in_order(dag)):
+    for number, group in enumerate(order):
         if group.fragment is None:
             assert group.call is not None
             step = Step(
@@ -105,7 +107,9 @@ def _steps(cuts: Cuts, directions: Directions, reschedule: Reschedule, spare: li
         else:
             reason = _reason(cuts, directions, group)
             step = Step((reschedule(cuts.price(group.fragment), reason),), None, group.roots, group.needs, reason)
-            earliest = max([after_call, *(position[earlier] + 1 for earlier in dag.predecessors(group))])
+            earliest = max(
+                [after_call, *(position[earlier] + 1 for earlier in dag.predecessors(group) if earlier in position)]
+            )
             size = cuts.bytes(root for root in group.roots if root.storage is root)
             roomy = (n for n in range(earliest, len(steps)) if min(spare[starts[n] : number]) >= size)
             host = next((n for n in roomy if _packs_well(steps[n], step)), None)

@@ -35,18 +35,19 @@ def kernel(stages: Sequence[Stage], label: str, tensor: Callable[[int, Buffer], 
     counts = list(map(_programs, nests))
     total = canonical(sum(counts))
     writer = Writer(any(map(_needs_64_bits, nests)))
-    writer.line(f"program = tl.program_id(0){'.to(tl.int64)' * writer.wide}")
+    is_reversed = len(stages) == 1 and stages[0].is_backwards
+    last = f"{writer.size(canonical(total - 1))} - " if is_reversed else ""
+    writer.line(f"program = {last}tl.program_id(0){'.to(tl.int64)' * writer.wide}")
     start: Extent = 0
-    for number, (nest, count) in enumerate(zip(nests, counts, strict=True)):
+    for number, (stage, count) in enumerate(zip(stages, counts, strict=True)):
         end = canonical(start + count)
-        own = "program" if len(nests) == 1 else f"(program - {writer.size(start)})"
-        own = f"({writer.size(canonical(end - 1))} - program)" if stages[number].is_backwards else own
-        printer = (DotPrinter if nest.schedule.dots else Printer)(writer, nest, partial(tensor, number))
-        if len(nests) == 1:
-            printer.print(own)
+        printer = (DotPrinter if stage.nest.schedule.dots else Printer)(writer, stage.nest, partial(tensor, number))
+        if len(stages) == 1:
+            printer.print("program")
             continue
         with writer.indented(f"if (program >= {writer.size(start)}) & (program < {writer.size(end)}):"):
-            printer.print(own)
+            edge = writer.size(canonical(end - 1) if stage.is_backwards else start)
+            printer.print(f"({edge} - program)" if stage.is_backwards else f"(program - {edge})")
         start = end
     parameters = [*writer.pointers.values(), *((name, kind) for (_, kind), name in writer.scalars.items())]
     options = f"num_warps={nests[0].schedule.warp_count}"
