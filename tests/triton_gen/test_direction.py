@@ -36,3 +36,9 @@ def test_every_element_is_reached_also_in_a_shared_launch(monkeypatch):
     monkeypatch.setattr(search, "SMALLEST_L2", 0)
     assert runs_backwards(check(fn, rand(37, 300), rand(9, 1001))[0])
     assert runs_backwards(check_fused(fn, (rand(37, 300), rand(9, 1001)), (rand(2, 5), rand(0, 3)))[0])
+
+
+def test_every_tile_of_a_row_is_reached(monkeypatch):
+    monkeypatch.setattr(search, "SMALLEST_L2", 0)
+    (plan,) = check(lambda x, y: x * y, rand(3, 9000), rand(9000))
+    assert "tl.assume(program >= 0)" in plan.source

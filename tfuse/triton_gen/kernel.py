@@ -38,6 +38,8 @@ def kernel(stages: Sequence[Stage], label: str, tensor: Callable[[int, Buffer], 
     is_reversed = len(stages) == 1 and stages[0].is_backwards
     last = f"{writer.size(canonical(total - 1))} - " if is_reversed else ""
     writer.line(f"program = {last}tl.program_id(0){'.to(tl.int64)' * writer.wide}")
+    if is_reversed and len(nests[0].grid) > 1:
+        writer.line("tl.assume(program >= 0)")  # Or each division of it would allow for a sign.
     start: Extent = 0
     for number, (stage, count) in enumerate(zip(stages, counts, strict=True)):
         end = canonical(start + count)
