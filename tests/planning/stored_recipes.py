@@ -103,3 +103,38 @@ STORED = [
         ],
     ),
 ]
+
+
+def gelu_layer(x, w, u):
+    return F.gelu(x @ w) @ u
+
+
+GELU_IN_BFLOAT16 = [
+    tfuse.Recipe(
+        {
+            "gelu.mul_2": lambda schedule: (
+                schedule.reset()  # for gelu.mul_2: i < 64, j < 128
+                .merge("i", "j")
+                .split("i*j", 1024)
+                .parallelize("i*j.inner", "lane")
+                .parallelize("i*j.outer", "grid")
+                .warps(4)
+            ),
+        },
+        format=1,
+    ),
+    tfuse.Recipe(
+        {
+            "gelu_backward.mul_6": lambda schedule: (
+                schedule.reset()  # for gelu_backward.mul_6: i < 64, j < 128
+                .merge("i", "j")
+                .split("i*j", 1024)
+                .parallelize("i*j.inner", "lane")
+                .parallelize("i*j.outer", "grid")
+                .warps(4)
+            ),
+        },
+        backward=True,
+        format=1,
+    ),
+]

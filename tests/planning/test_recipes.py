@@ -6,7 +6,7 @@ import pytest
 import torch
 from conftest import TINY
 from harness import check, check_fused, ids, kernels, meta, param, rand
-from stored_recipes import STORED, add_norm, scores
+from stored_recipes import GELU_IN_BFLOAT16, STORED, add_norm, gelu_layer, scores
 
 import tfuse
 from tfuse import Recipe
@@ -52,6 +52,12 @@ def test_a_pasted_plan_stays_when_the_cost_model_changes(fn, shapes, make, monke
 def test_recipes_of_every_format_still_apply(fn, shapes, recipes):
     plans = check_fused(fn, [param(*shape) for shape in shapes], recipe=recipes)
     for plan, recipe in zip(plans, recipes, strict=True):
+        assert eval(plan.recipe).kernels.keys() == recipe.kernels.keys()
+
+
+def test_a_recipe_in_format_1_still_names_the_parts_of_a_narrow_gelu():
+    args = [param(*shape, dtype=torch.bfloat16) for shape in ((64, 32), (32, 128), (128, 32))]
+    for plan, recipe in zip(check_fused(gelu_layer, args, recipe=GELU_IN_BFLOAT16), GELU_IN_BFLOAT16, strict=True):
         assert eval(plan.recipe).kernels.keys() == recipe.kernels.keys()
 
 

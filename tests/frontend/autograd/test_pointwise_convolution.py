@@ -58,3 +58,13 @@ def test_a_batch_norms_statistics_share_the_products_kernel():
     assert first.kind == "product"
     assert any("batch_norm" in op for op in first.ops)
     assert first.compile("sm_90").spills < 128
+
+
+@pytest.mark.filterwarnings("error:.*recipe")
+def test_a_printed_recipe_holds():
+    def normed(x, w):
+        return F.batch_norm(F.conv2d(x, w), None, None, training=True)
+
+    args = meta(128, 56, 56, 64).permute(0, 3, 1, 2), meta(256, 64, 1, 1)
+    (plan,) = tfuse.explain(normed, *args).plans
+    assert tfuse.explain(normed, *args, recipe=eval(plan.recipe)).plans[0].source == plan.source

@@ -28,12 +28,12 @@ class Restricted(Context):
 
     def map(self, op: str, *operands: Node | Scalar) -> Node:
         """Under `eager_rounding` there are no fast forms, and division is correctly rounded."""
+        if op == "fast_normal" and (self.options.eager_rounding or self.options.has_a_recipe_in_format_1):
+            return normal(self, *operands)  # Such a recipe numbers the values of this form.
         if not self.options.eager_rounding:
             return super().map(op, *operands)
         if op in ("sigmoid", "fast_sigmoid"):
             return self.map("reciprocal", self.map("add", self.map("exp", self.map("neg", *operands)), 1))
-        if op == "fast_normal":
-            return normal(self, *operands)
         if op == "reciprocal":
             return self.map("div", 1, *operands)
         return super().map({"fast_exp": "exp", "div": "exact_div"}.get(op, op), *operands)
