@@ -5,14 +5,13 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import fields
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tfuse.errors import ArgumentError, OptionError
+from tfuse.errors import ArgumentError
 from tfuse.frontend import torch_private
 from tfuse.frontend.capture import torch_capture
 from tfuse.frontend.options import Options
@@ -21,13 +20,7 @@ from tfuse.frontend.torch_private import pytree
 
 def options_among(keywords: Mapping[str, Any]) -> Options:
     """For `explain` and `check`, whose keywords a user may take for those of the function."""
-    known = [field.name for field in fields(Options)]
-    if unknown := [name for name in keywords if name not in known]:
-        raise OptionError(
-            f"unknown option {unknown[0]!r}; the options are {', '.join(known)}. "
-            f"If it is the function's own, give functools.partial(fn, {unknown[0]}=...)"
-        )
-    return Options.parse(keywords)
+    return Options.parse(keywords, advice=". If it is the function's own, give functools.partial(fn, {}=...)")
 
 
 class Invocation:

@@ -38,13 +38,14 @@ class Options:
     cpu: Literal["interpret", "eager"] | None = None
 
     @staticmethod
-    def parse(given: Mapping[str, Any], mode: str | None = None) -> Options:
+    def parse(given: Mapping[str, Any], mode: str | None = None, advice: str = "") -> Options:
+        """`advice` ends the error for an unknown option, with its name in the place of `{}`."""
         if mode is not None and mode not in MODES:
             raise OptionError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
         known = {field.name: field.default for field in fields(Options)}
         for name, value in given.items():
             if name not in known:
-                raise OptionError(f"unknown option {name!r}; the options are {', '.join(known)}")
+                raise OptionError(f"unknown option {name!r}; the options are {', '.join(known)}{advice.format(name)}")
             if isinstance(known[name], bool) and not isinstance(value, bool):
                 raise OptionError(f"{name}={value!r} is not valid; give True or False")
         options = Options(**{**MODES[mode or "default"], **given})

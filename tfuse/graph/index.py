@@ -94,6 +94,11 @@ class Index:
         nested = (atom.operand.leaves if isinstance(atom, Div | Mod) else (atom,) for atom in self.terms)
         return tuple(dict.fromkeys(leaf for leaves in nested for leaf in leaves))
 
+    @property
+    def is_loaded(self) -> bool:
+        """Whether it depends on data."""
+        return any(isinstance(leaf, Loaded) for leaf in self.leaves)
+
     @cached_property
     def axes(self) -> frozenset[Axis]:
         return frozenset().union(*(leaf.value.axes if isinstance(leaf, Loaded) else [leaf] for leaf in self.leaves))

@@ -79,16 +79,20 @@ class Conformer:
         self._usual: tuple[list[int], Callable[..., bool], list[int]] | None = None  # positions, their test, the others
 
     def __call__(self, args: list[Any]) -> None:
-        usual = self._usual
-        is_usual = usual and usual[1](*map(args.__getitem__, usual[0]))
+        if self._usual is None:
+            return self._learn(args)
+        usual, are_alike, others = self._usual
+        for n in others if are_alike(*map(args.__getitem__, usual)) else self._wanted:
+            args[n] = conform(args[n], *self._wanted[n])
+
+    def _learn(self, args: list[Any]) -> None:
         right: dict[int, int] = {}  # The test refuses a tensor that comes twice.
-        for n in usual[2] if usual and is_usual else self._wanted:
-            if (conformed := conform(args[n], *self._wanted[n])) is args[n] and isinstance(conformed, torch.Tensor):
-                right[id(conformed)] = n
-            args[n] = conformed
-        if not usual:
-            positions = [n for n in right.values() if args[n].layout is torch.strided]
-            self._usual = positions, likeness_check([args[n] for n in positions]), list(self._wanted.keys() - positions)
+        for n, wanted in self._wanted.items():
+            given, args[n] = args[n], conform(args[n], *wanted)
+            if given is args[n] and isinstance(given, torch.Tensor) and given.layout is torch.strided:
+                right[id(given)] = n
+        usual = list(right.values())
+        self._usual = usual, likeness_check([args[n] for n in usual]), list(self._wanted.keys() - usual)
 
 
 def peeled_product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

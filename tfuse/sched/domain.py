@@ -52,6 +52,11 @@ class Domain:
     def accesses(self) -> list[Value]:
         return [value for value in self.values if value.op in ("load", "store")]
 
+    @property
+    def partial_bytes(self) -> int:
+        """Of the partial results that it joins."""
+        return sum(hint(own.span) * own.dtype.itemsize for own in self.loaded if own.is_partial)
+
     @cached_property
     def heavy(self) -> dict[Value, int]:
         """The accesses that move the bulk of the data, with their bytes, from the largest."""

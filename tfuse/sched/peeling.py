@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import canonical, floor_divide, known_le, maximum, minimum
-from tfuse.graph.index import Axis, Index, Loaded
+from tfuse.graph.index import Axis, Index
 from tfuse.sched import values
 from tfuse.sched.device import VECTOR_BYTES
 from tfuse.sched.domain import Domain
@@ -52,7 +52,7 @@ def _head(domain: Domain, axis: Axis) -> tuple[Index, int]:
     if not contiguous:
         raise ScheduleError(f"cannot peel {axis.name!r}: no large tensor is contiguous along it")
     start = contiguous[0].index + Index.of(axis) * -1
-    if axis in start.axes or not start.at_least(0) or any(isinstance(leaf, Loaded) for leaf in start.leaves):
+    if axis in start.axes or not start.at_least(0) or start.is_loaded:
         raise ScheduleError(f"cannot peel {axis.name!r}: the start of a row is no plain offset")
     width = VECTOR_BYTES // min(access.buffer.dtype.itemsize for access in contiguous)
     return (start + (width - 1)).divmod(width)[0] * width + start * -1, width

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from tfuse.errors import ScheduleError
 from tfuse.graph.extents import bounds, power_of_two
-from tfuse.graph.index import Axis, Loaded
+from tfuse.graph.index import Axis
 from tfuse.sched.arrangement import arrangements, plainly_merged
 from tfuse.sched.cost import Cost, geometry_of, price
 from tfuse.sched.device import WARP, Device
@@ -62,12 +62,11 @@ class Stage(NamedTuple):
         Libraries, products and folds all run forwards. So a map finds in L2 what they touched last, and leaves there
         what they will read first.
         """
-
         schedule = self.nest.schedule
         if self.cost.bytes <= SMALLEST_L2 or schedule.dots or self.nest.rest is not None:
             return False
         stores = [own for own in schedule.domain.heavy if own.op == "store"]
-        return bool(stores) and not any(isinstance(leaf, Loaded) for own in stores for leaf in own.index.leaves)
+        return bool(stores) and not any(own.index.is_loaded for own in stores)
 
 
 Stages = tuple[Stage, ...]  # of one domain

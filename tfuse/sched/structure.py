@@ -136,9 +136,9 @@ class Structure:
             own = sum(footprints(a for a in nest.rest.accesses if not a.buffer.is_partial).values())
             self._finishing = own / self.device.bandwidth + 1.5 * self.device.launch_seconds
             self._each_share = own / self.device.bandwidth / SHARES_OF_EQUAL_COST
-            partial = sum(hint(one.span) * one.dtype.itemsize for one in nest.rest.loaded if one.is_partial)
             shares = math.prod(hint(axis.extent) for axis in nest.rest.shares)
-            self._most_shares = max(floor_bytes(self.arranged.domain), FREE_SCRATCH) * shares / max(partial, 1)
+            room = max(floor_bytes(self.arranged.domain), FREE_SCRATCH)
+            self._most_shares = room * shares / max(nest.rest.partial_bytes, 1)
         return self._profile
 
     def _filled(self, resident: list[int], first: list[int], size: int) -> Tiling:

@@ -18,20 +18,22 @@ REACH, MOST_MOVES = 3, 16  # the steps that one overtakes, and how many do
 LEAST_BYTES = 1 << 20
 
 
-def eased(order: list[Group], partition: Partition, measure: Callable[[Sequence[Group]], Memory]) -> list[Group]:
+def eased(
+    order: list[Group], memory: Memory, partition: Partition, measure: Callable[[Sequence[Group]], Memory]
+) -> tuple[list[Group], Memory]:
     """Only products' steps count here, since a kernel may yet be given its operand's buffer."""
-    held = measure(order).held
     for _ in range(MOST_MOVES):
+        held = memory.held
         at = max((n for n, group in enumerate(order) if _is_a_product(group)), key=held.__getitem__, default=None)
         if at is None or held[at] < LEAST_BYTES:
             break
         for rival, span in _overtakings(order, at, partition):
-            if max((own := measure(rival).held)[span]) < held[at] - LEAST_BYTES:
-                held, order = own, rival
+            if max((own := measure(rival)).held[span]) < held[at] - LEAST_BYTES:
+                order, memory = rival, own
                 break
         else:
             break
-    return order
+    return order, memory
 
 
 def _overtakings(order: list[Group], at: int, partition: Partition) -> Iterator[tuple[list[Group], slice]]:

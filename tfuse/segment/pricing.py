@@ -10,7 +10,6 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import sympy
 
 from tfuse.errors import ScheduleError
-from tfuse.graph.extents import hint
 from tfuse.graph.node import Node
 from tfuse.graph.variants import Variant
 from tfuse.sched.device import Device
@@ -92,7 +91,7 @@ def bytes_moved(scheduled: Iterable[Scheduled]) -> float:
 def scratch_bytes(scheduled: Iterable[Scheduled]) -> int:
     """Of the partial results of their folds."""
     domains = (stage.nest.schedule.domain for one in scheduled for stages in one.domains for stage in stages)
-    return sum(hint(own.span) * own.dtype.itemsize for domain in domains for own in domain.loaded if own.is_partial)
+    return sum(domain.partial_bytes for domain in domains)
 
 
 def least_bytes(scheduled: Iterable[Scheduled]) -> float:

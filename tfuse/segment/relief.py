@@ -52,9 +52,9 @@ class Relief:
                 break
             self.limit, spare = target, spare - cost
         self.limit = max(self.limit, self.memory.peak)
-        if (order := eased(self.order, self.partition, self._measure)) is not self.order:
-            self.order, self.memory = order, self._measure(order)
-            self.limit = self.memory.peak  # Packing must not take back what this has saved.
+        order, self.memory = eased(self.order, self.memory, self.partition, self._measure)
+        if order is not self.order:  # Packing must not take back what this has saved.
+            self.order, self.limit = order, self.memory.peak
 
     def _look(self) -> None:
         self.order = self.partition.in_order(self.cuts.dag())

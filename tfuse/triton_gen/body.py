@@ -278,7 +278,7 @@ class Printer:
     def pointer(self, access: Value) -> str:
         buffer = access.buffer
         stem = "partial" if buffer.is_partial else "out" if buffer in self.stored else READ_ONLY
-        by_index = access.op == "store" and any(isinstance(leaf, Loaded) for leaf in access.index.leaves)
+        by_index = access.op == "store" and access.index.is_loaded
         return self.writer.pointer(self.tensor(buffer), buffer.dtype, SCATTERED if by_index else stem)
 
     def address(self, access: Value, *others: Term, is_moved: bool) -> Term:
