@@ -160,7 +160,7 @@ def check_memory(case):
         for args in calls[1:]:
             compare(compiled, case.function, *args)
     text = "".join(plan.source for plan in plans)
-    return [name for name in ("addmm_", "mm.out", "operand(") if name in text] + ["chunks"] * any(
+    return [name for name in ("addmm_", "mm.out", "tfuse_view(") if name in text] + ["chunks"] * any(
         "chunks" in segment.reason for plan in plans for segment in plan.segments
     )
 

@@ -64,3 +64,9 @@ def test_a_trace_has_a_range_with_the_line_of_each_step():
     assert [(op, int(line) - first) for op, line in found[:4]] == [("mm", 1), ("tanh", 1), ("mm", 2), ("tanh", 2)]
     assert len(found) == 8
     assert "aten::mm" in [child.name for child in ranges[0].cpu_children]
+
+
+def test_a_size_may_be_called_operand():
+    fused = tfuse.fuse(lambda x, w: x @ w.T, inputs=[Input(("operand", 8)), Input((4, 8))], products="library")
+    x, w = rand(3, 8), rand(4, 8)
+    torch.testing.assert_close(fused(x, w), x @ w.T)

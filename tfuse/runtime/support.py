@@ -13,11 +13,11 @@ from tfuse.runtime.launchable import launchable
 from tfuse.runtime.ledger import poisoned
 from tfuse.runtime.torch_autograd import unless_retained
 from tfuse.runtime.torch_cuda import current_device, empty_on_current_device
-from tfuse.runtime.torch_tensors import likeness_check, operand
+from tfuse.runtime.torch_tensors import likeness_check, tfuse_view
 
 __all__ = [
-    "Conformer", "conform", "empty", "execute", "launchable", "operand", "peeled_product", "strided", "unless_retained",
-    "wide_product",
+    "Conformer", "conform", "empty", "execute", "launchable", "peeled_product", "strided", "tfuse_view",
+    "unless_retained", "wide_product",
 ]  # fmt: skip
 
 _JITTED = re.compile(r"^(?:@(launchable.*)\n)?@triton\.jit\n(def (\w+).*\n(?:\n* .*\n)+)", re.MULTILINE)

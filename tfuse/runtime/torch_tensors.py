@@ -8,7 +8,7 @@ import torch
 _guards: Any = torch._C._dynamo.guards
 
 # As `support.strided`, but autograd does not know the result for a view. So it only serves as the operand of one call.
-operand: Callable[..., torch.Tensor] = _guards._reinterpret_tensor
+tfuse_view: Callable[..., torch.Tensor] = _guards._reinterpret_tensor
 
 
 def likeness_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

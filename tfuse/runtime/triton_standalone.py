@@ -131,7 +131,7 @@ def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, 
     return torch.empty_strided(shape, strides, dtype=dtype, device=DEVICE)
 
 
-def operand(base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> torch.Tensor:
+def tfuse_view(base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> torch.Tensor:
     return base.as_strided(shape, strides, int(base.storage_offset()) + offset)
 
 

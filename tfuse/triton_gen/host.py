@@ -28,7 +28,6 @@ _CONTIGUOUS = {f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbm
 def is_reserved(name: str) -> bool:
     """Whether host programs use the name themselves, so that a symbol cannot have it."""
     words = "args|result|call|constants|variants|tensors|math|torch|triton|tl|max|min|int|conform|empty|strided"
-    words += "|operand|Conformer|conform_all"
     numbered = r"(arg|buffer|device|in|out|partial|size|stride|item)_\d.*|.*_by_\d+|u\d+|__.*"
     return re.fullmatch(rf"{words}|{numbered}|(inner|outer)_class|(run|tfuse|unless|peeled)_.*", name) is not None
 
@@ -94,8 +93,8 @@ class Host:
         lines = [f"{as_tuple(names)} = args", "args.clear()"]
         if len(fixed) >= MANY_INPUTS:
             table = (f"    {n}: ({self._expected(own)}),\n" for n, own in enumerate(graph.inputs) if own in fixed)
-            self._table = f"conform_all = Conformer({{\n{''.join(table)}}})\n\n"
-            lines, moving = ["conform_all(args)", *lines], [node for node in moving if node not in fixed]
+            self._table = f"tfuse_conform = Conformer({{\n{''.join(table)}}})\n\n"
+            lines, moving = ["tfuse_conform(args)", *lines], [node for node in moving if node not in fixed]
         known: list[tuple[Extent, str]] = []
         for name, given in zip(names, graph.inputs, strict=True):
             if isinstance(given, Node):

@@ -35,7 +35,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from tfuse.graph.variants import inner_class, outer_class
-from tfuse.runtime.support import Conformer, conform, empty, launchable, operand, strided, unless_retained
+from tfuse.runtime.support import Conformer, conform, empty, launchable, strided, tfuse_view, unless_retained
 from tfuse.runtime.triton_target import compiles_for
 """
 
@@ -102,7 +102,7 @@ def viewed(name: str, operand: Operand, call: Call) -> str:
     if operand.view is None:
         return name
     shape, strides, offset = operand.view
-    function = "operand" if call.kind == "library" and not (call.aliases or call.mutates) else "strided"
+    function = "tfuse_view" if call.kind == "library" and not (call.aliases or call.mutates) else "strided"
     return f"{function}({name}, {as_tuple(map(python, shape))}, {as_tuple(map(python, strides))}, {python(offset)})"
 
 
