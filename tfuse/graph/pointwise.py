@@ -153,6 +153,7 @@ OPS = {
     ),
     "fast_normal": Op("fast_normal({0})", 15),  # the normal distribution's function
     "rough_tanh": Op("rough_tanh({0})", 4),  # good to 2**-11
+    "plus_product": Op("{2} + {0} * {1}", 2),
     "within": Op("{3}", 0),  # which a softmax may take for -inf unless {1} <= {0} <= {2}
     "logb": _libdevice("logb", 10, jumps=True),
     "exact_div": Op("libdevice.div_rn({0}, {1})", 12),

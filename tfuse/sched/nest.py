@@ -18,7 +18,7 @@ from tfuse.errors import ScheduleError
 from tfuse.graph.extents import known_le
 from tfuse.graph.index import ALWAYS, NEVER, Axis, Div, Guard, Guards, Index, conjunction, guard
 from tfuse.graph.order import post_order
-from tfuse.sched import values
+from tfuse.sched import chains, values
 from tfuse.sched.domain import Domain
 from tfuse.sched.dot_tiles import DotTiler
 from tfuse.sched.monoids import MONOIDS
@@ -164,6 +164,8 @@ def _update(carry: Value) -> Value:
         new = tuple(made[own] for own in carry.sources)
     elif (term := carry.sources[0]).op == "dot" and carry.arg == "add":
         new = (Value("dot", term.dtype, None, (*term.sources[:2], *old), over=term.over),)
+    elif carry.arg == "add" and chains.is_chain(term):
+        new = (chains.continued(old[0], term),)
     else:
         new = MONOIDS[carry.name].combine(old, carry.sources)
     kept = tuple(values.select(carry.guards, after, before) for after, before in zip(new, old, strict=True))

@@ -17,6 +17,7 @@ import torch
 from tfuse.graph.extents import divisibility, hint
 from tfuse.graph.index import Axis, Div, Guard, Index, Loaded, Mod
 from tfuse.graph.pointwise import NARROW_FLOATS, OPS
+from tfuse.sched.chains import is_chain
 from tfuse.sched.device import VECTOR_BYTES
 from tfuse.sched.domain import Domain
 from tfuse.sched.masks import density, support
@@ -234,6 +235,8 @@ def _is_access(value: Value) -> bool:
 def instructions(value: Value) -> float:
     if _is_between_fields(value):  # Narrow ones are dealt to other pairs.
         return value.dtype in NARROW_FLOATS
+    if value.arg == "where" and is_chain(value):
+        return 0
     if value.op == "map":
         doubled = 3 if value.sources[-1].dtype.itemsize == 8 else 1
         if value.arg == "div" and value.sources[1].axes < value.axes:  # The assembler hoists the reciprocal.

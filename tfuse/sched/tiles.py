@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterable
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from tfuse.errors import ScheduleError
 from tfuse.graph.extents import Extent, bounds, dense_strides, maximum, product
 from tfuse.graph.index import ALWAYS, NEVER, ZERO, Axis, Guards, Index, Loaded, conjunction, guard
 from tfuse.graph.invariance import IN_ORDER
-from tfuse.sched import values
+from tfuse.sched import chains, values
 from tfuse.sched.codes import scaled_in_halves
 from tfuse.sched.domain import Domain
 from tfuse.sched.monoids import MONOIDS, Reduce, State, identity
@@ -98,7 +98,7 @@ class Tiler:
             if rest.loaded & {store.buffer for store in now}:
                 along = listed(self.parts(spread[0].over, "grid"))
                 raise ScheduleError(f"a fold over the grid along {along} would finish after its input is overwritten")
-        for leaf in self.leaves:
+        for leaf in reversed(self.leaves) if self.taps else self.leaves:  # A row of taps shares most of its mask.
             if leaf.role == "unroll":
                 stores = _unroll(stores, leaf.axis)
         leaves = tuple(leaf for leaf in self.leaves if leaf.role != "unroll")
@@ -139,6 +139,8 @@ class Tiler:
     def fold(self, fold: Value) -> State:
         monoid, mask = MONOIDS[fold.name], self.mask(fold.over)
         state = tuple(self.new[source] for source in fold.sources)
+        if fold.arg == "add" and not self.taps.isdisjoint(fold.sources[0].axes):
+            state = (chains.link(*state),)
         loops, lanes = self.parts(fold.over, "loop"), self.parts(fold.over, "lane")
         before = self.parts(fold.over, "unroll")
         for axis in fold.over if monoid.is_pairwise else ():
@@ -283,9 +285,9 @@ def _unroll(stores: list[Value], axis: Axis) -> list[Value]:
     for value in values.in_order(stores):
         over = value.over - {axis}
         if value.op == "reduce" and axis in value.over:
-            joined = reduce(
-                lambda a, b: values.apply(value.arg_as(Join).op, a, b), (c[value.sources[0]] for c in copies)
-            )
+            terms, op = [copy[value.sources[0]] for copy in copies], value.arg_as(Join).op
+            is_chained = op == "add" and any(map(chains.is_chain, terms))
+            joined = chains.joined(terms) if is_chained else reduce(partial(values.apply, op), terms)
             shared = Value("reduce", value.dtype, value.arg, (joined,), over=over) if over else joined
         elif axis not in value.axes:
             shared = values.rebuild(value, copies[0].__getitem__, {})

@@ -218,6 +218,9 @@ def _is_number(value: Value) -> bool:
 def apply(op: str, *sources: Value) -> Value:
     if op == "where" and _is_number(sources[0]):
         return sources[1] if sources[0].arg else sources[2]
+    is_both = op == "where" and sources[0].op == "test" and sources[2].dtype == torch.bool and is_const(sources[2], 0)
+    if is_both and (sources[1].op == "test" or is_const(sources[1], 1)):
+        return test(sources[0].guards | sources[1].guards)
     if op in _FOLDED and sources[0].op == "const" and all(_is_number(s) and math.isfinite(s.number) for s in sources):
         return const(_FOLDED[op](*(source.arg for source in sources)), sources[0].dtype)
     if op == "mul" and (is_const(sources[0], 1) or is_const(sources[1], 1)):

@@ -76,6 +76,31 @@ def test_an_infinite_gradient_reaches_only_the_inputs_that_it_met():
     check(lambda x, w: F.conv1d(x, w, groups=4, stride=2, padding=1) * scale, param(1, 4, 6), rand(4, 1, 3))
 
 
+def tap_by_tap(x, w, step):
+    """With a padding of 1, which is never multiplied."""
+    size = x.shape[-1]
+    met = [[(at + tap - 1, tap) for tap in range(3) if 0 <= at + tap - 1 < size] for at in range(0, size, step)]
+    sums = [sum(x[..., i, j] * w[:, 0, a, b] for i, a in rows for j, b in columns) for rows in met for columns in met]
+    return torch.stack(sums, -1).unflatten(-1, (len(met), len(met)))
+
+
+@pytest.mark.parametrize(("step", "layout"), [(1, torch.contiguous_format), (2, torch.channels_last)])
+def test_padding_makes_no_nan_of_an_infinite_weight_or_gradient(step, layout):
+    x, w = rand(1, 2, 4, 4).contiguous(memory_format=layout).requires_grad_(), rand(2, 1, 3, 3)
+    w[0, 0, 0, 0] = torch.inf
+    w.requires_grad_()
+    compiled = torch.compile(lambda x, w: F.conv2d(x, w, None, step, 1, groups=2), backend="tfuse")
+    ours, expected = compiled(x, w), tap_by_tap(x, w, step)
+    given = rand(*ours.shape)
+    given[0, 1, 0, 0] = torch.inf
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(own, (x, w), given) for own in (ours, expected)))
+
+
+def test_a_sum_of_windows_is_not_chained_into_their_maximum():
+    check(lambda x, w: F.conv2d(x, w, padding=1, groups=3).amax(2), rand(2, 3, 4, 5), rand(3, 1, 3, 3))
+
+
 def test_neighbouring_windows_share_their_loads():
     x = meta(64, 56, 56, 96).permute(0, 3, 1, 2)
     (plan,) = tfuse.explain(lambda x, w: F.conv2d(x, w, padding=3, groups=96), x, meta(96, 1, 7, 7)).plans

@@ -36,6 +36,12 @@ def _slid(x: Tensor, spatial: Spatial, windows: Sequence[Window], counts: Ints) 
     return x
 
 
+def _terms(x: Tensor, factor: Tensor, spatial: Spatial, windows: Sequence[Window], counts: Ints) -> Tensor:
+    """The windows times the factor. Padding gives no term, so that it makes no NaN of an infinite factor."""
+    inside = _slid(x.new_ones((), dtype=torch.bool).expand(x.shape), spatial, windows, counts)
+    return (_slid(x, spatial, windows, counts) * factor).where(inside, 0)
+
+
 def _by_tap(taps: Tensor, spatial: Spatial) -> Tensor:
     """From channels in the last dimension, so that it broadcasts against the windows."""
     *sizes, channels = taps.shape
@@ -52,7 +58,7 @@ def _taps(weight: Tensor) -> Tensor:
 def _depthwise(x: Tensor, weight: Tensor, step: Ints, padding: Ints, dilation: Ints) -> Tensor:
     spatial, windows = Spatial(x, x.dim() - 2), _windows(weight, step, padding, dilation)
     counts = [(n + 2 * w.before - w.span) // w.step + 1 for n, w in zip(x.shape[2:], windows, strict=True)]
-    terms = _slid(spatial.enter(wide(x)), spatial, windows, counts) * _by_tap(_taps(weight), spatial)
+    terms = _terms(spatial.enter(wide(x)), _by_tap(_taps(weight), spatial), spatial, windows, counts)
     return spatial.leave(terms.sum(list(range(len(windows)))))
 
 
@@ -63,12 +69,12 @@ def _depthwise_backward(
     spatial, windows = Spatial(x, x.dim() - 2), _windows(weight, step, padding, dilation)
     given, taps = spatial.enter(wide(gradient)), list(range(len(windows)))
     if of_weight:
-        terms = _slid(spatial.enter(wide(x)), spatial, windows, gradient.shape[2:]) * given
+        terms = _terms(spatial.enter(wide(x)), given, spatial, windows, gradient.shape[2:])
         return terms.sum([len(taps), *spatial.dims]).movedim(-1, 0).unsqueeze(1)
     if any(w.step > 1 for w in windows):
         return spatial.leave(_by_phase(given, _taps(weight), spatial, windows, x.shape[2:]))
     mirrored = [w._replace(before=w.span - 1 - w.before) for w in windows]
-    terms = _slid(given, spatial, mirrored, x.shape[2:]) * _by_tap(_taps(weight).flip(taps), spatial)
+    terms = _terms(given, _by_tap(_taps(weight).flip(taps), spatial), spatial, mirrored, x.shape[2:])
     return spatial.leave(terms.sum(taps))
 
 
@@ -85,7 +91,7 @@ def _by_phase(gradient: Tensor, weights: Tensor, spatial: Spatial, windows: Sequ
         met = met & (reach >= 0) & (reach < w.span) & (reach % w.dilation == 0)
         taps.append((reach // w.dilation).clamp(0, w.size - 1))
     counts = [(n + w.step - 1) // w.step for n, w in zip(sizes, windows, strict=True)]
-    terms = _slid(gradient, spatial, back, counts) * _by_tap(aten.index(weights, taps), spatial)
+    terms = _terms(gradient, _by_tap(aten.index(weights, taps), spatial), spatial, back, counts)
     total = terms.where(along(met, -1 - gradient.dim()), 0).sum(list(range(rank, 2 * rank)))
     for dim, size in zip(spatial.dims, sizes, strict=True):
         total = total.movedim(0, dim).flatten(dim - 1, dim).narrow(dim, 0, size)
