@@ -15,8 +15,7 @@ from tfuse.sched.profile import stride
 from tfuse.sched.schedule import Schedule
 from tfuse.sched.values import Value
 
-# A shorter row would be a quarter edge.
-LEAST_PEELED = 64
+LEAST_PEELED = 128  # A shorter row loses more to its edge than it gains from vectors.
 LONGEST_BLOCK = 128
 
 

@@ -22,6 +22,7 @@ MAX_THREAD_REGISTERS, MAX_RESIDENT_PROGRAMS = 255, 32
 KEPT_SHARE = 0.6  # of L2, up to which what is read again is still there
 # With this much room for their loads, 402 unpipelined loops ran 8% faster on an H100, and a tenth of them 40%.
 BATCHING_MARGIN, LEAST_BATCHING_REGISTERS = 1.2, 40
+FEW_LOADS = 16  # of single elements. The assembler issues more of them together only if it has an allowance.
 
 
 @dataclass(frozen=True)
@@ -186,7 +187,7 @@ def price(work: Profile, geometry: Geometry, device: Device, k: Constants = CONS
 
     # Of one program, by the loops around them: a thread's instructions, and the lines that pass through L1.
     instructions, lines = dict.fromkeys(trips, 0.0), dict.fromkeys(trips, 0.0)
-    barriers = l2_bytes = staged = scalar_words = transposed = 0.0
+    barriers = l2_bytes = staged = scalar_words = single_loads = transposed = 0.0
     for lanes, loops, count in work.work:
         instructions[loops] += count * layout.held(lanes)
     for reduction, count in work.reductions.items():
@@ -202,11 +203,12 @@ def price(work: Profile, geometry: Geometry, device: Device, k: Constants = CONS
         barriers += count * moved.barriers * trips[access.loops]
         l2_bytes += count * moved.l2_bytes * trips[access.loops]
         staged += count * moved.staged
+        single_loads += count * moved.scalar_words * (not access.is_store and not access.cached)
         transposed = max(transposed, moved.transposed)
         scalar_words, waste[access] = max(scalar_words, moved.scalar_words), moved.waste
     issued, passed = (sum(count * trips[loops] for loops, count in own.items()) for own in (instructions, lines))
 
-    stages = geometry.stages if staged and device.pipelines else 1  # Loads of under four bytes are never staged.
+    stages = geometry.stages if staged and device.pipelines else 1
     looping = max(trips.values()) > 1
     live = max((sum(words * layout.held(lanes) for lanes, words in phase.live) for phase in work.phases), default=0)
     registers = k.base_registers + k.register_factor * live + k.scalar_registers * scalar_words
@@ -267,7 +269,7 @@ def price(work: Profile, geometry: Geometry, device: Device, k: Constants = CONS
     # If all programs loop at once, a few registers more than were expected would start a second wave.
     is_tight = looping and slots > 1 and programs <= resident and registers * BATCHING_MARGIN > allowance
     shared = pipeline + _scratch(work, geometry, layout, pipeline)
-    return Cost(seconds, busy, dram, registers, allowance, batched or is_tight, shared)
+    return Cost(seconds, busy, dram, registers, allowance, batched or is_tight or single_loads > FEW_LOADS, shared)
 
 
 def _scratch(work: Profile, geometry: Geometry, layout: _Layout, pipeline: float) -> int:
@@ -370,7 +372,7 @@ def _traffic(access: Access, work: Profile, geometry: Geometry, layout: _Layout,
         instructions += each * k.relayout_instructions
         lines += elements * (k.relayout_lines * size + k.transposing_lines * (threaded != layout.innermost)) / LINE
     barriers: float = 2 * relayout + (access.is_store and 1 < elements <= layout.threads < layout.elements)
-    pipelined = geometry.stages > 1 and access.loops and not access.is_store and access.vector * size >= 4
+    pipelined = geometry.stages > 1 and access.loops and access.can_be_staged
     if pipelined:
         instructions += requests * k.pipeline_instructions
         barriers += k.pipeline_barriers
@@ -379,9 +381,10 @@ def _traffic(access: Access, work: Profile, geometry: Geometry, layout: _Layout,
         lines += sectors * k.gapped_lines
     scalar_words = each * (requests == each) * (not uniform)
     waste = (k.short_store if access.is_store else k.short_load) / max(run_bytes, SECTOR)
-    is_ragged = (
-        run_bytes < SECTOR or not aligned if access.is_store else run_bytes < SECTOR and elements == layout.elements
-    )
+    if access.is_store:
+        is_ragged = run_bytes < SECTOR or not aligned or any(n > run and n * size % SECTOR for n, _, _ in strides)
+    else:
+        is_ragged = run_bytes < SECTOR and elements == layout.elements
     if is_ragged and run > 1 and not work.dots:
         waste += (k.ragged_store if access.is_store else k.short_load) / run_bytes
     transposed = each if relayout and threaded != layout.innermost else 0

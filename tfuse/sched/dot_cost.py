@@ -157,7 +157,7 @@ class _Tiles:
     def is_staged(self, access: Access) -> bool:
         """Whether a pipeline brings it to shared memory ahead of its use."""
         is_piped = self.geometry.stages > 1 and self.device.pipelines and self.geometry.pipelined in access.loops[-1:]
-        return is_piped and not access.is_store and (access.vector * access.size >= 4 or self.is_copied(access))
+        return is_piped and not access.is_store and (access.can_be_staged or self.is_copied(access))
 
 
 def dot_price(work: Profile, geometry: Geometry, device: Device, k: DotConstants = DOT_CONSTANTS) -> Cost:

@@ -48,6 +48,11 @@ class Access(NamedTuple):
     is_box: bool = False  # whether the copy engine could make it
 
     @property
+    def can_be_staged(self) -> bool:
+        """An asynchronous copy moves at least four bytes."""
+        return not self.is_store and self.vector * self.size >= 4
+
+    @property
     def is_decoded(self) -> bool:
         """Whether it loads bytes that a dot's operand is computed from."""
         return self.is_operand and self.size == 1 and not self.is_raw

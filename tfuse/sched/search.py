@@ -29,7 +29,7 @@ from tfuse.sched.monoids import is_pairwise
 from tfuse.sched.nest import Nest, lower
 from tfuse.sched.profile import floor_bytes, profile
 from tfuse.sched.schedule import Schedule
-from tfuse.sched.structure import Mode, Structure, Tiling, WindowStructure, unrolling
+from tfuse.sched.structure import LEAST_UNROLLED, Mode, Structure, Tiling, WindowStructure, unrolling
 from tfuse.sched.windows import Sliding, slides, sliding
 
 MAX_STRUCTURES = 24
@@ -40,6 +40,7 @@ GOOD_ENOUGH = 1.07  # times the floor; no further structure is tried then
 HOPELESS = 1.6  # times the best price so far; a structure that is estimated at more is not lowered
 LAST_RESORT = 3  # times the floor, for a product on the ordinary cores
 MAX_UNROLLED = 8
+MANY_FOLDS, LONGEST_THIN = 5, 512  # With so many over so short a row, a warp's shuffles take longer than its loads.
 SMALLEST_L2 = 4 << 20  # a T4's
 WORTH_TUNING = 1.5  # times the best estimate
 
@@ -154,15 +155,17 @@ def _without_dots(domain: Domain, device: Device, most_seeded: int | None) -> St
             hope = tuned[0][0]
         if hope <= good_enough or (len(seeded) + len(tuned) == most_seeded and hope < math.inf):
             break
-    for rank, (estimate, structure, seed) in enumerate(sorted(seeded, key=lambda entry: entry[0])[:DESCENTS]):
+    seeded.sort(key=lambda entry: entry[0])
+    for rank, (estimate, structure, seed) in enumerate(seeded[:DESCENTS]):
         if estimate <= hope or (hope > good_enough and (rank == 0 or estimate <= hope * WORTH_TUNING**2)):
             tuned.append(structure.descend(seed))
             hope = min(hope, tuned[-1][0])
     best: Stages = ()
-    for estimate, structure, tiling in sorted(tuned, key=lambda entry: entry[0]):
+    # The estimate of a fold over the grid leaves out the work that waits for it, so the other seeds may yet win.
+    for estimate, structure, tiling in (*sorted(tuned, key=lambda entry: entry[0]), *seeded[DESCENTS:]):
         if not best or estimate < seconds(best, device) * 0.98:
             try:
-                stages = stages_of(structure.schedule(tiling), device)
+                stages = stages_of(structure.schedule(structure.descend(tiling)[2]), device)
             except ScheduleError as error:
                 refusal = error
                 continue
@@ -245,7 +248,8 @@ def _ranked_structures(whole: Domain, device: Device) -> Iterator[tuple[int, Str
                 kinds[-1] = leaf.axis  # A row's pieces, as the halves that RoPE exchanges
                 options[leaf.axis] = ["unroll", "resident"]
             elif folds:
-                options[folds] = _fold_modes(members, scanned, finishing, device)
+                count = sum(bool(fold.over & leaf.roots) for fold in domain.folds)
+                options[folds] = _fold_modes(members, count, scanned, finishing, device)
             else:
                 options[leaf.axis] = _parallel_modes(domain, leaf.axis, leaf.roots, switched)
         choices: list[tuple[tuple[int, Mode], ...]] = [()]
@@ -274,7 +278,7 @@ def _folds_over(domain: Domain, roots: frozenset[Axis]) -> frozenset[frozenset[A
     return frozenset(fold.over for fold in domain.folds if fold.over & roots)
 
 
-def _fold_modes(axes: list[Axis], scanned: bool, finishing: bool, device: Device) -> list[Mode]:
+def _fold_modes(axes: list[Axis], folds: int, scanned: bool, finishing: bool, device: Device) -> list[Mode]:
     sizes = [bounds(axis.extent)[1] for axis in axes if axis.extent != 1]
     size = math.prod(sizes)
     modes: list[Mode] = []
@@ -284,6 +288,8 @@ def _fold_modes(axes: list[Axis], scanned: bool, finishing: bool, device: Device
             modes.append("unroll")
         elif not scanned and unrolling(int(sizes[-1]))[0] > 1:
             modes.append("tiled")
+        if not scanned and folds >= MANY_FOLDS and LEAST_UNROLLED["thin"] <= size <= LONGEST_THIN:
+            modes.append("thin")
     if size > WARP or not modes:
         modes.append("loop")
         if not scanned and not finishing:

@@ -22,10 +22,11 @@ from tfuse.sched.profile import Profile, floor_bytes, footprints, profile
 from tfuse.sched.schedule import Schedule
 from tfuse.sched.values import NO_AXES
 
-# grid: grid x lane.  resident: [unroll x] lane.  loop: loop x lane.  shared: loop x grid x lane.
+# grid: grid x lane.  resident: lane.  loop: loop x lane.  shared: loop x grid x lane.
+# tiled, thin: unroll x lane, with the least padding, or so that few threads share a row.
 # spread: a fold as grid x lane.  edge: lanes that never meet the body's, and so add nothing to the tile.
 # unroll, serial: copies, or a loop, with no lanes.
-Mode = Literal["grid", "resident", "tiled", "unroll", "serial", "loop", "shared", "spread", "edge"]
+Mode = Literal["grid", "resident", "tiled", "thin", "unroll", "serial", "loop", "shared", "spread", "edge"]
 
 # A smaller gain is below what the model can tell, and chasing it only leads to unusual tiles.
 LEAST_GAIN, LEAST_GAIN_IN_LAUNCHES = 0.006, 0.08
@@ -37,6 +38,7 @@ USUAL_WARPS, UNUSUAL_PENALTY = 4, 1.004
 SEED_TILES = (2048, 32768)
 SHORT_RUN = 16  # contiguous elements that no tile cuts, since its pieces would share their sectors
 WINDOW_TILE, WINDOW_WARPS, WINDOW_WIDTHS = 256, 2, (16, 32, 64, 256)
+LEAST_UNROLLED, THIN_COPIES = {"tiled": 128, "thin": 64}, 4
 STAGES = 3  # of a pipeline
 
 
@@ -70,8 +72,8 @@ class Structure:
         self.axes = [leaf.axis for leaf in arranged.leaves]
         self.sizes = [hint(axis.extent) for axis in self.axes]
         # Only the innermost of several resident axes is worth unrolling.
-        tiled = [n for n, mode in enumerate(modes) if mode == "tiled" and self.sizes[n] >= 128][-1:]
-        self.modes = ["resident" if mode == "tiled" and n not in tiled else mode for n, mode in enumerate(modes)]
+        self.unrolled = [n for n, mode in enumerate(modes) if self.sizes[n] >= LEAST_UNROLLED.get(mode, math.inf)][-1:]
+        self.modes = ["resident" if m in LEAST_UNROLLED and n not in self.unrolled else m for n, m in enumerate(modes)]
         self.free = [
             n
             for n, mode in enumerate(self.modes)
@@ -101,8 +103,10 @@ class Structure:
     def seed(self) -> Tiling:
         lanes = self.narrowest.copy()
         for n, mode in enumerate(self.modes):
-            if mode in ("resident", "tiled"):
-                lanes[n] = self.widest[n] if mode == "resident" else unrolling(int(bounds(self.axes[n].extent)[1]))[1]
+            if mode == "tiled":
+                lanes[n] = unrolling(int(bounds(self.axes[n].extent)[1]))[1]
+            elif mode in ("resident", "thin"):
+                lanes[n] = self.widest[n] // (THIN_COPIES if mode == "thin" else 1)
         if math.prod(lanes) > self.device.max_tile:
             raise ScheduleError("no tile of it fits in registers")
         typical = [min(self.widest[n], VECTOR_BYTES) if n in self.free else lane for n, lane in enumerate(lanes)]
@@ -122,12 +126,13 @@ class Structure:
 
     @cached_property
     def _may_pipeline(self) -> bool:
-        """Staging halves the speed of a loop that stores its tile transposed."""
+        """A loop that transposes, or has a load too narrow to be staged, runs up to three times as long with stages."""
         assert self._profile is not None
         rank = max((len(own.strides) for own in self._profile.accesses), default=0)
         tiles = [own for own in self._profile.accesses if own.loops and len(own.strides) == rank]
-        units = {lane for own in tiles for step, lane in own.strides if step == 1}
-        return bool(self.looped) and not (len(units) > 1 and any(own.is_store for own in tiles))
+        units = {(own.loops, lane) for own in tiles for step, lane in own.strides if step == 1}
+        transposes = len(units) > len({loops for loops, _ in units})
+        return bool(self.looped) and not transposes and all(own.is_store or own.can_be_staged for own in tiles)
 
     def _study(self, nest: Nest) -> Profile:
         """A typical nest, whose profile stands for those of all tilings."""
@@ -147,7 +152,7 @@ class Structure:
         for axes, cap in ((first, WARP), (self.free, size)):
             for n in reversed(axes):
                 lanes[n] = max(lanes[n], min(self.widest[n], cap, size * lanes[n] // math.prod(lanes)))
-        copies = math.prod(-(-self.sizes[n] // lanes[n]) for n, mode in enumerate(self.modes) if mode == "tiled")
+        copies = math.prod(-(-self.sizes[n] // lanes[n]) for n in self.unrolled)
         warps = min(max(power_of_two(copies * math.prod(lanes)) // 1024, USUAL_WARPS), 16)
         return Tiling(tuple(lanes), warps, 4 * self.device.processors)
 
@@ -203,7 +208,7 @@ class Structure:
                 schedule = schedule.split(f"{name}.outer", 2 if typical else shares[n])
                 schedule = schedule.parallelize(f"{name}.outer.inner", "grid")
             elif mode != "loop":
-                schedule = schedule.parallelize(f"{name}.outer", "unroll" if mode == "tiled" else "grid")
+                schedule = schedule.parallelize(f"{name}.outer", "unroll" if n in self.unrolled else "grid")
         if tiling.stages > 1 and (loop := self._pipelined(self.extents(tiling))):
             schedule = schedule.pipeline(loop, tiling.stages)
         if tiling.unswitch and (switch := self._switch()):
