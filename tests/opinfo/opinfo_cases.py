@@ -90,9 +90,16 @@ def calls(case):
         if case.op in UNORDERED_TIES and case.dtype != torch.bool and not sample.kwargs.get("stable"):
             sample.input = _distinct(sample.input)
         yield (
-            op.op,
+            _sorted_topk if case.op == "topk" and sample.args[3:] == (False,) else op.op,
             map_leaves(torch.Tensor, partial(laid_out, case.layout), (sample.input, sample.args, sample.kwargs)),
         )
+
+
+def _sorted_topk(x, k, dim, *settings):
+    """With `sorted=False` any order is right."""
+    values, positions = torch.topk(x, k, dim, *settings)
+    positions, order = positions.sort(dim)
+    return values.gather(dim, order), positions
 
 
 def _distinct(x):

@@ -144,7 +144,7 @@ def _compiled(module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: _Co
     try:
         with (
             patched(When.INTERPOLATING, partial(is_kept_whole, options)),
-            patched(When.ATTENDING, options),
+            patched(When.CHOOSING_FORMS, options),
             with_rare_collections(),
         ):
             run, passes, about = torch_aot.compile_with_autograd(

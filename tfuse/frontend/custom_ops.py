@@ -105,6 +105,15 @@ def _selected(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True) -> t
     return values, order
 
 
+@torch.library.custom_op("tfuse::sum_in_blocks", mutates_args=())
+def _sum_in_blocks(x: torch.Tensor, dim: int, block: int, dtype: torch.dtype) -> torch.Tensor:
+    """A `cumsum` along a negative `dim`, whose blocks are summed side by side."""
+    return x.cumsum(dim, dtype=dtype)
+
+
+_sum_in_blocks.register_fake(lambda x, dim, block, dtype: x.cumsum(dim, dtype=dtype))
+
+
 @torch.library.custom_op("tfuse::sliding", mutates_args=())
 def _sliding(x: torch.Tensor, dim: int, count: int, size: int, step: int, before: int, dilation: int) -> torch.Tensor:
     """For each of `size` taps, along a new first dimension, what `count` windows along `dim` hold there, or 0."""

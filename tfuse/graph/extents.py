@@ -330,7 +330,11 @@ def _hint(extent: sympy.Expr, assumed: frozenset[tuple[sympy.Symbol, int]]) -> i
     if extent.is_Symbol:
         likely = (extent.low + extent.high + 1) // 2 if isinstance(extent, Bounded) else DEFAULT_HINT
         return _as_dict(assumed).get(extent, likely)
-    return int(substitute(extent, {s: _hint(s, assumed) for s in _symbols(extent)}))
+    value = int(substitute(extent, {s: _hint(s, assumed) for s in _symbols(extent)}))
+    if value > 0 or assumed or (most := bounds(extent)[1]) <= 0:
+        return value
+    # A class may hold sizes that the program refuses, as `n` below `k` for the `n - k + 1` places of a window.
+    return 1 if most == math.inf else (int(most) + 1) // 2
 
 
 _as_dict = lru_cache(maxsize=16)(dict[sympy.Symbol, int])

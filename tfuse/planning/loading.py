@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
+from tfuse.errors import Error, InternalError
 from tfuse.planning.fitting import Loaded, fitted
 from tfuse.planning.planner import VariantKey
 from tfuse.planning.program import Entry, Program
@@ -48,7 +49,12 @@ def _first_call(
     sizes = dict(zip(launcher.symbols(step), arguments[len(launcher.parameters(step)) :], strict=True))
 
     def plan_for(device: Device) -> Loaded:
-        made = planner.launcher(entry.name, step, entry.key, sizes, device)
+        try:
+            made = planner.launcher(entry.name, step, entry.key, sizes, device)
+        except (Error, Warning):
+            raise
+        except Exception as error:
+            raise InternalError(f"a fault in tfuse ({error!r}), in planning {entry.name} for sizes {sizes}") from error
         namespace = _execute(program, launcher.module(made.kernels, made.source))
         return Loaded(namespace[entry.name], [namespace[kernel.name] for kernel in made.kernels])
 

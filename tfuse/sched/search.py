@@ -155,17 +155,15 @@ def _without_dots(domain: Domain, device: Device, most_seeded: int | None) -> St
             hope = tuned[0][0]
         if hope <= good_enough or (len(seeded) + len(tuned) == most_seeded and hope < math.inf):
             break
-    seeded.sort(key=lambda entry: entry[0])
-    for rank, (estimate, structure, seed) in enumerate(seeded[:DESCENTS]):
+    for rank, (estimate, structure, seed) in enumerate(sorted(seeded, key=lambda entry: entry[0])[:DESCENTS]):
         if estimate <= hope or (hope > good_enough and (rank == 0 or estimate <= hope * WORTH_TUNING**2)):
             tuned.append(structure.descend(seed))
             hope = min(hope, tuned[-1][0])
     best: Stages = ()
-    # The estimate of a fold over the grid leaves out the work that waits for it, so the other seeds may yet win.
-    for estimate, structure, tiling in (*sorted(tuned, key=lambda entry: entry[0]), *seeded[DESCENTS:]):
+    for estimate, structure, tiling in sorted(tuned, key=lambda entry: entry[0]):
         if not best or estimate < seconds(best, device) * 0.98:
             try:
-                stages = stages_of(structure.schedule(structure.descend(tiling)[2]), device)
+                stages = stages_of(structure.schedule(tiling), device)
             except ScheduleError as error:
                 refusal = error
                 continue

@@ -17,6 +17,7 @@ from tfuse.graph.extents import bounds, hint, power_of_two
 from tfuse.graph.index import Axis
 from tfuse.sched.cost import Cost, Geometry, interior_fraction, price
 from tfuse.sched.device import VECTOR_BYTES, WARP, Device
+from tfuse.sched.estimate import estimate
 from tfuse.sched.nest import Nest, lower
 from tfuse.sched.profile import Profile, floor_bytes, footprints, profile
 from tfuse.sched.schedule import Schedule
@@ -139,7 +140,9 @@ class Structure:
         self._profile = profile(nest)
         if nest.rest is not None:
             own = sum(footprints(a for a in nest.rest.accesses if not a.buffer.is_partial).values())
-            self._finishing = own / self.device.bandwidth + 1.5 * self.device.launch_seconds
+            folds_again = not nest.schedule.dots and any(not fold.over <= nest.rest.shares for fold in nest.rest.folds)
+            busy = estimate(nest.rest, self.device).seconds if folds_again else own / self.device.bandwidth
+            self._finishing = busy + 1.5 * self.device.launch_seconds
             self._each_share = own / self.device.bandwidth / SHARES_OF_EQUAL_COST
             shares = math.prod(hint(axis.extent) for axis in nest.rest.shares)
             room = max(floor_bytes(self.arranged.domain), FREE_SCRATCH)

@@ -28,6 +28,10 @@ def test_symbolic_sizes():
     assert not has_a_call(check_fused(causal, *calls))
 
 
+def test_a_symbolic_length_that_is_little_more_than_the_window():
+    check_fused(lambda x, w: F.conv1d(x, w, dilation=27, groups=4).relu(), (rand(2, 4, 60), rand(4, 1, 3)))
+
+
 @pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("shape", "window", "settings", "layout", "dtype"),

@@ -61,6 +61,14 @@ def test_a_scattered_extreme_keeps_a_nan_of_either_sign():
     check(lambda x, i, y: [x.scatter_reduce(0, i, y, how) for how in ("amax", "amin")], x, index, source)
 
 
+@pytest.mark.parametrize("fn", [lambda x: F.pad(x, (1, 1, 1, 1), "reflect"), lambda x: F.glu(x, 1)], ids=["pad", "glu"])
+def test_gradients_have_eagers_strides_where_tracing_gives_others(fn):
+    x = rand(2, 4, 5, 3).contiguous(memory_format=torch.channels_last).requires_grad_()
+    given = torch.ones_like(fn(x))
+    (ours,), (eagers,) = (torch.autograd.grad(f(x), x, given) for f in (torch.compile(fn, backend="tfuse"), fn))
+    assert ours.stride() == eagers.stride()
+
+
 def test_results_have_eagers_strides_where_tracing_gives_others():
     def fn(x, column):
         scalar = column[0, 0, 0]

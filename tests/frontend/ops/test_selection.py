@@ -9,13 +9,27 @@ from harness import check, check_fused, ids, meta, param, rand
 import tfuse
 
 
-def route(logits):
-    share, chosen = logits.float().softmax(-1).topk(3)
+def route(logits, count=3):
+    share, chosen = logits.float().softmax(-1).topk(count)
     return share / share.sum(-1, keepdim=True), chosen
 
 
 def test_a_router():
     check(route, param(5, 40))
+
+
+def test_a_router_is_one_kernel():
+    (plan,) = tfuse.explain(lambda x: route(x, 8), meta(65536, 128, dtype=torch.float32)).plans
+    assert plan.launches == 1
+
+
+@pytest.mark.parametrize("length", [8, 40])
+def test_a_selection_in_any_order_is_fused(length):
+    def mask(x):
+        values, places = x.topk(3, sorted=False)
+        return torch.zeros_like(x).scatter(1, places, values)
+
+    assert not any(plan.fallbacks for plan in check(mask, param(5, length)))
 
 
 @pytest.mark.long

@@ -156,7 +156,9 @@ def _norm(x: Tensor, p: float | None, dim: Sequence[int], keepdim: bool = False)
 
 def _from_the_shape(op: Any, gradient: Tensor, x: Tensor, *args: Any) -> Any:
     """These backward ops take forward's input only for its shape and strides, so it need not be saved."""
-    return op(gradient, torch.empty_like(x), *args)
+    result = op(gradient, torch.empty_like(x), *args)
+    follows_its_input = x.is_cpu and re.search("pad[23]d", op.name())  # Tracing says what CUDA does.
+    return result.contiguous(memory_format=torch_private.suggest_memory_format(x)) if follows_its_input else result
 
 
 for _rank in (2, 3):

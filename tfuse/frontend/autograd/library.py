@@ -74,18 +74,18 @@ def sort(node: fx.Node, call: Call) -> fx.Node | None:
 
 
 def topk(node: fx.Node, call: Call) -> fx.Node | None:
-    given: Any = {"dim": -1, "largest": True, "sorted": True} | torch_tracing.by_name(
-        aten.topk.default, node.args, node.kwargs
-    )
+    """Where any order will do, the sorted one does."""
+    given: Any = {"dim": -1, "largest": True} | torch_tracing.by_name(aten.topk.default, node.args, node.kwargs)
     x, k = fake_of(given["self"]), given["k"]
     length = x.size(given["dim"]) if x.dim() else 0
-    if not (given["sorted"] and type(k) is int and k and hint_of(length)) or x.dtype == torch.bool:
+    if not (type(k) is int and k and hint_of(length)) or x.dtype == torch.bool:
         return None
-    if k > MAX_TAKEN or not length > SHORT_ROW or (k > 1 and length > MAX_TAKEN_FROM):
+    if k > MAX_TAKEN or (k > 1 and length > MAX_TAKEN_FROM):
         return None
     if rehearsal.is_refused(node.target, *fx.map_arg((node.args, node.kwargs), fake_of)):
         return None
-    return call(torch.ops.tfuse.selected.default, given["self"], k, given["dim"], given["largest"])
+    op = torch.ops.tfuse.selected.default if length > SHORT_ROW else aten.topk.default
+    return call(op, given["self"], k, given["dim"], given["largest"])
 
 
 def clone(node: fx.Node, call: Call) -> Any:

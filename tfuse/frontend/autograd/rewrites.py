@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tfuse.frontend.autograd import library, pointwise_convolution, tables
+from tfuse.frontend.autograd import library, long_scans, pointwise_convolution, tables
 from tfuse.frontend.autograd.advancing import Advance, advance_gradients
 from tfuse.frontend.autograd.alignment import aligned
 from tfuse.frontend.autograd.columns import split_columns
@@ -64,6 +64,8 @@ def rewrite_joint_graph(module: fx.GraphModule, options: Options, advance: Advan
             aten.convolution.default: partial(depthwise, options),
             aten.convolution_backward.default: partial(depthwise, options),
         }
+        if options.settings().contract:
+            rules[aten.cumsum.default] = long_scans.cumulative_sum
         apply_rules(graph, rules, options)
     equate_rows(graph, options)
     advance_gradients(graph, options, advance)

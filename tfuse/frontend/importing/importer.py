@@ -221,8 +221,8 @@ class _Importer(Calls):
         tensors, traits = [own.fake for own in leaves_of(Traced, (args, kwargs))], {}
         if op in PRODUCTS and all(own.device == fake.device and not self.obstacle(own) for own in (*tensors, fake)):
             traits = product_of(self, op, args, kwargs, fake, self.options.eager_rounding, self.is_late)
-        reason = self.reason or "its library is faster than a generated kernel"
-        return self.call(op, args, kwargs, fake, "library", reason, **traits)
+        reason = "its library is faster than a generated kernel" if traits else "its library serves these arguments"
+        return self.call(op, args, kwargs, fake, "library", self.reason or reason, **traits)
 
     def checked_as_in_eager(self, op: Any, args: Any, kwargs: Any, fake: Any) -> Any:
         """The fused op, with eager's checks of its indices and numbers. One that eager refuses is left to raise."""

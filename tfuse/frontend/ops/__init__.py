@@ -23,6 +23,7 @@ from tfuse.frontend.ops import (  # noqa: F401 - they fill the tables
     pooling,
     reductions,
     sampling,
+    scans,
     special,
     strided,
 )

@@ -17,7 +17,7 @@ from torch._C import DispatchKey
 
 from tfuse.frontend.capture import torch_breaks, torch_checkpoints
 from tfuse.frontend.custom_ops import MODES
-from tfuse.frontend.ops import attention, composites, interpolation
+from tfuse.frontend.ops import attention, composites, interpolation, scans
 from tfuse.frontend.patches import torch_keys, torch_meta, torch_numbers, torch_reads, torch_results, torch_tangents
 from tfuse.frontend.patches.torch_hooks import Hooks, configured, saved_values
 from tfuse.frontend.patches.torch_updates import Updates, as_a_slice, faked, with_its_gaps
@@ -39,7 +39,7 @@ class When(Enum):
     UPDATING = auto()  # `Updates`
     WINDOWING = auto()  # `Windows`
     INTERPOLATING = auto()  # whether an op on a tensor is kept whole
-    ATTENDING = auto()  # `Options`
+    CHOOSING_FORMS = auto()  # `Options`
     PARTITIONING = auto()  # what chooses the saved values
     CACHING = auto()  # tfuse's part of the key
 
@@ -142,9 +142,11 @@ PATCHES: dict[When, list[Patch]] = {
               "it is taken apart into gathers, whose backward needs atomics")
         for name in MODES
     ],
-    When.ATTENDING: [
+    When.CHOOSING_FORMS: [
         Patch("torch:ops.aten.scaled_dot_product_attention.default", attention.in_the_cheaper_form,
               "it picks one of the library's kernels before any backend sees it"),
+        Patch("torch:ops.aten.cumprod_backward.default", scans.cumprod_backward,
+              "with no data to look for zeros in, it makes several ops for each element of a line"),
     ],
     When.PARTITIONING: [
         Patch("torch._functorch.partitioners:choose_saved_values_set", saved_values,
