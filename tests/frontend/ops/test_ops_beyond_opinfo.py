@@ -69,6 +69,12 @@ def test_gradients_have_eagers_strides_where_tracing_gives_others(fn):
     assert ours.stride() == eagers.stride()
 
 
+def test_samples_of_a_permuted_grid_are_contiguous_under_symbolic_sizes():
+    x, grid = rand(2, 3, 5, 7), rand(2, 4, 2, 6).permute(0, 3, 1, 2)
+    sample = torch.compile(lambda x, grid: torch.grid_sampler_2d(x, grid, 0, 0, False), backend="tfuse", dynamic=True)
+    assert sample(x, grid).is_contiguous()
+
+
 def test_results_have_eagers_strides_where_tracing_gives_others():
     def fn(x, column):
         scalar = column[0, 0, 0]

@@ -62,6 +62,6 @@ WRAPPERS = {
     **_each(_on_the_cpu(_in_its_memory_format), *_PADS),
     **_each(_on_the_cpu(_as_a_cat), aten.roll),
     **_each(_contiguous, aten.nll_loss2d_forward),
-    **_each(lambda op, *args: op(*args).contiguous(), aten.glu_backward),
+    **_each(lambda op, *args: op(*args).contiguous(), aten.glu_backward, aten.grid_sampler_2d),
     **_each(_on_the_cpu(_contiguous), aten.log_sigmoid_forward),
 }
