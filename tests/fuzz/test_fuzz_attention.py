@@ -17,3 +17,16 @@ def test_a_failure_shrinks_to_the_line_that_it_needs():
     case = random_attention_case(random.Random(SEEDS[-1]))
     least = shrunk_attention(case, lambda own: "masking" in own.program.lines)
     assert least == AttentionCase(Attention({"masking": case.program.lines["masking"]}))
+
+
+def test_a_mask_holds_in_the_last_columns_where_its_index_is_negative():
+    """On an H100, LLVM's vectors of these indices hid the keys from 96 on. See `runtime/triton_vectors.py`."""
+    lines = {
+        "scores": "s = (q * 0.25) @ k.mT",
+        "mask": "keep = j >= i + -33",
+        "masking": "s = s.masked_fill(~keep, LOWEST)",
+        "values": "o = (p.to(v.dtype) @ v).transpose(1, 2).flatten(2)",
+        "result": "return o, s.float().logsumexp(-1)",
+    }
+    program = Attention(lines, lengths=((112, 101),), widths=(17, 12), heads=(1, 2), scale=30, seed=332)
+    assert "dot" in check_attention(AttentionCase(program))
