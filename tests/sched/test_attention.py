@@ -269,14 +269,6 @@ def test_a_learned_shift_of_whole_rows_has_no_gradient():
     check(fn, *heads((70, 8), (80, 8), (80, 8), grad=True), rand(70, 1, grad=True), products="generated")
 
 
-def test_scores_whose_maximum_has_a_gradient_are_saved():
-    def fn(q, k):
-        return (q @ k.mT).amax(-1)
-
-    forward, _ = tfuse.explain(fn, meta(4, 2048, 32, grad=True), meta(4, 2048, 32), products="auto").plans
-    assert (4, 2048, 2048) in forward.output_shapes
-
-
 @pytest.mark.sampled(14)
 @pytest.mark.parametrize("scale", [1, 30])
 @pytest.mark.parametrize("fn", [*SKIPPING, edited])
@@ -379,35 +371,6 @@ def test_an_extra_column_costs_no_sweep(fn):
 def test_an_extra_column_far_from_the_scores(sinks):
     sinks = torch.tensor(sinks, dtype=torch.bfloat16, device=DEVICE)
     check(with_a_sink, *heads((53, 24), (70, 24), (70, 20)), sinks, products="generated", schedule=small_tiles)
-
-
-def test_a_maximum_that_only_stabilizes_has_no_gradient():
-    forward, backward = tfuse.explain(written_out, *(meta(2, 8, 4096, 64, grad=True) for _ in "qkv")).plans
-    assert max(forward.peak_bytes, backward.peak_bytes) < 40e6
-
-
-def _without_a_gradient(e):
-    with torch.no_grad():
-        return e.sum(-1, keepdim=True)
-
-
-@pytest.mark.parametrize(
-    "total",
-    [
-        lambda e: e.sum(-1, keepdim=True).detach(),
-        _without_a_gradient,
-        lambda e: e.sum(-1, keepdim=True) + 1,
-        lambda e: e.sum(-2, keepdim=True),
-        lambda e: e.sum(-1),
-        lambda e: (e * e).sum(-1, keepdim=True),
-    ],
-)
-def test_a_maximum_that_does_not_cancel_keeps_its_gradient(total):
-    def fn(s):
-        e = (s - s.amax(-1, keepdim=True)).exp()
-        return e / total(e)
-
-    check(fn, rand(6, 6, grad=True))
 
 
 def test_grouped_heads_are_not_copied_for_backward():

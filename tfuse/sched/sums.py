@@ -12,7 +12,7 @@ import torch
 from tfuse.graph.index import Axis
 from tfuse.sched import values
 from tfuse.sched.monoids import MONOIDS
-from tfuse.sched.products import has_factors, summed_product
+from tfuse.sched.products import has_a_products_digits, has_factors, summed_product
 from tfuse.sched.values import Value, apply
 
 # Multiplying out grows exponentially with an expression's depth.
@@ -24,7 +24,7 @@ def simpler_sum(term: Value, over: frozenset[Axis]) -> Value | None:
     """The sum of `term` over the axes, if there is a better way to it than adding the terms up."""
     if has_factors(term):
         return _softmax_weighted_product(term, over) or summed_product(term, over)
-    return _one_hot_sum(term, over) or _softmax_weighted_sum(term, over)
+    return _one_hot_sum(term, over) or _softmax_weighted_sum(term, over) or _written_out_sum(term, over)
 
 
 def _one_hot_sum(term: Value, over: frozenset[Axis]) -> Value | None:
@@ -57,6 +57,14 @@ def _softmax_weighted_sum(summand: Value, over: frozenset[Axis]) -> Value | None
     """
     terms = _weighted_terms(summand, over)
     return reduce(_plus, (apply("mul", term.scale, _sum_of(term)) for term in terms)) if terms else None
+
+
+def _written_out_sum(summand: Value, over: frozenset[Axis]) -> Value | None:
+    """The same for `sum(exp(x - max(x)))` and its kin, where a second sweep would compute a product again."""
+    late = _late(summand, over)
+    if not late or any(value.op == "round" for value in late) or not has_a_products_digits(summand):
+        return None
+    return _softmax_weighted_sum(_in_terms_of_exponentials(summand, over), over)
 
 
 def _softmax_weighted_product(summand: Value, over: frozenset[Axis]) -> Value | None:
@@ -131,11 +139,22 @@ def _weighted_terms(summand: Value, over: frozenset[Axis]) -> list[_Term] | None
         is_statistic = value.op == "fold" and value.over == over
         is_number = value.op == "const" and value.arg not in (math.inf, -math.inf)
         needs = [own for own in value.needs if own.op != "const" or value.arg != "eq"]
-        is_a_share = value.op == "map" and value.arg == "reciprocal" and _is_a_wider_sum(value.sources[0], scales, over)
-        if is_statistic or is_number or is_a_share or (value.op in _DERIVED and scales.issuperset(needs)):
+        is_derived = value.op in _DERIVED and scales.issuperset(needs)
+        if is_statistic or is_number or is_derived or _is_a_gap_to_a_wider_maximum(value, scales, over):
             scales.add(value)
+        elif _is_a_wider_sum(value, scales, over):
+            scales.add(apply("reciprocal", value))
     terms = _multiplied_out(summand, late, scales, MAX_DEPTH) if summand in late else None
     return terms if terms and all(term.weight for term in terms) else None
+
+
+def _is_a_gap_to_a_wider_maximum(gap: Value, scales: set[Value], over: frozenset[Axis]) -> bool:
+    """From a softmax's shift to the larger of a statistic and something else. Its exponential is then a scale."""
+    if gap.op != "map" or gap.arg != "sub" or gap.axes & over or gap.sources[0] not in scales:
+        return False
+    shift, highest = gap.sources
+    is_a_shift = shift.op == "part" and (shift.sources[0].arg, shift.arg) == ("exponentials", 0)
+    return is_a_shift and (highest.op, highest.arg) == ("map", "maximum") and not scales.isdisjoint(highest.sources)
 
 
 def _is_a_wider_sum(total: Value, scales: set[Value], over: frozenset[Axis]) -> bool:
@@ -173,6 +192,11 @@ def _multiplied_out(value: Value, late: set[Value], scales: set[Value], depth: i
         fold = shift.sources[0]
         if fold in scales and (fold.arg, fold.sources[0]) == ("exponentials", value.sources[0]):
             return None if value.sources[0] in late else [_Term(one, factor=value.sources[0], centre=fold)]
+    if value.arg == "div":
+        dividend, divisor = value.sources
+        divides = divisor in scales or apply("reciprocal", divisor) in scales
+        terms = _multiplied_out(dividend, late, scales, depth - 1) if divides else None
+        return terms and [term._replace(scale=apply("div", term.scale, divisor)) for term in terms]
     operands = [terms for source in value.sources if (terms := _multiplied_out(source, late, scales, depth - 1))]
     if len(operands) < len(value.sources):
         return None
@@ -180,9 +204,6 @@ def _multiplied_out(value: Value, late: set[Value], scales: set[Value], depth: i
     if value.arg in ("add", "sub", "neg"):
         signed = b if value.arg == "add" else [term._replace(scale=apply("neg", term.scale)) for term in b]
         return _collected([*(a if value.arg != "neg" else []), *signed])
-    if value.arg == "div":
-        divisor = value.sources[1]
-        return [term._replace(scale=apply("div", term.scale, divisor)) for term in a] if divisor in scales else None
     if value.arg == "mul":
         products = [_product(x, y) for x in a for y in b]
         return None if None in products else _collected([term for term in products if term])

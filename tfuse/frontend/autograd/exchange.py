@@ -58,7 +58,21 @@ def exchanged_sum(node: Any, call: Call) -> fx.Node | None:
     is_plain = terms.meta.get(FLEETING) and calls(terms, aten.mul.Tensor) and len(terms.all_input_nodes) == 2
     if not is_plain or not is_last(terms, dims) or keeps != [True] or node.meta["val"].dtype != torch.float32:
         return None
-    return _row_sums(node, *terms.args, call) if _shape(terms.args[0]) == _shape(terms.args[1]) else None  # type: ignore[call-arg]
+    gradient, weights = terms.args
+    if _shape(gradient) != _shape(weights):
+        return None
+    if not (calls(gradient, aten.neg.default) and _is_divided_by_rows(weights)):
+        return _row_sums(node, gradient, weights, call)
+    # The gradient of a divisor, as of the sum in a softmax that is written out.
+    weights, divisor = weights.args
+    if _is_summed_along_rows(node) or (total := _row_sums(node, gradient.args[0], weights, call)) is None:
+        return None
+    return call(aten.div.Tensor, call(aten.neg.default, total), divisor)
+
+
+def _is_divided_by_rows(node: Any) -> bool:
+    is_a_quotient = calls(node, aten.div.Tensor) and isinstance(node.args[1], fx.Node)
+    return is_a_quotient and _shape(node.args[1]) == [*_shape(node)[:-1], "1"] and _shape(node.args[0]) == _shape(node)
 
 
 def _row_sums(node: fx.Node, gradient: fx.Node, weights: fx.Node, call: Call) -> fx.Node | None:

@@ -14,10 +14,12 @@ from torch import fx
 
 from tfuse.frontend import ops, torch_tracing
 from tfuse.frontend.autograd.editing import drop_rounding
+from tfuse.frontend.autograd.extremes import sought_extreme
 from tfuse.frontend.ops import norms
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_shapes import likely
 from tfuse.frontend.torch_tracing import fake_of
+from tfuse.graph.order import post_order
 from tfuse.runtime import torch_cuda
 from tfuse.sched.tma import LONGEST_SIDE
 
@@ -40,7 +42,7 @@ def mark_fleeting(graph: fx.Graph, options: Options) -> None:
             is_fleeting = not reached.isdisjoint(large)
         else:
             is_fleeting = all(_may_go(node, large, backward) for node in large if node not in backward)
-            is_fleeting &= not any(looks_for_its_bits(node) for node in large if node in backward)
+            is_fleeting &= not any(_needs_the_same_bits(node, product, large) for node in large if node in backward)
             is_chained = any(own.target in PRODUCTS and own not in backward for node in large for own in node.users)
             is_normalized = any(own.target in _NORMALIZING for node in large for own in node.users)
             # A layer's activation is saved. With its derivative, a second product leaves a kernel no registers.
@@ -100,6 +102,14 @@ def looks_for_its_bits(node: fx.Node) -> bool:
     """As the backward of a maximum does. Other tiles may give a product another last bit."""
     operands = [fake_of(own) for own in node.all_input_nodes]
     return node.target in (aten.eq.Tensor, aten.ne.Tensor) and operands[0].is_floating_point()
+
+
+def _needs_the_same_bits(node: fx.Node, product: fx.Node, large: set[fx.Node]) -> bool:
+    """Whether it looks among the large tensors for something that forward has made of them, and has no other way."""
+    if not looks_for_its_bits(node) or sought_extreme(node):
+        return False
+    small = [own for own in node.all_input_nodes if own not in large]
+    return product in post_order(small, lambda own: own.all_input_nodes if own > product else ())
 
 
 def is_a_map(node: fx.Node) -> bool:

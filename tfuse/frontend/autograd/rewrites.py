@@ -15,6 +15,7 @@ from tfuse.frontend.autograd.columns import split_columns
 from tfuse.frontend.autograd.depthwise import depthwise
 from tfuse.frontend.autograd.editing import Rule, apply_rules
 from tfuse.frontend.autograd.exchange import exchanged_gradient, exchanged_sum
+from tfuse.frontend.autograd.extremes import find_extremes_again
 from tfuse.frontend.autograd.fleeting import fleeting_scores, mark_fleeting
 from tfuse.frontend.autograd.layouts import plan_layouts
 from tfuse.frontend.autograd.repeats import merge_repeats
@@ -37,6 +38,9 @@ def rewrite_joint_graph(module: fx.GraphModule, options: Options, advance: Advan
         mark_fleeting(graph, options)
         copy_scattered_operands(graph, scores := fleeting_scores(graph))
         bound_spans(graph, scores)
+        find_extremes_again(graph, scores)
+        if scores:  # The gradient of a quotient divides again, and `exchange.py` must see that it is the same.
+            merge_repeats(graph)
     rules: dict[Any, Rule] = {
         aten.convolution.default: library.convolution,
         aten.convolution_backward.default: library.convolution_backward,
