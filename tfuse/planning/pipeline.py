@@ -33,8 +33,8 @@ def compile_program(graph: Graph, settings: Settings, saved: tuple[Saved, ...] =
             return planned
         if settings.autotune:  # What is faster may hold more.
             return plan(graph, settings._replace(autotune=False))
-        if not settings.is_frugal and any(root.origin.fleeting for step in steps for root in step.roots):
-            return min(planned, plan(graph, settings._replace(is_frugal=True)), key=lambda own: own.memory.peak)
+        if not settings.shuns_fleeting and any(root.origin.fleeting for step in steps for root in step.roots):
+            return min(planned, plan(graph, settings._replace(shuns_fleeting=True)), key=lambda own: own.memory.peak)
         return planned
 
     chosen = economical(graph, settings, plan)  # It may plan again, in chunks.

@@ -41,7 +41,7 @@ class Settings(NamedTuple):
     backward: bool = False
     products: Products = "library"
     memory_limit: float = math.inf
-    is_frugal: bool = False  # as `Directions` has it
+    shuns_fleeting: bool = False  # as `Directions` has it
 
 
 _Stored = tuple[Settings, Mapping[Node, str], ScheduleError | None]
@@ -72,7 +72,7 @@ class Steering:
     def directions(self) -> Directions:
         is_settled = self._recipe.recipe.products is not None and self._settings.products == "auto"
         products = "library" if is_settled else self._settings.products
-        return self._recipe.directions._replace(products=products, is_frugal=self._settings.is_frugal)
+        return self._recipe.directions._replace(products=products, shuns_fleeting=self._settings.shuns_fleeting)
 
     def steps(self, graph: Graph, price: Pricer, reschedule: Reschedule, room: Room) -> list[Step]:
         """A recipe that was accepted once never stops a call, as one with a size of 1 might: it has other axes."""

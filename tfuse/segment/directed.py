@@ -29,7 +29,7 @@ class Directions(NamedTuple):
     generated: tuple[Node, ...] = ()  # the results of products
     products: Products = "library"  # the form of all others
     timer: Timer | None = None  # has the last word on the forms and the cuts that are open
-    is_frugal: bool = False  # whether fleeting tensors stay out of memory at any price
+    shuns_fleeting: bool = False  # whether fleeting tensors stay out of memory at any price
 
     def label(self, nodes: tuple[Node, ...]) -> str:
         return " ".join(self.names[node] for node in nodes)
@@ -65,7 +65,7 @@ def directed_cuts(graph: Graph, price: Pricer, directions: Directions) -> Cuts:
     if directions.products == "auto" and directions.timer:
         time_forms(cuts, directions.timer)
     elif directions.products != "library":
-        Forms(cuts, is_frugal=directions.is_frugal).run()
+        Forms(cuts, shuns_fleeting=directions.shuns_fleeting).run()
     if directions.timer:
         time_cuts(cuts, directions.timer, directions.join)
     return cuts

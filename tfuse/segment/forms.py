@@ -50,9 +50,9 @@ _saving = attrgetter("saving")
 
 
 class Forms:
-    def __init__(self, cuts: Cuts, handicap: float = 1, is_frugal: bool = False) -> None:
+    def __init__(self, cuts: Cuts, handicap: float = 1, shuns_fleeting: bool = False) -> None:
         """The library's times count `handicap` times."""
-        self.cuts, self.partition, self._handicap, self._is_frugal = cuts, cuts.partition, handicap, is_frugal
+        self.cuts, self.partition, self._handicap, self._shuns_fleeting = cuts, cuts.partition, handicap, shuns_fleeting
         self._queue: list[tuple[float, int, Group, _Offer]] = []
         self._serial = itertools.count()
         self._replaced: dict[Group, tuple[float, float]] = {}
@@ -100,7 +100,7 @@ class Forms:
         move = cut_anew(self.cuts, region, least)
         offer = _Offer(move, sum(map(self._seconds, move.old)), sum(map(self._seconds, move.new)))
         hoped = offer.after - HIDDEN * sum(self._seconds(group) for group in move.new if self._skips_by_data(group))
-        if not self._pays(offer._replace(after=hoped)) and not (self._is_frugal and least < math.inf):
+        if not self._pays(offer._replace(after=hoped)) and not (self._shuns_fleeting and least < math.inf):
             return ()
         self._make(offer)
         return move.new
