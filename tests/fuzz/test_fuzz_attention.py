@@ -20,7 +20,7 @@ def test_a_failure_shrinks_to_the_line_that_it_needs():
 
 
 def test_a_mask_holds_in_the_last_columns_where_its_index_is_negative():
-    """On an H100, LLVM's vectors of these indices hid the keys from 96 on. See `runtime/triton_vectors.py`."""
+    """On an H100, LLVM's vectors of these indices hid the keys from 96 on. See `runtime/triton_integers.py`."""
     lines = {
         "scores": "s = (q * 0.25) @ k.mT",
         "mask": "keep = j >= i + -33",

@@ -27,9 +27,9 @@ from tfuse.runtime import (
     standalone_op,
     support,
     triton_corrections,
+    triton_integers,
     triton_standalone,
     triton_target,
-    triton_vectors,
     triton_wgmma,
 )
 from tfuse.segment.steps import Step
@@ -60,7 +60,7 @@ LARGEST_SIZE = 2**31 - 1
 MAX_CONSTANT_ELEMENTS = 4096
 LEAST_SHARED_BYTES = 64 << 10  # sm_75's
 _OF_SUPPORT = {f"tfuse.{name}.default": name for name in ("peeled_product", "wide_product")}
-_SUPPORT = triton_target, triton_vectors, triton_wgmma, triton_standalone, expecting, standalone_op, overlap, support
+_SUPPORT = triton_target, triton_integers, triton_wgmma, triton_standalone, expecting, standalone_op, overlap, support
 
 
 class Programs:

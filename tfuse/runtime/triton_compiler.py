@@ -22,8 +22,8 @@ from triton.runtime.cache import triton_key
 
 from tfuse.errors import OptionError
 from tfuse.runtime import listing
+from tfuse.runtime.triton_integers import correct_integers
 from tfuse.runtime.triton_target import OPTIONS
-from tfuse.runtime.triton_vectors import correct_vectors
 from tfuse.runtime.triton_wgmma import correct_wgmma
 from tfuse.sched.device import VECTOR_BYTES, WARP
 
@@ -155,7 +155,7 @@ def compile_kernel(function: Any, job: Job, with_tritons_cache: bool = False) ->
     """That cache first hashes all of Triton, and writes out each stage, so it is not for what tfuse's own will keep."""
     if not can_compile():
         raise OptionError("Triton compiles no kernel for a GPU while TRITON_INTERPRET is set; unset it")
-    correct_vectors()
+    correct_integers()
     correct_wgmma()
     attrs = {(n,): [["tt.divisibility", 16]] for n, is_aligned in enumerate(job.aligned) if is_aligned}
     source = ASTSource(function, dict(zip(function.arg_names, job.types, strict=True)), {}, attrs)

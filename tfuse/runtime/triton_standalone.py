@@ -14,8 +14,8 @@ import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tfuse.runtime.triton_corrections import run_corrected
+from tfuse.runtime.triton_integers import correct_integers
 from tfuse.runtime.triton_target import OPTIONS
-from tfuse.runtime.triton_vectors import correct_vectors
 from tfuse.runtime.triton_wgmma import correct_wgmma
 
 DEVICE = "cpu" if triton.knobs.runtime.interpret else "cuda"
@@ -28,7 +28,7 @@ class launchable:
         self.types, self.pointers, self.matrices = types.split(), types.count("*"), matrices
         self.options = OPTIONS | options
         self.binaries: dict[tuple[int, ...], Any] = {}
-        correct_vectors()
+        correct_integers()
 
     def __call__(self, function: Any) -> Callable[..., None]:
         self.function = function
