@@ -77,13 +77,18 @@ def _softmax_weighted_product(summand: Value, over: frozenset[Axis]) -> Value | 
         if dtype.itemsize == 1 or other in _late(other, over) or weights not in _late(weights, over):
             continue
         terms = _weighted_terms(_in_terms_of_exponentials(weights.sources[0], over), over)
-        # Undivided weights reach 1, so any factor of theirs must have room in the dtype.
-        has_room = dtype != torch.float16 or all(
-            not own.factor or values.fits(own.factor, dtype) for own in terms or ()
-        )
-        if terms and has_room and not any(own.centre for own in terms):
+        if terms and all(not own.centre and _has_room(own.factor, dtype) for own in terms):
             return reduce(_plus, (_product_of(own, dtype, other) for own in terms))
     return None
+
+
+def _has_room(factor: Value | None, dtype: torch.dtype) -> bool:
+    """Undivided weights reach 1, so float16 must hold any factor of theirs."""
+    if factor is None or dtype != torch.float16:
+        return True
+    if factor.op == "map" and factor.arg == "where":
+        return all(_has_room(own, dtype) for own in factor.sources[1:])
+    return values.is_const(factor, 0) or values.is_const(factor, 1) or values.fits(factor, dtype)
 
 
 def _product_of(term: _Term, dtype: torch.dtype, other: Value) -> Value:

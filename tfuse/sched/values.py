@@ -261,9 +261,6 @@ def fits(value: Value, dtype: torch.dtype, depth: int = LOOK_BACK) -> bool:
         return dtype == (value.arg if value.op == "round" else value.buffer.dtype)
     if value.op in ("convert", "unpack"):
         return value.sources[0].dtype.itemsize == 1 and dtype.itemsize == 2
-    if value.op == "map" and value.arg == "where":
-        others = [own for own in value.sources[1:] if not _is_number(own) or _rounded(own.number, dtype) != own.number]
-        return depth > 0 and all(fits(own, dtype, depth - 1) for own in others)
     picks = value.op == "part" or (value.op in ("map", "fold") and value.arg in ("abs", "neg", "maximum", "minimum"))
     return picks and depth > 0 and all(fits(source, dtype, depth - 1) for source in value.sources)
 
