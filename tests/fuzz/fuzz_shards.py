@@ -7,17 +7,18 @@ import logging
 import os
 import time
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
+from ptx.run import simulating
 
 
 class Shard:
-    """`fine` holds the statuses that need no second try."""
+    """`fine` holds the statuses that need no second try. With an `arch`, kernels run as the PTX for it."""
 
-    def __init__(self, folder, seeds, number, count, fine):
-        self.folder, self.seeds, self.fine = folder, seeds[number - 1 :: count], fine
+    def __init__(self, folder, seeds, number, count, fine, arch):
+        self.folder, self.seeds, self.fine, self.arch = folder, seeds[number - 1 :: count], fine, arch
         self._log = folder / f"{number}-of-{count}.jsonl"
 
     def records(self):
@@ -40,9 +41,11 @@ class Shard:
     @contextmanager
     def recording(self):
         """Gives a function that writes a record. It starts on a new line, in case the last one was cut short."""
-        with self._log.open("a", buffering=1) as log:
+        with self._log.open("a", buffering=1) as log, simulating(self.arch) if self.arch else nullcontext() as launches:
             log.write("\n")
             yield lambda record, **fields: log.write(json.dumps(record | fields | {"at": time.time()}) + "\n")
+        if launches:
+            print(f"Launches: {dict(launches)}")
 
 
 def common_options(description, programs):
@@ -51,6 +54,7 @@ def common_options(description, programs):
     parser.add_argument("--programs", type=int, default=programs, help="in all shards; 0 only prints the count")
     parser.add_argument("--first", type=int, default=0, help="the seed of the first program")
     parser.add_argument("--shard", default="1/1", help="2/8 is the second of eight")
+    parser.add_argument("--simulate", type=int, metavar="ARCH", help="with no GPU, run the PTX for sm_80 or sm_90")
     return parser
 
 
@@ -68,4 +72,4 @@ def prepare(parser, fine):
     options.results.mkdir(parents=True, exist_ok=True)
     os.environ["TFUSE_CACHE_DIR"] = str(options.results / "cache")
     seeds = range(options.first, options.first + options.programs)
-    return options, Shard(options.results, seeds, number, count, fine)
+    return options, Shard(options.results, seeds, number, count, fine, options.simulate)
