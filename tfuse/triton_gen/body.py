@@ -357,7 +357,7 @@ class Printer:
                 return test if test.text else Term("tl.full([], 1, tl.int1)")
             case "index":
                 term = self.index(value.index)
-                text, lanes = f"({term.text}).to({type_name(value.dtype)})", term.lanes
+                text, lanes = f"{'as_data' * bool(term.lanes)}({term.text}).to({type_name(value.dtype)})", term.lanes
                 if not value.index.terms and isinstance(value.index.constant, int):
                     text = f"tl.full([], {term.text}, {type_name(value.dtype)})"
             case "map":

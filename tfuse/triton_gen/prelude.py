@@ -8,6 +8,11 @@ from tfuse.graph.pointwise import OPS
 from tfuse.triton_gen import iterative
 
 _HELPERS = """
+def as_data(positions):
+    # The same numbers, but Triton no longer sees that they count up. It would take those that follow from them for
+    # never negative, and so give -64 to -61 one quotient by 32 (its #7749).
+    return -1 - ~positions
+
 def signed_like(remainder, divisor):
     return tl.where((remainder != 0) & ((remainder < 0) != (divisor < 0)), remainder + divisor, remainder)
 
