@@ -15,7 +15,7 @@ from fuzz_check import uses
 from harness import compare, compile_for_the_gpu, kernels
 
 import tfuse
-from tfuse.frontend.autograd import spans
+from tfuse.frontend.autograd import exchange, spans
 from tfuse.graph.extents import bounds, hint
 from tfuse.planning.fitting import require_room
 from tfuse.runtime import torch_cuda
@@ -116,6 +116,7 @@ def _planning_for(device):
         mock.patch.object(torch_cuda, "describe", return_value=DEVICES[device]),
         mock.patch.multiple(search, DESCENTS=1, MAX_STRUCTURES=4) if device == "slow" else nullcontext(),
         mock.patch.multiple(spans, LEAST_LENGTH=1, LEAST_SHARING=1),
+        mock.patch.object(exchange, "SHORT_ROW", 32),
     ):
         yield
 

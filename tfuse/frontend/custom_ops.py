@@ -148,7 +148,7 @@ for _op in (_depthwise, _depthwise_backward):
 _peeled_product = torch.library.custom_op("tfuse::peeled_product", support.peeled_product, mutates_args=())
 _peeled_product.register_fake(lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]))
 wide_product = torch.library.custom_op("tfuse::wide_product", support.wide_product, mutates_args=())
-wide_product.register_fake(lambda a, b: a.new_empty((*a.shape[:2], b.shape[2]), dtype=torch.float32))
+wide_product.register_fake(lambda a, b: a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=torch.float32))
 
 
 def _wide_product_backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -293,3 +293,9 @@ def dynamo_sandbox(root: Callable[..., Any]) -> Iterator[Callable[[], None]]:
 def memory_budget() -> float:
     """PyTorch's setting for how much forward may save, from 0 to 1."""
     return float(torch._functorch.config.activation_memory_budget)
+
+
+def origin_of_a_view(x: torch.Tensor) -> str | None:
+    """Autograd's name for how it was taken."""
+    autograd: Any = torch._C._autograd
+    return str(autograd._get_creation_meta(x).name) if x._is_view() else None

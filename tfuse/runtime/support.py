@@ -112,5 +112,6 @@ def peeled_product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) 
 
 
 def wide_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """`bmm` of narrow floats, with its sums left in float32."""
-    return torch.bmm(a, b, torch.float32) if a.is_cuda else torch.bmm(a.float(), b.float())
+    """`mm` or `bmm` of narrow floats, with its sums left in float32."""
+    product = torch.mm if a.dim() == 2 else torch.bmm
+    return product(a, b, torch.float32) if a.is_cuda else product(a.float(), b.float())

@@ -119,6 +119,13 @@ def test_a_maximum_is_found_though_backward_computes_other_bits(monkeypatch):
     torch.testing.assert_close(gradient, k.gather(-2, chosen))
 
 
+@pytest.mark.parametrize("offset", [-1e5, 1e6])
+def test_a_large_addend_makes_no_ties(offset):
+    q, k = (rand(1, 2, n, 8, dtype=torch.int8).bfloat16().div(32).round().requires_grad_() for n in (70, 80))
+    nudges = torch.arange(80, device=DEVICE) % 8 / 16
+    check(lambda q, k, bias: ((q @ k.mT).float() + bias).amax(-1), q, k, offset + nudges, products="generated")
+
+
 def test_scores_are_saved_for_a_maximum_over_several_dimensions():
     forward, _ = planned(lambda q, k, v: (q @ k.mT).amax((-1, -2)))
     assert (1, 16, 4096, 4096) in forward.output_shapes

@@ -18,6 +18,11 @@ def without_a_gradient(e):
         return total(e)
 
 
+def viewed_without_a_gradient(sums):
+    with torch.no_grad():
+        return sums[:, None]
+
+
 # Each is given the values, their rows' maxima, and the exponentials of the difference. All are square.
 CANCELLING = {
     "a quotient": lambda s, m, e: e / total(e),
@@ -32,6 +37,7 @@ CANCELLING = {
 REMAINING = {
     "a detached sum": lambda s, m, e: e / total(e).detach(),
     "a sum with no gradient": lambda s, m, e: e / without_a_gradient(e),
+    "a view with no gradient": lambda s, m, e: e / viewed_without_a_gradient(e.sum(-1)),
     "an epsilon": lambda s, m, e: e / (total(e) + 1),
     "a sum of columns": lambda s, m, e: e / e.sum(-2, keepdim=True),
     "sums along the columns": lambda s, m, e: e / e.sum(-1),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +16,14 @@ from torch import fx
 
 from tfuse.frontend import ops
 from tfuse.frontend.autograd.editing import CONVERT, Call, calls, is_last
-from tfuse.frontend.autograd.fleeting import FLEETING, FLOATS
-from tfuse.frontend.torch_tracing import note_on
+from tfuse.frontend.autograd.fleeting import FLEETING, FLOATS, PLAIN_PRODUCTS
+from tfuse.frontend.torch_shapes import likely
+from tfuse.frontend.torch_tracing import add_call, fake_of, note_on
 from tfuse.graph.order import post_order
 
 aten = torch.ops.aten
+LOST = "tfuse_lost"  # in the `meta` of what the rounding of `O` loses. Forward saves it, and not `O` in float32.
+SHORT_ROW = 128  # One tile holds it, so its sum takes no sweep.
 _MULTIPLYING = aten.mul.Tensor, aten.mul.Scalar, aten.native_dropout_backward.default
 _SAME = (
     CONVERT,
@@ -83,15 +87,33 @@ def _row_sums(node: fx.Node, gradient: fx.Node, weights: fx.Node, call: Call) ->
         return None
     outer, transposed = back.source.args
     values = _transposed(transposed)
-    for product in (user for user in (values.users if values else ()) if user.target in _PRODUCTS and user < node):
+    for product in (user for user in (values.users if values else ()) if user.target in PLAIN_PRODUCTS and user < node):
         forth = _chain(product.args[0], shape, own.nodes)
         is_alike = product.args[1] is values and forth.source in own.nodes and forth.factors == back.factors
-        if is_alike and not note_on(product, "keeps_its_sums"):
-            outer, result = (call(CONVERT, x, torch.float32) for x in (outer, product))
-            total = call(aten.sum.dim_IntList, call(aten.mul.Tensor, outer, result), [-1], True)
+        if is_alike and (result := _result_of(product, call)):
+            terms = call(aten.mul.Tensor, call(CONVERT, outer, torch.float32), result)
+            total = call(aten.sum.dim_IntList, terms, [-1], True)
             view = next((view for view in back.nodes if view.target in _RESHAPES), None)
             return call(aten.view.default, total, [*view.args[1][:-1], 1]) if view else total
     return None
+
+
+def _result_of(product: Any, call: Call) -> fx.Node | None:
+    """In float32, if that is worth its bytes. A rounded `O` gives a row one error, which keys with a mean add up."""
+    graph, dtype = product.graph, fake_of(product).dtype
+    if dtype == torch.float32 or note_on(product, "is_fused_in_eager"):  # Such a kernel has the error too.
+        return call(CONVERT, product, torch.float32)
+    if likely(fake_of(product.args[0]).size(-1)) <= SHORT_ROW:
+        return None
+    early = partial(add_call, graph, product)
+    with graph.inserting_before(product):
+        wide = early(torch.ops.tfuse.wide_product.default, *product.args)
+        rounded = early(aten._to_copy.default, wide, dtype=dtype)
+        lost = early(aten._to_copy.default, early(aten.sub.Tensor, wide, rounded), dtype=torch.bfloat16)
+    lost.meta[LOST] = True
+    product.replace_all_uses_with(rounded)
+    graph.erase_node(product)
+    return call(aten.add.Tensor, call(CONVERT, rounded, torch.float32), lost)
 
 
 def _is_summed_along_rows(gradient: fx.Node) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from tfuse.frontend import ops
 from tfuse.frontend.autograd.editing import CONVERT, Call, calls, size_of
 from tfuse.frontend.torch_tracing import CUSTOM_BACKWARD, add_call, fake_of, nodes_of_backward
 
@@ -26,7 +27,7 @@ _WAYS = {
 def find_extremes_again(graph: fx.Graph, scores: set[fx.Node]) -> None:
     for node in [node for node in nodes_of_backward(graph) if node in scores and sought_extreme(node)]:
         with graph.inserting_before(node):
-            node.replace_all_uses_with(_is_extreme(node, partial(add_call, graph, node)))
+            node.replace_all_uses_with(_is_extreme(node, scores, partial(add_call, graph, node)))
         graph.erase_node(node)
 
 
@@ -41,13 +42,23 @@ def sought_extreme(node: Any) -> Any:
     return fold if is_along_one and fold.args[0] is x and fake_of(x).dtype != torch.float64 else None
 
 
-def _is_extreme(node: Any, call: Call) -> fx.Node:
+def _product_behind(x: Any, scores: set[fx.Node]) -> fx.Node:
+    """The earliest of the scores that it is made of, element for element."""
+    alike = (own for own in x.all_input_nodes if own in scores and str(fake_of(own).shape) == str(fake_of(x).shape))
+    source = next((own for own in alike if fake_of(own).is_floating_point()), None)
+    return _product_behind(source, scores) if source and ops.is_elementwise(x.target) else x
+
+
+def _is_extreme(node: Any, scores: set[fx.Node], call: Call) -> fx.Node:
     """What takes the place of such a comparison. As there, nothing is found in a row with a NaN."""
     fold = sought_extreme(node)
     finder, reaches, sign = _WAYS[fold.target]
-    extreme, x = (call(CONVERT, own, torch.float32) for own in node.args)
+    extreme, x, product = (
+        call(CONVERT, own, torch.float32) for own in (*node.args, _product_behind(node.args[1], scores))
+    )
     dim, rank = fold.args[1][0] % fake_of(x).dim(), fake_of(x).dim()
     size = call(aten.clamp_max.default, call(aten.abs.default, extreme), LARGEST)
+    size = call(aten.fmin.default, size, call(aten.abs.default, product))  # A large addend makes no bit less sure.
     is_close = call(reaches, x, call(aten.add.Tensor, extreme, size, alpha=sign * CLOSE))
     best = call(aten.masked_fill.Scalar, call(finder, x, dim, True), call(aten.isnan.default, extreme), -1)
     positions = call(aten.arange.default, size_of(x, dim, call), dtype=torch.int32, device=fake_of(x).device)

@@ -15,6 +15,7 @@ from tfuse.frontend import ops
 from tfuse.frontend.autograd.advancing import ADVANCED
 from tfuse.frontend.autograd.decompositions import WIDE_SUMS
 from tfuse.frontend.autograd.depthwise import has_few_taps
+from tfuse.frontend.autograd.exchange import LOST
 from tfuse.frontend.autograd.fleeting import FLEETING, PRODUCTS, looks_for_its_bits
 from tfuse.frontend.autograd.layouts import OF_AN_INPUT, is_of_an_input
 from tfuse.frontend.autograd.rounding import EXTREMES, ROUNDED
@@ -40,8 +41,8 @@ RECOMPUTED = "tfuse_recomputed"  # marks, in its `meta`, a node that both passes
 
 def choose_saved(graph: Graph, forward: set[Node], backward: set[Node], budget: float, is_frugal: bool) -> list[Node]:
     """With a `budget` of 1 the fastest choice, with 0 the smallest, and in between at most that share of the way."""
-    advanced = [node for node in graph.nodes if ADVANCED in node.meta]
-    forward = forward.union(post_order(advanced, lambda node: node.all_input_nodes))
+    given = [node for node in graph.nodes if ADVANCED in node.meta or LOST in node.meta]
+    forward = forward.union(post_order(given, lambda node: node.all_input_nodes))
     choices = _choices(graph, forward, backward, is_frugal)
     cut = choices.fastest() if budget >= 1 else choices.within(budget)
     needed = {node for node in backward if node.op != "output"}
@@ -197,10 +198,8 @@ def _is_a_wide_fold(node: Node) -> bool:
 def _may_recompute(
     node: Node, readers: list[Node], storing: list[Node], forward: set[Node], spans_layers: bool
 ) -> bool:
-    if (
-        node.meta.get("recompute") in (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
-        or ADVANCED in node.meta
-    ):
+    is_kept = node.meta.get("recompute") in (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
+    if is_kept or ADVANCED in node.meta or LOST in node.meta:
         return False
     if node.meta.get(FLEETING):
         return True

@@ -24,7 +24,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from tfuse.frontend.autograd.torch_wiring import differentiated
 from tfuse.frontend.capture.sharing import in_eager
 from tfuse.frontend.capture.torch_returned import example_of, results_of, set_results
-from tfuse.frontend.torch_private import pytree, tensors_in
+from tfuse.frontend.torch_private import origin_of_a_view, pytree, tensors_in
 from tfuse.frontend.torch_shapes import may_overlap
 
 Edge = tuple[Any, int]  # a node of autograd's, and one of its outputs
@@ -67,16 +67,11 @@ def _taken_anew(values: Sequence[Any], inputs: Sequence[Any]) -> Iterator[int]:
         {n: x for n, x in enumerate(values) if isinstance(x, Tensor)},
         [x for x in inputs if isinstance(x, Tensor)],
     )
-    users = Counter(x.untyped_storage() for x in own.values() if not _is_a_piece(x))
+    users = Counter(x.untyped_storage() for x in own.values() if origin_of_a_view(x) != "MULTI_OUTPUT_NODE")
     users.update({x.untyped_storage() for x in given})
     for n, x in own.items():
         if x._is_view() and x.grad_fn and not any(x is other for other in given) and users[x.untyped_storage()] > 1:
             yield n
-
-
-def _is_a_piece(x: Tensor) -> bool:
-    autograd: Any = torch._C._autograd
-    return x._is_view() and autograd._get_creation_meta(x) == autograd.CreationMeta.MULTI_OUTPUT_NODE
 
 
 def _edge(x: Tensor) -> Edge:

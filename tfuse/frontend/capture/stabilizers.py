@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from tfuse.frontend.options import Options
-from tfuse.frontend.torch_private import leaves_of, nodes_in
+from tfuse.frontend.torch_private import leaves_of, nodes_in, origin_of_a_view
 from tfuse.graph.order import post_order
 
 _CASTS = "float", "double", "half", "bfloat16", "to", "type_as", "contiguous", "clone"
@@ -63,7 +63,9 @@ def _example(node: Any) -> Any:
 
 
 def _has_a_gradient(node: Any) -> bool:
-    return isinstance(value := _example(node), Tensor) and value.requires_grad and value.is_floating_point()
+    """A view that is taken with gradients off says that it requires one, and passes none on."""
+    is_learned = isinstance(value := _example(node), Tensor) and value.requires_grad and value.is_floating_point()
+    return is_learned and origin_of_a_view(value) not in ("NO_GRAD_MODE", "INFERENCE_MODE")
 
 
 def _dim(node: fx.Node) -> Any:
