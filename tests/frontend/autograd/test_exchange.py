@@ -20,7 +20,11 @@ def divided_first(q, k, v):
 def divided_last(q, k, v):
     s = q @ k.mT / 4
     e = (s - s.amax(-1, keepdim=True)).exp()
-    return e @ v / e.sum(-1, keepdim=True)
+    return torch.einsum("bij,bjd->bid", e, v) / e.sum(-1, keepdim=True)
+
+
+def gated(q, k, v):
+    return called(q, k, v) * q.detach().sigmoid()
 
 
 def checkpointed(q, k, v):
@@ -31,16 +35,19 @@ def of_matrices(q, k, v):
     return called(q[0], k[0], v[0])
 
 
-@pytest.mark.parametrize(
-    ("fn", "dtype"),
-    [
-        (called, torch.float16),
-        *((fn, torch.bfloat16) for fn in (divided_first, divided_last, checkpointed, of_matrices)),
-    ],
-)
-def test_keys_and_values_with_a_mean(fn, dtype):
-    q, k, v = (torch.rand(2, n, 16, device=DEVICE).add(mean).to(dtype) for n, mean in ((48, -0.5), (400, 1), (400, 0)))
-    check(fn, q.requires_grad_(), k, v, products="generated")
+def uniform(dtype, mean_of_the_keys):
+    means = (48, 0), (400, mean_of_the_keys), (400, 0.5)
+    q, k, v = (torch.rand(2, n, 16, device=DEVICE).add(mean - 0.5).to(dtype) for n, mean in means)
+    return q.requires_grad_(), k, v
+
+
+@pytest.mark.parametrize("fn", [called, divided_first, gated, checkpointed, of_matrices])
+def test_keys_and_values_with_a_mean(fn):
+    check(fn, *uniform(torch.float16 if fn is called else torch.bfloat16, 1), products="generated")
+
+
+def test_a_product_that_is_divided_afterwards():
+    check(divided_last, *uniform(torch.bfloat16, 4.5), products="generated")
 
 
 @pytest.mark.parametrize(("keys", "results"), [(1024, 2), (128, 1)])

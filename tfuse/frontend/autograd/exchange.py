@@ -59,17 +59,21 @@ def exchanged_gradient(node: Any, call: Call) -> fx.Node | None:
 def exchanged_sum(node: Any, call: Call) -> fx.Node | None:
     """What takes the place of such a sum that stands alone."""
     terms, dims, *keeps = node.args
-    is_plain = terms.meta.get(FLEETING) and calls(terms, aten.mul.Tensor) and len(terms.all_input_nodes) == 2
+    is_plain = calls(terms, aten.mul.Tensor) and len(terms.all_input_nodes) == 2
     if not is_plain or not is_last(terms, dims) or keeps != [True] or node.meta["val"].dtype != torch.float32:
         return None
     gradient, weights = terms.args
     if _shape(gradient) != _shape(weights):
         return None
     if not (calls(gradient, aten.neg.default) and _is_divided_by_rows(weights)):
-        return _row_sums(node, gradient, weights, call)
+        return _row_sums(node, gradient, weights, call) if terms.meta.get(FLEETING) else None
     # The gradient of a divisor, as of the sum in a softmax that is written out.
     weights, divisor = weights.args
-    if _is_summed_along_rows(node) or (total := _row_sums(node, gradient.args[0], weights, call)) is None:
+    if terms.meta.get(FLEETING):
+        total = None if _is_summed_along_rows(node) else _row_sums(node, gradient.args[0], weights, call)
+    else:
+        total = _sums_after_the_product(gradient.args[0], weights, divisor, call)
+    if total is None:
         return None
     return call(aten.div.Tensor, call(aten.neg.default, total), divisor)
 
@@ -90,21 +94,43 @@ def _row_sums(node: fx.Node, gradient: fx.Node, weights: fx.Node, call: Call) ->
     for product in (user for user in (values.users if values else ()) if user.target in PLAIN_PRODUCTS and user < node):
         forth = _chain(product.args[0], shape, own.nodes)
         is_alike = product.args[1] is values and forth.source in own.nodes and forth.factors == back.factors
-        if is_alike and (result := _result_of(product, call)):
-            terms = call(aten.mul.Tensor, call(CONVERT, outer, torch.float32), result)
-            total = call(aten.sum.dim_IntList, terms, [-1], True)
+        if is_alike and (_serves_as_it_is(product) or likely(fake_of(weights).size(-1)) > SHORT_ROW):
+            total = _inner(outer, _unrounded(product, call), call)
             view = next((view for view in back.nodes if view.target in _RESHAPES), None)
             return call(aten.view.default, total, [*view.args[1][:-1], 1]) if view else total
     return None
 
 
-def _result_of(product: Any, call: Call) -> fx.Node | None:
-    """In float32, if that is worth its bytes. A rounded `O` gives a row one error, which keys with a mean add up."""
-    graph, dtype = product.graph, fake_of(product).dtype
-    if dtype == torch.float32 or note_on(product, "is_fused_in_eager"):  # Such a kernel has the error too.
-        return call(CONVERT, product, torch.float32)
-    if likely(fake_of(product.args[0]).size(-1)) <= SHORT_ROW:
+def _sums_after_the_product(gradient: fx.Node, quotient: Any, divisor: fx.Node, call: Call) -> fx.Node | None:
+    """Of `gradient * quotient`, where the product comes before the division. Their error too is a whole row's."""
+    if not _is_divided_by_rows(quotient) or quotient.args[1] is not divisor:
         return None
+    dividend = quotient.args[0]
+    *views, product = post_order([dividend], lambda own: own.args[:1] if ops.is_view(own.target) else ())[::-1]
+    if product.target not in _PRODUCTS or not product.args[0].meta.get(FLEETING):
+        return None
+    result = _unrounded(product, call)
+    for view in reversed(views):
+        result = call(view.target, result, *view.args[1:])
+    outer = call(aten._to_copy.default, call(aten.div.Tensor, gradient, divisor), dtype=fake_of(dividend).dtype)
+    return _inner(outer, result, call)
+
+
+def _inner(gradient: fx.Node, result: fx.Node, call: Call) -> fx.Node:
+    """With the gradient rounded, as the product that gives `dP` takes it."""
+    terms = call(aten.mul.Tensor, call(aten._to_copy.default, gradient, dtype=torch.float32), result)
+    return call(aten.sum.dim_IntList, terms, [-1], True)
+
+
+def _serves_as_it_is(product: fx.Node) -> bool:
+    """A rounded `O` gives a whole row one error, which keys with a mean add up. PyTorch's fused kernels have it too."""
+    return fake_of(product).dtype == torch.float32 or bool(note_on(product, "is_fused_in_eager"))
+
+
+def _unrounded(product: fx.Node, call: Call) -> fx.Node:
+    if _serves_as_it_is(product):
+        return call(CONVERT, product, torch.float32)
+    graph, dtype = product.graph, fake_of(product).dtype
     early = partial(add_call, graph, product)
     with graph.inserting_before(product):
         wide = early(torch.ops.tfuse.wide_product.default, *product.args)
