@@ -242,3 +242,10 @@ def test_an_integer_divided_by_a_constant_zero_compiles(divide, dtype):
 
 def test_the_gradient_of_a_product_with_an_empty_vector():
     check(lambda matrix, vector: (matrix @ vector).sin(), param(4, 0), param(0))
+
+
+def test_a_product_that_ignores_a_computed_addend():
+    def fn(x, a, b):
+        return torch.addmm(x.sum(0).cummin(0).indices.to(a.dtype), a, b, beta=0, alpha=-1)
+
+    check(fn, rand(31, 15), rand(37, 31, dtype=torch.float16), rand(31, 15, dtype=torch.float16), products="generated")

@@ -112,7 +112,7 @@ def _compiled(kernel, arch, aligned):
     assembled = triton_compiler.compile_kernel(kernel.function, job)
     program = parsed(assembled.ptx)
     if unknown := {own.name for own in program.instructions} - _KNOWN or {
-        own.text for own in program.instructions if own.has("cc")
+        own.text for own in program.instructions if own.has("cc") or "%SP" in own.text
     }:
         raise UnsupportedError(min(unknown))
     return program, triton_compiler.binary(assembled)

@@ -98,7 +98,7 @@ class Search:
     def _take_if_at_the_floor(self, move: Move) -> None:
         with suppress(ScheduleError):
             self._evaluate(move)
-            if self._is_at_the_floor(*move.new):
+            if all(map(self._is_at_the_floor, move.new)):
                 self.cuts.make(move)
                 self._whole.update(move.new)
 

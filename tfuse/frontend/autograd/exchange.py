@@ -94,7 +94,8 @@ def _row_sums(node: fx.Node, gradient: fx.Node, weights: fx.Node, call: Call) ->
     for product in (user for user in (values.users if values else ()) if user.target in PLAIN_PRODUCTS and user < node):
         forth = _chain(product.args[0], shape, own.nodes)
         is_alike = product.args[1] is values and forth.source in own.nodes and forth.factors == back.factors
-        if is_alike and (_serves_as_it_is(product) or likely(fake_of(weights).size(-1)) > SHORT_ROW):
+        pays = _serves_as_it_is(product) or likely(fake_of(weights).size(-1)) > SHORT_ROW
+        if is_alike and pays and not note_on(product, "keeps_its_sums"):
             total = _inner(outer, _unrounded(product, call), call)
             view = next((view for view in back.nodes if view.target in _RESHAPES), None)
             return call(aten.view.default, total, [*view.args[1][:-1], 1]) if view else total

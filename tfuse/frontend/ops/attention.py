@@ -54,7 +54,9 @@ def in_the_cheaper_form(options: Options, usual: Callable[..., Tensor], *args: A
         eagers = usual(*args, **kwargs)
     if hint_of(eagers.stride(-2)) % hint_of(eagers.size(-1)):  # It is a slice of padded heads.
         return usual(*args, **kwargs)
-    with torch_tracing.noting(is_fused_in_eager="ScaledDotProduct" in type(eagers.grad_fn).__name__):
+    # A fused kernel takes backward's row sums from its rounded result. PyTorch's plain form is all in float32.
+    is_fused = "ScaledDotProduct" in type(eagers.grad_fn).__name__
+    with torch_tracing.noting(is_fused_in_eager=is_fused, keeps_its_sums=not is_fused):
         result = _written_out(given)
     order = sorted(range(eagers.dim()), key=lambda dim: -hint_of(eagers.stride(dim)))
     return result.permute(order).contiguous().permute(list(map(order.index, range(len(order)))))
