@@ -41,6 +41,12 @@ def tiny_device(monkeypatch):
     monkeypatch.setattr(torch_cuda, "describe", lambda device: TINY)
 
 
+@pytest.fixture
+def long_rows(monkeypatch):
+    """A softmax's backward takes short rows as it does long ones."""
+    monkeypatch.setattr("tfuse.frontend.autograd.exchange.SHORT_ROW", 0)
+
+
 @pytest.fixture(params=["h100", "tiny"])
 def any_device(request):
     if request.param == "tiny":

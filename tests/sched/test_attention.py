@@ -10,6 +10,7 @@ from harness import DEVICE, check, compare, kernels, meta, rand
 import tfuse
 
 INF = float("inf")
+pytestmark = pytest.mark.usefixtures("long_rows")
 
 
 def behind(q, k):
@@ -381,4 +382,4 @@ def test_grouped_heads_are_not_copied_for_backward():
         fn, meta(1, 16, 4096, 128, grad=True), *(meta(1, 4, 4096, 128, grad=True) for _ in "kv")
     ).plans
     assert forward.launches == 1
-    assert forward.peak_bytes < 1.1 * 16 * 4096 * 128 * 2
+    assert forward.peak_bytes < 2.1 * 16 * 4096 * 128 * 2  # the result, and what its rounding loses

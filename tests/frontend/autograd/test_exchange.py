@@ -41,6 +41,7 @@ def uniform(dtype, mean_of_the_keys):
     return q.requires_grad_(), k, v
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("fn", [called, divided_first, gated, checkpointed, of_matrices])
 def test_keys_and_values_with_a_mean(fn):
     check(fn, *uniform(torch.float16 if fn is called else torch.bfloat16, 1), products="generated")

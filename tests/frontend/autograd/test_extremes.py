@@ -8,6 +8,7 @@ from harness import DEVICE, check, meta, rand
 import tfuse
 
 INF = float("inf")
+pytestmark = pytest.mark.usefixtures("long_rows")
 
 
 def scores(q, k):
