@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import DEVICE, check, meta
+from harness import DEVICE, check, meta, rand
 from torch.utils.checkpoint import checkpoint
 
 import tfuse
@@ -56,3 +56,10 @@ def test_only_a_long_row_saves_what_rounding_loses(keys, results):
     q, k, v = (meta(64, n, 32, grad=True) for n in (1024, keys, keys))
     forward, _ = tfuse.explain(called, q, k, v).plans
     assert forward.peak_bytes == pytest.approx(results * q.nbytes, rel=0.15)
+
+
+def test_sums_of_products_with_a_size():
+    def fn(x, y):
+        return (x * x.size(0)).sum(-1, keepdim=True) + (-x * (y / y.size(1))).sum(-1, keepdim=True)
+
+    check(fn, rand(5, 7), rand(5, 7), dynamic=True)

@@ -162,8 +162,8 @@ def _leaves_the_last_two(x: Any, dims: Any) -> bool:
 
 
 def _shape(node: Any) -> list[str]:
-    """Comparing these adds no guard."""
-    return list(map(str, node.meta["val"].shape))
+    """Comparing these adds no guard. A symbolic number has none."""
+    return list(map(str, getattr(node.meta["val"], "shape", ())))
 
 
 def _transposed(node: Any) -> fx.Node | None:
