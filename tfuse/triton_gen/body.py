@@ -408,11 +408,14 @@ class Printer:
             for position, source in enumerate(value.sources):
                 if _is_plain_float32(source):
                     texts[position] = _literal(source.number)
-        # Triton makes a dot of `sum(a[:, :, None] * b[None], 1)`, and rounds its factors to TF32 (its #9831).
-        dims = [{self.dim(axis, lanes) for axis in self.terms[source].lanes or ()} for source in value.sources]
-        if value.arg == "mul" and [own & {0, 2} for own in dims] == [{0}, {2}]:
+        if value.arg == "mul" and self.may_become_a_dot(value, lanes):
             texts.reverse()
         return Term(OPS[value.name].expression(value.sources[-1].dtype).format(*texts), lanes)
+
+    def may_become_a_dot(self, product: Value, lanes: Lanes) -> bool:
+        """Triton makes one of `sum(a[:, :, None] * b[None], 1)`, and rounds its factors to TF32 (its #9831)."""
+        dims = ({self.dim(axis, lanes) for axis in self.terms[source].lanes or ()} for source in product.sources)
+        return [own & {0, 2} for own in dims] == [{0}, {2}]
 
     def checked(self, value: Value, index: Term) -> Term:
         extent, wrap, complaint = value.arg_as(Check)
