@@ -112,6 +112,9 @@ def peeled_product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) 
 
 
 def wide_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """`mm` or `bmm` of narrow floats, with its sums left in float32."""
+    """`mm` or `bmm` of narrow floats, with its sums left in float32.
+
+    `a` may be in float32. A kernel then rounds it, but keeps the sum of each of its rows.
+    """
     product = torch.mm if a.dim() == 2 else torch.bmm
-    return product(a, b, torch.float32) if a.is_cuda else product(a.float(), b.float())
+    return product(a, b, torch.float32) if a.is_cuda and a.dtype == b.dtype else product(a.float(), b.float())

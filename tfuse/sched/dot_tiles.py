@@ -16,7 +16,8 @@ from tfuse.graph.pointwise import INTEGERS
 from tfuse.sched import values
 from tfuse.sched.dots import Dots, Factor
 from tfuse.sched.masks import data_masks, provisos, support
-from tfuse.sched.monoids import MONOIDS, State, identity, is_pairwise
+from tfuse.sched.monoids import MONOIDS, WEIGHTED, State, identity, is_pairwise
+from tfuse.sched.products import rebalanced
 from tfuse.sched.schedule import Schedule
 from tfuse.sched.tiles import Tiler, listed, reducer
 from tfuse.sched.values import NO_AXES, Value
@@ -54,7 +55,7 @@ class DotTiler(Tiler):
     def fold(self, fold: Value) -> State:
         if fold.over & self.dotted and fold in self.domain.products:
             mask = self.mask(fold.over)
-            return self.weighted(fold, mask) if fold.arg == "weighted" else (self.product(fold, mask),)
+            return self.weighted(fold, mask) if fold.arg in WEIGHTED else (self.product(fold, mask),)
         if fold.arg == "exponentials" and (weighted := self.having_statistics(fold)):
             self.lower_now([weighted])
             return self.states[weighted][:2]
@@ -80,26 +81,37 @@ class DotTiler(Tiler):
             raise ScheduleError(f"a dot that a softmax weights cannot be unrolled along {listed(fold.over)}")
         loops, join = self.parts(fold.over, "loop"), reducer(lanes, ALWAYS)
         x = values.select(mask, self.new[fold.sources[0]], identity("maximum", fold.dtype))
-        highest, old = join("maximum", x), MONOIDS[fold.name].identity(fold.sources)
+        highest, old = join("maximum", x), MONOIDS[fold.name].identity(fold.sources)[0]
+        old = Value("running", fold.dtype, 0, over=highest.axes | loops) if loops else old
+        shift = values.apply("maximum", old, highest)
+        weight, decay = (values.apply("fast_exp", values.apply("sub", y, shift)) for y in (x, old))
+        exact = values.apply("mul", own, weight)
+        dot = self.dots.product([Factor(exact, dtype), other], lanes, mask)
+        exact = exact if exact is weight else values.select(mask, exact, identity("add", fold.dtype))
+        kept = (exact, values.rounded(exact, dtype)) if fold.arg == "balanced" else ()
+        terms = [weight, dot, *(term for term in kept if term is not weight)]
+        state = shift, *(term if term is dot else join("add", term) for term in terms)
         if loops:
-            old = tuple(Value("running", fold.dtype, k, over=highest.axes | loops) for k in range(2))
-        shift = values.apply("maximum", old[0], highest)
-        weight, decay = (values.apply("fast_exp", values.apply("sub", y, shift)) for y in (x, old[0]))
-        dot = self.dots.product([Factor(values.apply("mul", own, weight), dtype), other], lanes, mask)
-        if not loops:
-            return shift, join("add", weight), self.dots.unflattened(dot)
-        total = values.apply("add", values.apply("mul", old[1], decay), join("add", weight))
-        so_far = Value("running", fold.dtype, 2, over=dot.axes | loops)
-        so_far = values.apply("mul", so_far, self.dots.along(decay, dot))
-        state = shift, total, Value("dot", dot.dtype, None, (*dot.sources, so_far), over=dot.over)
-        carry = self.carry(fold, fold.name, state)
-        lacking = carry.axes.intersection(self.lanes)
-        return tuple(self.dots.unflattened(values.part(carry, k, lacking - own.axes)) for k, own in enumerate(state))
+            state = shift, *(self.after_decay(own, k, decay, loops) for k, own in enumerate(state[1:], 1))
+            carry = self.carry(fold, fold.name, state)
+            lacking = carry.axes.intersection(self.lanes)
+            state = tuple(values.part(carry, k, lacking - own.axes) for k, own in enumerate(state))
+        shift, *sums = map(self.dots.unflattened, state)
+        total = dict(zip(terms, sums, strict=True))
+        return shift, total[weight], rebalanced(total[dot], total[exact], total[kept[1]], dtype) if kept else total[dot]
+
+    def after_decay(self, tile: Value, component: int, decay: Value, loops: frozenset[Axis]) -> Value:
+        """A tile's sum, added to that of the tiles before it."""
+        so_far = Value("running", tile.dtype, component, over=tile.axes | loops)
+        if tile.op != "dot":
+            return values.apply("add", values.apply("mul", so_far, decay), tile)
+        so_far = values.apply("mul", so_far, self.dots.along(decay, tile))
+        return Value("dot", tile.dtype, None, (*tile.sources, so_far), over=tile.over)
 
     def having_statistics(self, fold: Value) -> Value | None:
         """A weighted dot that computes these exponentials anyway, in no further loop."""
         for own in self.domain.products if fold.over & self.dotted else ():
-            is_alike = (own.arg, own.sources[0], own.over) == ("weighted", fold.sources[0], fold.over)
+            is_alike = own.arg in WEIGHTED and (own.sources[0], own.over) == (fold.sources[0], fold.over)
             if is_alike and not self.parts(own.axes - fold.axes, "loop", "unroll"):
                 return own
         return None

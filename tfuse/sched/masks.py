@@ -15,6 +15,7 @@ import torch
 from tfuse.graph.extents import bounds, hint
 from tfuse.graph.index import ALWAYS, ZERO, Atom, Axis, Guard, Guards, Index, conjunction, guard
 from tfuse.sched import values
+from tfuse.sched.monoids import WEIGHTED
 from tfuse.sched.products import Matrices
 from tfuse.sched.values import Value, is_const
 
@@ -24,7 +25,7 @@ LARGEST = 2**30  # No sum of a few such numbers overflows the dtype of the posit
 # Of each comparison: the sign of `a - b` and a bound, such that it holds where their product is below that.
 _BELOW = {"lt": (1, 0), "le": (1, 1), "gt": (-1, 0), "ge": (-1, 1)}
 # For each monoid, the first component of a term that it ignores.
-_IGNORED = {"add": 0.0, "maximum": -math.inf, "exponentials": -math.inf, "weighted": -math.inf, "minimum": math.inf}
+_IGNORED = {"add": 0.0, "minimum": math.inf} | dict.fromkeys(["maximum", "exponentials", *WEIGHTED], -math.inf)
 
 
 @dataclass(frozen=True)

@@ -165,11 +165,13 @@ def _weighted(centre: int | None) -> Monoid:
         return *joined[:2], reduce("add", rescaled(state, joined)), *joined[3:]
 
     def start(like: State) -> State:
-        return _lowest(like[0]), *[const(0, like[0].dtype)] * 2, *map(_lowest, like[3:])
+        rest = (_lowest(own) if k == centre else const(0, like[0].dtype) for k, own in enumerate(like[1:], 1))
+        return _lowest(like[0]), *rest
 
     return Monoid(lift, start, combine, reduce)
 
 
+WEIGHTED = "weighted", "balanced"  # Where a dot rounds the weights of the second, it keeps their sum.
 MONOIDS = {
     **{op: _plain(op) for op in ("add", "mul", "maximum", "minimum")},
     **{name: _plain(op)._replace(is_pairwise=True) for op, name in PAIRWISE.items()},
@@ -191,7 +193,7 @@ MONOIDS = {
         combine=_combine_exponentials,
         reduce=_reduce_exponentials,
     ),
-    "weighted": _weighted(centre=None),
+    **dict.fromkeys(WEIGHTED, _weighted(centre=None)),
     "centred": _weighted(centre=0),
     "crossed": _weighted(centre=3),
 }

@@ -12,6 +12,7 @@ from tfuse.graph.index import Axis
 from tfuse.graph.invariance import IN_ORDER
 from tfuse.sched import values
 from tfuse.sched.codes import decoded, is_made_of_codes
+from tfuse.sched.monoids import WEIGHTED
 from tfuse.sched.values import Value, apply
 
 
@@ -28,10 +29,10 @@ def matrices(fold: Value) -> Matrices | None:
 
     In a sum that a softmax weights, the first factor goes with the weight.
     """
-    if fold.op != "fold" or fold.arg not in ("add", "weighted", IN_ORDER) or not has_factors(fold.sources[-1]):
+    if fold.op != "fold" or fold.arg not in ("add", *WEIGHTED, IN_ORDER) or not has_factors(fold.sources[-1]):
         return None
     a, b = (source.axes for source in fold.sources[-1].sources)
-    a |= fold.sources[0].axes if fold.arg == "weighted" else a
+    a |= fold.sources[0].axes if fold.arg in WEIGHTED else a
     found = Matrices(a - b - fold.over, b - a - fold.over, fold.over)
     return found if (any(found[:2]) and fold.over & a & b) or (fold.arg == IN_ORDER and fold.over) else None
 
@@ -64,3 +65,15 @@ def summed_product(term: Value, over: frozenset[Axis]) -> Value:
         plain = [Value("factor", own.dtype, own.arg, (new,)) for own, new in zip(term.sources, plain, strict=True)]
     term = apply("mul", *plain)
     return values.part(Value("fold", term.dtype, "add", (term,), over=over), 0) if over else term
+
+
+def rebalanced(total: Value, exact: Value, rounded: Value, dtype: torch.dtype) -> Value:
+    """A sum with rounded weights, scaled as if these added up to what the exact ones do.
+
+    Weights of both signs may add up to about 0, so the scale stays within one rounding of 1.
+    """
+    one, step = values.const(1, total.dtype), torch.finfo(dtype).eps / 2
+    scale = apply("div", exact, rounded)
+    scale = apply("maximum", scale, values.const(1 - step, total.dtype))
+    scale = apply("minimum", scale, values.const(1 + step, total.dtype))
+    return apply("mul", total, apply("where", apply("eq", scale, scale), scale, one))

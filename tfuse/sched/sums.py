@@ -12,7 +12,7 @@ import torch
 from tfuse.graph.index import Axis
 from tfuse.sched import values
 from tfuse.sched.monoids import MONOIDS
-from tfuse.sched.products import has_a_products_digits, has_factors, summed_product
+from tfuse.sched.products import has_a_products_digits, has_factors, rebalanced, summed_product
 from tfuse.sched.values import Value, apply
 
 # Multiplying out grows exponentially with an expression's depth.
@@ -23,7 +23,7 @@ _DERIVED = "map", "part", "convert", "round"
 def simpler_sum(term: Value, over: frozenset[Axis]) -> Value | None:
     """The sum of `term` over the axes, if there is a better way to it than adding the terms up."""
     if has_factors(term):
-        return _softmax_weighted_product(term, over) or summed_product(term, over)
+        return _softmax_weighted_product(term, over) or _balanced_product(term, over) or summed_product(term, over)
     return _one_hot_sum(term, over) or _softmax_weighted_sum(term, over) or _written_out_sum(term, over)
 
 
@@ -73,13 +73,31 @@ def _softmax_weighted_product(summand: Value, over: frozenset[Axis]) -> Value | 
     sum(softmax(x) * h * v)   ->   sum(exp(x - shift) * h * v) / sum(exp(x - shift))
     """
     for weights, other in itertools.permutations(summand.sources):
-        dtype = weights.arg_as(torch.dtype)
-        if dtype.itemsize == 1 or other in _late(other, over) or weights not in _late(weights, over):
+        dtype, given = other.arg_as(torch.dtype), weights.arg_as(torch.dtype)
+        if (
+            not 1 < dtype.itemsize <= given.itemsize
+            or other in _late(other, over)
+            or weights not in _late(weights, over)
+        ):
             continue
         terms = _weighted_terms(_in_terms_of_exponentials(weights.sources[0], over), over)
         if terms and all(not own.centre and _has_room(own.factor, dtype) for own in terms):
-            return reduce(_plus, (_product_of(own, dtype, other) for own in terms))
+            monoid = "weighted" if given == dtype else "balanced"
+            return reduce(_plus, (_product_of(own, other, monoid) for own in terms))
     return None
+
+
+def _balanced_product(summand: Value, over: frozenset[Axis]) -> Value | None:
+    """Of two factors, the wider is rounded to the other's dtype. Its own sum is kept."""
+    other, weights = sorted(summand.sources, key=lambda own: own.arg_as(torch.dtype).itemsize)
+    if (dtype := other.arg_as(torch.dtype)).itemsize == weights.arg_as(torch.dtype).itemsize:
+        return None
+    if not over:
+        return apply("mul", weights.sources[0], other.sources[0])
+    both = weights.sources[0], values.rounded(weights.sources[0], dtype)
+    total = summed_product(apply("mul", values.factor(both[1], dtype, other.dtype), other), over)
+    exact, rounded = (values.part(Value("fold", own.dtype, "add", (own,), over=over), 0) for own in both)
+    return rebalanced(total, exact, rounded, dtype)
 
 
 def _has_room(factor: Value | None, dtype: torch.dtype) -> bool:
@@ -91,13 +109,11 @@ def _has_room(factor: Value | None, dtype: torch.dtype) -> bool:
     return values.is_const(factor, 0) or values.is_const(factor, 1) or values.fits(factor, dtype)
 
 
-def _product_of(term: _Term, dtype: torch.dtype, other: Value) -> Value:
+def _product_of(term: _Term, other: Value, monoid: str) -> Value:
     assert term.weight is not None
-    own = values.factor(term.factor or values.const(1, other.dtype), dtype, other.dtype)
-    state = MONOIDS["weighted"].lift(term.weight.sources[0], apply("mul", own, other))
-    return apply(
-        "mul", term.scale, values.part(Value("fold", other.dtype, "weighted", state, over=term.weight.over), 2)
-    )
+    own = values.factor(term.factor or values.const(1, other.dtype), other.arg_as(torch.dtype), other.dtype)
+    state = MONOIDS[monoid].lift(term.weight.sources[0], apply("mul", own, other))
+    return apply("mul", term.scale, values.part(Value("fold", other.dtype, monoid, state, over=term.weight.over), 2))
 
 
 def _in_terms_of_exponentials(weights: Value, over: frozenset[Axis]) -> Value:

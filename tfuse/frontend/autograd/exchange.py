@@ -25,14 +25,8 @@ aten = torch.ops.aten
 LOST = "tfuse_lost"  # in the `meta` of what the rounding of `O` loses. Forward saves it, and not `O` in float32.
 SHORT_ROW = 128  # One tile holds it, so its sum takes no sweep.
 _MULTIPLYING = aten.mul.Tensor, aten.mul.Scalar, aten.native_dropout_backward.default
-_SAME = (
-    CONVERT,
-    aten._to_copy.default,
-    aten.detach.default,
-    aten.alias.default,
-    aten.clone.default,
-    aten.expand.default,
-)
+_CASTS = CONVERT, aten._to_copy.default
+_SAME = *_CASTS, aten.detach.default, aten.alias.default, aten.clone.default, aten.expand.default
 _RESHAPES = aten.view.default, aten._unsafe_view.default
 _PRODUCTS = aten.mm.default, aten.bmm.default
 
@@ -96,7 +90,7 @@ def _row_sums(node: fx.Node, gradient: fx.Node, weights: fx.Node, call: Call) ->
         is_alike = product.args[1] is values and forth.source in own.nodes and forth.factors == back.factors
         pays = _serves_as_it_is(product) or likely(fake_of(weights).size(-1)) > SHORT_ROW
         if is_alike and pays and not note_on(product, "keeps_its_sums"):
-            total = _inner(outer, _unrounded(product, call), call)
+            total = _inner(outer, _unrounded(product, shape, call), call)
             view = next((view for view in back.nodes if view.target in _RESHAPES), None)
             return call(aten.view.default, total, [*view.args[1][:-1], 1]) if view else total
     return None
@@ -110,7 +104,7 @@ def _sums_after_the_product(gradient: fx.Node, quotient: Any, divisor: fx.Node, 
     *views, product = post_order([dividend], lambda own: own.args[:1] if ops.is_view(own.target) else ())[::-1]
     if product.target not in _PRODUCTS or not product.args[0].meta.get(FLEETING):
         return None
-    result = _unrounded(product, call)
+    result = _unrounded(product, _shape(product.args[0]), call)
     for view in reversed(views):
         result = call(view.target, result, *view.args[1:])
     outer = call(aten._to_copy.default, call(aten.div.Tensor, gradient, divisor), dtype=fake_of(dividend).dtype)
@@ -128,19 +122,29 @@ def _serves_as_it_is(product: fx.Node) -> bool:
     return fake_of(product).dtype == torch.float32 or bool(note_on(product, "is_fused_in_eager"))
 
 
-def _unrounded(product: fx.Node, call: Call) -> fx.Node:
+def _unrounded(product: fx.Node, shape: list[str], call: Call) -> fx.Node:
     if _serves_as_it_is(product):
         return call(CONVERT, product, torch.float32)
     graph, dtype = product.graph, fake_of(product).dtype
     early = partial(add_call, graph, product)
     with graph.inserting_before(product):
-        wide = early(torch.ops.tfuse.wide_product.default, *product.args)
+        wide = early(torch.ops.tfuse.wide_product.default, _widest(product.args[0], shape), product.args[1])
         rounded = early(aten._to_copy.default, wide, dtype=dtype)
         lost = early(aten._to_copy.default, early(aten.sub.Tensor, wide, rounded), dtype=torch.bfloat16)
     lost.meta[LOST] = True
     product.replace_all_uses_with(rounded)
     graph.erase_node(product)
     return call(aten.add.Tensor, call(CONVERT, rounded, torch.float32), lost)
+
+
+def _widest(weights: Any, shape: list[str]) -> Any:
+    """As they were before a cast from float32, if there was one. Backward's are not rounded either."""
+    steps = _chain(weights, shape).nodes
+    wide = next((node for node in steps if fake_of(node).dtype == torch.float32), weights)
+    for step in reversed(steps[: steps.index(wide)]):
+        if step.target not in _CASTS:
+            wide = add_call(weights.graph, step, step.target, wide, *step.args[1:], **step.kwargs)
+    return wide
 
 
 def _is_summed_along_rows(gradient: fx.Node) -> bool:

@@ -33,7 +33,7 @@ def product_of(calls: Calls, op: Any, args: Any, kwargs: Any, fake: Any, rounds:
     except Unsupported:
         return {}
     result = (build.cast if rounds else build.convert)(total, fake.dtype)
-    dtype = min((own.fake.dtype for own in operands), key=lambda own: own.itemsize)
+    dtype = build.multiplied
     work = Product(
         build.flops,
         product((*result.shape, fake.element_size())),

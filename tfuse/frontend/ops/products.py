@@ -28,6 +28,7 @@ class Multiplier(Context):
         self.is_tf32 = is_tf32  # whether float32 factors may be rounded
         self.monoid = monoid
         self.flops: Extent = 0
+        self.multiplied = dtype  # the dtype that the library multiplies in
 
     def require(self, holds: bool) -> None:
         if not holds:
@@ -42,10 +43,11 @@ class Multiplier(Context):
     def summed(self, a: Node, b: Node, dims: Sequence[int]) -> Node:
         """The sum of `a * b`, in the result's shape."""
         wide = compute_dtype(self.dtype)
-        is_exact = not self.monoid or (a.dtype == wide and not (self.is_tf32 and wide == torch.float32))
+        may_round = (self.is_tf32 and wide == torch.float32) if b.dtype == wide else self.monoid == "add"
+        is_exact = not self.monoid or (a.dtype == wide and not may_round)
         term = self.map("mul", *(self.convert(own, wide) if is_exact else self.factor(own, wide) for own in (a, b)))
         monoid = self.monoid if self.monoid and not is_exact and len(dims) == 1 else "add"
-        self.flops = product([2, *term.shape])
+        self.flops, self.multiplied = product([2, *term.shape]), a.dtype
         return self.reshape(self.fold(monoid, [term], [dim % len(term.shape) for dim in dims]), self.shape)
 
     def matrices(self, a: Node, b: Node, *more: int) -> Node:
