@@ -89,7 +89,7 @@ def _row_sums(node: fx.Node, gradient: fx.Node, weights: fx.Node, call: Call) ->
         forth = _chain(product.args[0], shape, own.nodes)
         is_alike = product.args[1] is values and forth.source in own.nodes and forth.factors == back.factors
         pays = _serves_as_it_is(product) or likely(fake_of(weights).size(-1)) > SHORT_ROW
-        if is_alike and pays and not note_on(product, "keeps_its_sums"):
+        if is_alike and pays and note_on(product, "is_fused_in_eager") is not False:  # Else eager's is in float32.
             total = _inner(outer, _unrounded(product, shape, call), call)
             view = next((view for view in back.nodes if view.target in _RESHAPES), None)
             return call(aten.view.default, total, [*view.args[1][:-1], 1]) if view else total

@@ -56,7 +56,7 @@ def in_the_cheaper_form(options: Options, usual: Callable[..., Tensor], *args: A
         return usual(*args, **kwargs)
     # A fused kernel takes backward's row sums from its rounded result. PyTorch's plain form is all in float32.
     is_fused = "ScaledDotProduct" in type(eagers.grad_fn).__name__
-    with torch_tracing.noting(is_fused_in_eager=is_fused, keeps_its_sums=not is_fused):
+    with torch_tracing.noting(is_fused_in_eager=is_fused):
         result = _written_out(given)
     order = sorted(range(eagers.dim()), key=lambda dim: -hint_of(eagers.stride(dim)))
     return result.permute(order).contiguous().permute(list(map(order.index, range(len(order)))))
