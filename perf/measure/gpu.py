@@ -104,7 +104,12 @@ class Cuda:
         return time.perf_counter() - start
 
     def peak_bytes(self, call: Call) -> int:
-        """The most that the call holds at once, beyond its arguments."""
+        """The most that the call holds at once, beyond its arguments.
+
+        Autograd's thread may hold an earlier call's gradients until it has more to do. They would make room for this one.
+        """
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.ones((), device=self.device, requires_grad=True).neg().backward()  # type: ignore[no-untyped-call]
         self.synchronize()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -113,7 +118,7 @@ class Cuda:
 
     def kernels(self, call: Call) -> list[Kernel]:
         self.synchronize()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profiler:
             call()
             self.synchronize()
         times: dict[str, list[float]] = defaultdict(list)

@@ -222,6 +222,13 @@ def test_the_rate_of_a_large_product_is_measured_once(mock_torch):
     mock_torch.randn.assert_called_once()
 
 
+def test_a_peak_is_measured_once_autograd_has_let_go_of_earlier_gradients(mock_torch):
+    mock_torch.cuda.memory_allocated.return_value, mock_torch.cuda.max_memory_allocated.return_value = 100, 300
+    assert gpu.Cuda().peak_bytes(mock_torch.step) == 200
+    names = [call[0] for call in mock_torch.mock_calls]
+    assert names.index("ones().neg().backward") < names.index("cuda.memory_allocated") < names.index("step")
+
+
 def test_the_profilers_gpu_events_are_summed_by_name(mock_torch):
     on_gpu = mock_torch.autograd.DeviceType.CUDA
     events = [
