@@ -106,10 +106,10 @@ class Cuda:
     def peak_bytes(self, call: Call) -> int:
         """The most that the call holds at once, beyond its arguments.
 
-        Autograd's thread may hold an earlier call's gradients until it has more to do. They would make room for this one.
+        Autograd's thread may hold the last call's gradients until it has more to do. They would make room for this one.
         """
         with torch.inference_mode(False), torch.enable_grad():
-            torch.ones((), device=self.device, requires_grad=True).neg().backward()  # type: ignore[no-untyped-call]
+            torch.ones((), device=self.device, requires_grad=True).neg().backward()
         self.synchronize()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
