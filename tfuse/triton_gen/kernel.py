@@ -7,11 +7,11 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from tfuse.graph.extents import Extent, bounds, canonical, minimum, product
+from tfuse.graph.extents import Extent, bounds, canonical, ceil_divide, hint, minimum, product
 from tfuse.graph.index import Div, Index, Mod
 from tfuse.sched.nest import Nest
-from tfuse.sched.search import Stage
-from tfuse.sched.values import Buffer
+from tfuse.sched.search import SMALLEST_L2, Stage
+from tfuse.sched.values import Buffer, Value
 from tfuse.triton_gen.body import Printer
 from tfuse.triton_gen.dots import DotPrinter
 from tfuse.triton_gen.writer import Writer
@@ -32,25 +32,12 @@ def kernel(stages: Sequence[Stage], label: str, tensor: Callable[[int, Buffer], 
     The kernel's name ends in a hash of its source.
     """
     nests = [stage.nest for stage in stages]
-    counts = list(map(_programs, nests))
-    total = canonical(sum(counts))
     writer = Writer(any(map(_needs_64_bits, nests)))
-    is_reversed = len(stages) == 1 and stages[0].is_backwards
-    last = f"{writer.size(canonical(total - 1))} - " if is_reversed else ""
-    writer.line(f"program = {last}tl.program_id(0){'.to(tl.int64)' * writer.wide}")
-    if is_reversed and len(nests[0].grid) > 1:
-        writer.line("tl.assume(program >= 0)")  # Or each division of it would allow for a sign.
-    start: Extent = 0
-    for number, (stage, count) in enumerate(zip(stages, counts, strict=True)):
-        end = canonical(start + count)
-        printer = (DotPrinter if stage.nest.schedule.dots else Printer)(writer, stage.nest, partial(tensor, number))
-        if len(stages) == 1:
-            printer.print("program")
-            continue
-        with writer.indented(f"if (program >= {writer.size(start)}) & (program < {writer.size(end)}):"):
-            edge = writer.size(canonical(end - 1) if stage.is_backwards else start)
-            printer.print(f"({edge} - program)" if stage.is_backwards else f"(program - {edge})")
-        start = end
+    printers = [
+        (DotPrinter if nest.schedule.dots else Printer)(writer, nest, partial(tensor, number))
+        for number, nest in enumerate(nests)
+    ]
+    total = _alone(stages[0], printers[0], writer) if len(stages) == 1 else _side_by_side(stages, printers, writer)
     parameters = [*writer.pointers.values(), *((name, kind) for (_, kind), name in writer.scalars.items())]
     options = f"num_warps={nests[0].schedule.warp_count}"
     # Or Triton would pipeline each loop with a dot in it, whatever the schedule says.
@@ -69,6 +56,59 @@ def kernel(stages: Sequence[Stage], label: str, tensor: Callable[[int, Buffer], 
     source = f"{decorator}\n@triton.jit\ndef {name}{text}"
     scalars, shared = tuple(value for value, _ in writer.scalars), max(stage.cost.shared for stage in stages)
     return Kernel(name, source, total, tuple(writer.pointers), scalars, shared)
+
+
+def _alone(stage: Stage, printer: Printer, writer: Writer) -> Extent:
+    """Prints it, and gives the number of programs."""
+    count = canonical(_programs(stage.nest))
+    last = f"{writer.size(canonical(count - 1))} - " if stage.is_backwards else ""
+    writer.line(f"program = {last}{_program_id(writer)}")
+    if stage.is_backwards and len(stage.nest.grid) > 1:
+        writer.line("tl.assume(program >= 0)")  # Or each division of it would allow for a sign.
+    printer.print("program")
+    return count
+
+
+def _side_by_side(stages: Sequence[Stage], printers: Sequence[Printer], writer: Writer) -> Extent:
+    """Each has a range of the programs, or of each turn's."""
+    turns, counts = _turns(stages), [_programs(stage.nest) for stage in stages]
+    shares = [ceil_divide(count, turns) for count in counts]
+    width, start = canonical(sum(shares)), canonical(0)
+    writer.line(f"program = {_program_id(writer)}")
+    if turns > 1:
+        writer.line(f"turn = program // {writer.size(width)}")
+        writer.line(f"program = program % {writer.size(width)}")
+    for stage, printer, count, share in zip(stages, printers, counts, shares, strict=True):
+        end = canonical(start + share)
+        is_own = f"(program >= {writer.size(start)}) & (program < {writer.size(end)})"
+        last = writer.size(canonical(start + count - 1)) if stage.is_backwards or turns > 1 else None
+        place = f"({last} - program)" if last else f"(program - {writer.size(start)})"
+        if turns > 1:
+            place = f"({last} - program - turn * {writer.size(share)})"
+            is_own += f" & ({place} >= 0)"
+        with writer.indented(f"if {is_own}:"):
+            printer.print(place)
+        start = end
+    return canonical(width * turns)
+
+
+def _turns(stages: Sequence[Stage]) -> int:
+    """Maps that fill each other's gaps, as the pieces of a cat do, go backwards in step.
+
+    A sector that two of them share is then whole before L2 writes it, and DRAM need not read it first.
+    """
+    domains = [stage.nest.schedule.domain for stage in stages]
+    take_turns = all(not own.folds and any(map(_has_gaps, (own.unpeeled or own).stores)) for own in domains)
+    return max(int(sum(stage.cost.bytes for stage in stages) / SMALLEST_L2), 1) if take_turns else 1
+
+
+def _has_gaps(store: Value) -> bool:
+    ends = None if store.index.is_loaded else store.index.range
+    return bool(ends and hint(ends[1]) - hint(ends[0]) >= hint(product(axis.extent for axis in store.index.axes)))
+
+
+def _program_id(writer: Writer) -> str:
+    return "tl.program_id(0)" + ".to(tl.int64)" * writer.wide
 
 
 def _programs(nest: Nest) -> Extent:
