@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from tfuse.graph.extents import hint
 from tfuse.graph.index import Axis
 from tfuse.sched import values
 from tfuse.sched.monoids import MONOIDS
@@ -17,6 +18,7 @@ from tfuse.sched.values import Value, apply
 
 # Multiplying out grows exponentially with an expression's depth.
 MAX_TERMS, MAX_DEPTH = 8, 12
+LONGEST_HELD = 32768  # of a row in registers
 _DERIVED = "map", "part", "convert", "round"
 
 
@@ -60,11 +62,36 @@ def _softmax_weighted_sum(summand: Value, over: frozenset[Axis]) -> Value | None
 
 
 def _written_out_sum(summand: Value, over: frozenset[Axis]) -> Value | None:
-    """The same for `sum(exp(x - max(x)))` and its kin, where a second sweep would compute a product again."""
+    """The same for `sum(exp(x - max(x)))` and its kin, where a second sweep would load or multiply again."""
     late = _late(summand, over)
-    if not late or any(value.op == "round" for value in late) or not has_a_products_digits(summand):
+    if not late or any(value.op == "round" for value in late):
         return None
-    return _softmax_weighted_sum(_in_terms_of_exponentials(summand, over), over)
+    if not has_a_products_digits(summand) and math.prod(hint(axis.extent) for axis in over) <= LONGEST_HELD:
+        return None
+    total = _softmax_weighted_sum(_in_terms_of_exponentials(summand, over), over)
+    gaps = [own for own in late if own.arg == "sub" and _is_shifted(own.sources[0], own.sources[1], over)]
+    if total is None or all(_is_infinite_with_the_maximum(own.sources[1]) for own in gaps):
+        return total
+    if summand.arg not in ("exp", "fast_exp") or summand.sources[0] not in gaps:
+        return None
+    # The sum of a row with +inf is then that element's term, and not the NaN that the monoid gives.
+    x, highest = summand.sources[0].sources
+    shift = _shift_of(x, over)
+    is_infinite = apply("eq", shift, values.const(math.inf, x.dtype))
+    return apply("where", is_infinite, apply("exp", apply("sub", shift, highest)), total)
+
+
+def _is_infinite_with_the_maximum(value: Value) -> bool:
+    """Or NaN, as a log-sum-exp is. One that is clamped, or has its infinities replaced, is not."""
+    if value.op == "map" and value.arg in ("add", "maximum", "log"):
+        return any(map(_is_infinite_with_the_maximum, value.sources))
+    if value.op == "map" and value.arg == "where":
+        return all(map(_is_infinite_with_the_maximum, value.sources[1:]))
+    return value.op == "part" and value.sources[0].arg in ("maximum", "exponentials")
+
+
+def _shift_of(x: Value, over: frozenset[Axis]) -> Value:
+    return values.part(Value("fold", x.dtype, "exponentials", MONOIDS["exponentials"].lift(x), over=over), 0)
 
 
 def _softmax_weighted_product(summand: Value, over: frozenset[Axis]) -> Value | None:
@@ -126,7 +153,7 @@ def _in_terms_of_exponentials(weights: Value, over: frozenset[Axis]) -> Value:
             made = made.sources[0]
         elif made.arg == "sub" and _is_shifted(made.sources[0], made.sources[1], over):
             x, highest = made.sources
-            shift = values.part(Value("fold", x.dtype, "exponentials", MONOIDS["exponentials"].lift(x), over=over), 0)
+            shift = _shift_of(x, over)
             made = made if highest is shift else apply("add", apply("sub", x, shift), apply("sub", shift, highest))
         elif made.op == "part" and (made.sources[0].arg, made.sources[0].over) == ("add", over):
             made = _softmax_weighted_sum(made.sources[0].sources[0], over) or made
