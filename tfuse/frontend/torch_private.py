@@ -292,7 +292,7 @@ def dynamo_sandbox(root: Callable[..., Any]) -> Iterator[Callable[[], None]]:
 
 def memory_budget() -> float:
     """PyTorch's setting for how much forward may save, from 0 to 1."""
-    return float(torch._functorch.config.activation_memory_budget)
+    return torch._functorch.config.activation_memory_budget
 
 
 def origin_of_a_view(x: torch.Tensor) -> str | None:

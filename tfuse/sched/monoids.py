@@ -137,12 +137,6 @@ def _weighted(centre: int | None) -> Monoid:
 
     def rescaled(state: State, joined: State) -> Value:
         total, scale = state[2], apply("fast_exp", apply("sub", state[0], joined[0]))
-        if centre != 0 and not is_const(state[1], 1):
-            # Elements that are masked with the lowest number may overflow a sum before they turn out to weigh nothing.
-            finite = apply(
-                "minimum", apply("maximum", total, _lowest(total)), const(-_lowest(total).number, total.dtype)
-            )
-            total = apply("where", apply("eq", scale, const(0, scale.dtype)), finite, total)
         total = total if is_const(total, 0) else apply("mul", total, scale)
         if centre is None:
             return total

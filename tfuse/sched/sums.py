@@ -5,21 +5,19 @@ from __future__ import annotations
 import itertools
 import math
 from functools import reduce
-from typing import NamedTuple
 
 import torch
 
-from tfuse.graph.extents import hint
+from tfuse.graph.extents import bounds, hint, known_le, power_of_two
 from tfuse.graph.index import Axis
 from tfuse.sched import values
 from tfuse.sched.monoids import MONOIDS
 from tfuse.sched.products import has_a_products_digits, has_factors, rebalanced, summed_product
+from tfuse.sched.terms import Term, late_values, weighted_terms
 from tfuse.sched.values import Value, apply
 
-# Multiplying out grows exponentially with an expression's depth.
-MAX_TERMS, MAX_DEPTH = 8, 12
 LONGEST_HELD = 32768  # of a row in registers
-_DERIVED = "map", "part", "convert", "round"
+HUGE = 1e20  # as the lowest float is, which masks use
 
 
 def simpler_sum(term: Value, over: frozenset[Axis]) -> Value | None:
@@ -31,9 +29,16 @@ def simpler_sum(term: Value, over: frozenset[Axis]) -> Value | None:
 
 def _one_hot_sum(term: Value, over: frozenset[Axis]) -> Value | None:
     """`sum(where(i == k, x, 0))` over `i` is `x` if `k` is in range, where `k` and `x` do not vary with `i`."""
-    if len(over) != 1 or term.op != "map" or term.arg != "where":
+    if len(over) != 1 or term.op != "map":
         return None
-    (axis,), (condition, x, zero) = over, term.sources
+    (axis,) = over
+    if term.arg == "add" and term.dtype.is_floating_point and known_le(1, axis.extent):
+        for same, other in itertools.permutations(term.sources):  # Smoothed labels add the same to each.
+            if axis not in same.axes and (total := _one_hot_sum(other, over)):
+                return _plus(total, apply("mul", same, values.const(axis.extent, term.dtype)))
+    if term.arg != "where":
+        return None
+    condition, x, zero = term.sources
     if condition.op != "map" or condition.arg != "eq" or not values.is_const(zero, 0):
         return None
     i, k = condition.sources
@@ -43,27 +48,18 @@ def _one_hot_sum(term: Value, over: frozenset[Axis]) -> Value | None:
     return values.apply("where", values.apply("bitwise_and", *ends), x, zero)
 
 
-class _Term(NamedTuple):
-    """`scale * exp(x - shift) * (factor - centre)`. The fold `weight` gives x and its shift, and any may be absent."""
-
-    scale: Value  # the same for all elements
-    weight: Value | None = None
-    factor: Value | None = None  # known before any fold along the axes is
-    centre: Value | None = None  # a fold whose shift is subtracted from the factor
-
-
 def _softmax_weighted_sum(summand: Value, over: frozenset[Axis]) -> Value | None:
     """Entropy, KL divergence and the like need a softmax's statistics first, and so a second sweep.
 
     Multiplied out, each term is a sum that can be rescaled as the maximum grows, as the softmax's own is.
     """
-    terms = _weighted_terms(summand, over)
-    return reduce(_plus, (apply("mul", term.scale, _sum_of(term)) for term in terms)) if terms else None
+    terms = weighted_terms(summand, over)
+    return reduce(_plus, map(_sum_of, terms)) if terms else None
 
 
 def _written_out_sum(summand: Value, over: frozenset[Axis]) -> Value | None:
     """The same for `sum(exp(x - max(x)))` and its kin, where a second sweep would load or multiply again."""
-    late = _late(summand, over)
+    late = late_values(summand, over)
     if not late or any(value.op == "round" for value in late):
         return None
     if not has_a_products_digits(summand) and math.prod(hint(axis.extent) for axis in over) <= LONGEST_HELD:
@@ -103,11 +99,11 @@ def _softmax_weighted_product(summand: Value, over: frozenset[Axis]) -> Value | 
         dtype, given = other.arg_as(torch.dtype), weights.arg_as(torch.dtype)
         if (
             not 1 < dtype.itemsize <= given.itemsize
-            or other in _late(other, over)
-            or weights not in _late(weights, over)
+            or other in late_values(other, over)
+            or weights not in late_values(weights, over)
         ):
             continue
-        terms = _weighted_terms(_in_terms_of_exponentials(weights.sources[0], over), over)
+        terms = weighted_terms(_in_terms_of_exponentials(weights.sources[0], over), over)
         if terms and all(not own.centre and _has_room(own.factor, dtype) for own in terms):
             monoid = "weighted" if given == dtype else "balanced"
             return reduce(_plus, (_product_of(own, other, monoid) for own in terms))
@@ -136,16 +132,16 @@ def _has_room(factor: Value | None, dtype: torch.dtype) -> bool:
     return values.is_const(factor, 0) or values.is_const(factor, 1) or values.fits(factor, dtype)
 
 
-def _product_of(term: _Term, other: Value, monoid: str) -> Value:
+def _product_of(term: Term, other: Value, monoid: str) -> Value:
     assert term.weight is not None
-    own = values.factor(term.factor or values.const(1, other.dtype), other.arg_as(torch.dtype), other.dtype)
-    state = MONOIDS[monoid].lift(term.weight.sources[0], apply("mul", own, other))
-    return apply("mul", term.scale, values.part(Value("fold", other.dtype, monoid, state, over=term.weight.over), 2))
+    dtype, factor = other.arg_as(torch.dtype), term.factor or values.const(1, other.dtype)
+    room = 1 if dtype == torch.float16 else _room(factor, term.weight.over)
+    return _folded(term, monoid, apply("mul", values.factor(_times(factor, 1 / room), dtype, other.dtype), other), room)
 
 
 def _in_terms_of_exponentials(weights: Value, over: frozenset[Axis]) -> Value:
     """Without its roundings, and with that monoid in the place of a maximum and a sum that are written out."""
-    late = _late(weights, over)
+    late = late_values(weights, over)
     new = {value: value for value in values.in_order([weights])}
     for value in [value for value in new if value in late]:
         made = values.rebuild(value, new.__getitem__, {})
@@ -171,105 +167,31 @@ def _plus(a: Value, b: Value) -> Value:
     return apply("add", a, b)
 
 
-def _late(root: Value, over: frozenset[Axis]) -> set[Value]:
-    """What must wait for a fold along the axes."""
-    late: set[Value] = set()
-    for value in values.in_order([root]):
-        if (value.op == "fold" and value.over == over) or not late.isdisjoint(value.needs):
-            late.add(value)
-    return late
-
-
-def _weighted_terms(summand: Value, over: frozenset[Axis]) -> list[_Term] | None:
-    late = _late(summand, over)
-    scales: set[Value] = set()  # Other data may be infinite, and must then meet each weight of 0 to give NaN.
-    for value in values.in_order([summand]) if late else ():
-        is_statistic = value.op == "fold" and value.over == over
-        is_number = value.op == "const" and value.arg not in (math.inf, -math.inf)
-        needs = [own for own in value.needs if own.op != "const" or value.arg != "eq"]
-        is_derived = value.op in _DERIVED and scales.issuperset(needs)
-        if is_statistic or is_number or is_derived or _is_a_gap_to_a_wider_maximum(value, scales, over):
-            scales.add(value)
-        elif _is_a_wider_sum(value, scales, over):
-            scales.add(apply("reciprocal", value))
-    terms = _multiplied_out(summand, late, scales, MAX_DEPTH) if summand in late else None
-    return terms if terms and all(term.weight for term in terms) else None
-
-
-def _is_a_gap_to_a_wider_maximum(gap: Value, scales: set[Value], over: frozenset[Axis]) -> bool:
-    """From a softmax's shift to the larger of a statistic and something else. Its exponential is then a scale."""
-    if gap.op != "map" or gap.arg != "sub" or gap.axes & over or gap.sources[0] not in scales:
-        return False
-    shift, highest = gap.sources
-    is_a_shift = shift.op == "part" and (shift.sources[0].arg, shift.arg) == ("exponentials", 0)
-    return is_a_shift and (highest.op, highest.arg) == ("map", "maximum") and not scales.isdisjoint(highest.sources)
-
-
-def _is_a_wider_sum(total: Value, scales: set[Value], over: frozenset[Axis]) -> bool:
-    """A sum of exponentials with more of them added. It is 0 only if that sum is."""
-    is_a_sum = total.op == "map" and total.arg == "add" and total.axes.isdisjoint(over)
-    return is_a_sum and not scales.isdisjoint(total.sources) and _is_never_negative(total)
-
-
-def _is_never_negative(value: Value) -> bool:
-    if value.op == "map" and value.arg in ("add", "mul"):
-        return all(map(_is_never_negative, value.sources))
-    if value.op == "part":
-        return (value.sources[0].arg, value.arg) == ("exponentials", 1)
-    return (value.op == "map" and value.arg in ("exp", "fast_exp")) or values.is_const(value, 1)
-
-
-def _sum_of(term: _Term) -> Value:
+def _sum_of(term: Term) -> Value:
     assert term.weight is not None
     if term.factor is None:
-        return values.part(term.weight, 1)
+        return apply("mul", term.scale, values.part(term.weight, 1))
     name = "weighted" if term.centre is None else "centred" if term.centre is term.weight else "crossed"
-    state = MONOIDS[name].lift(term.weight.sources[0], term.factor)
-    return values.part(Value("fold", term.weight.dtype, name, state, over=term.weight.over), 2)
+    room = 1 if name == "centred" else _room(term.factor, term.weight.over)
+    return _folded(term, name, _times(term.factor, 1 / room), room)
 
 
-def _multiplied_out(value: Value, late: set[Value], scales: set[Value], depth: int) -> list[_Term] | None:
-    one = values.const(1, value.dtype)
-    if value in scales:
-        return [_Term(value)]
-    if value not in late:
-        return [_Term(one, factor=value)]
-    if value.op != "map" or value.arg not in ("add", "sub", "neg", "mul", "div", "exp", "fast_exp") or not depth:
-        return None
-    if value.arg == "sub" and (shift := value.sources[1]).op == "part" and shift.arg == 0:
-        fold = shift.sources[0]
-        if fold in scales and (fold.arg, fold.sources[0]) == ("exponentials", value.sources[0]):
-            return None if value.sources[0] in late else [_Term(one, factor=value.sources[0], centre=fold)]
-    if value.arg == "div":
-        dividend, divisor = value.sources
-        divides = divisor in scales or apply("reciprocal", divisor) in scales
-        terms = _multiplied_out(dividend, late, scales, depth - 1) if divides else None
-        return terms and [term._replace(scale=apply("div", term.scale, divisor)) for term in terms]
-    operands = [terms for source in value.sources if (terms := _multiplied_out(source, late, scales, depth - 1))]
-    if len(operands) < len(value.sources):
-        return None
-    a, b = operands[0], operands[-1]
-    if value.arg in ("add", "sub", "neg"):
-        signed = b if value.arg == "add" else [term._replace(scale=apply("neg", term.scale)) for term in b]
-        return _collected([*(a if value.arg != "neg" else []), *signed])
-    if value.arg == "mul":
-        products = [_product(x, y) for x in a for y in b]
-        return None if None in products else _collected([term for term in products if term])
-    varying = [term for term in a if term.factor or term.weight]
-    if len(varying) != 1 or varying[0].centre is None or varying[0].weight or varying[0].scale is not one:
-        return None
-    return [_Term(next((apply("exp", term.scale) for term in a if term not in varying), one), varying[0].centre)]
+def _folded(term: Term, monoid: str, weighed: Value, room: int) -> Value:
+    assert term.weight is not None
+    state = MONOIDS[monoid].lift(term.weight.sources[0], weighed)
+    total = values.part(Value("fold", weighed.dtype, monoid, state, over=term.weight.over), 2)
+    return _times(apply("mul", term.scale, total), room)
 
 
-def _product(a: _Term, b: _Term) -> _Term | None:
-    if (a.weight and b.weight) or (a.factor and b.factor and (a.centre or b.centre)):
-        return None
-    factor = apply("mul", a.factor, b.factor) if a.factor and b.factor else a.factor or b.factor
-    return _Term(apply("mul", a.scale, b.scale), a.weight or b.weight, factor, a.centre or b.centre)
+def _room(factor: Value, over: frozenset[Axis]) -> int:
+    """What a factor is divided by while it is summed.
+
+    Elements that are masked with the lowest number could overflow the sum before they turn out to weigh nothing.
+    """
+    floats = [own for own in values.in_order([factor]) if own.dtype.is_floating_point]
+    may_be_huge = any(own.op == "load" or (isinstance(own.arg, float) and abs(own.arg) > HUGE) for own in floats)
+    return power_of_two(2 * int(min(math.prod(bounds(axis.extent)[1] for axis in over), 2**31))) if may_be_huge else 1
 
 
-def _collected(terms: list[_Term]) -> list[_Term] | None:
-    scales: dict[tuple[Value | None, ...], Value] = {}
-    for scale, *kind in terms:
-        scales[tuple(kind)] = apply("add", scales[tuple(kind)], scale) if tuple(kind) in scales else scale
-    return [_Term(scale, *kind) for kind, scale in scales.items()] if len(scales) <= MAX_TERMS else None
+def _times(value: Value, number: float) -> Value:
+    return apply("mul", value, values.const(number, value.dtype))
