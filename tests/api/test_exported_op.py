@@ -323,3 +323,13 @@ def test_a_file_has_only_the_support_that_it_uses(export):
     for name in ("_add_backward", "_without_autocast", "conform"):
         assert name in full.__globals__.keys() - plain.__globals__.keys()
     assert not {"overlapping", "peeled_product", "demanding", "_expect_module"} & plain.__globals__.keys()
+
+
+def test_a_convolution_serves_any_batch(export):
+    def fn(x, w):
+        return F.conv2d(x, w, padding=1, groups=4).relu()
+
+    w = rand(4, 1, 3, 3)
+    exported = export(fn, (rand(20, 4, 5, 5), w))
+    x = rand(3, 4, 5, 5)
+    close(exported(x, w), fn(x, w))

@@ -69,6 +69,21 @@ def test_gradients_have_eagers_strides_where_tracing_gives_others(fn):
     assert ours.stride() == eagers.stride()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_a_batch_norms_gradient_is_laid_out_as_its_input(layout, dtype):
+    x, given = rand(2, 8, 5, 9, dtype=dtype).contiguous(memory_format=layout), rand(2, 360, dtype=dtype)
+    norm = torch.nn.BatchNorm2d(8).to(x)
+
+    def fn(x):
+        return norm(x).flatten(1) if layout == torch.channels_last else norm(x).permute(0, 2, 3, 1).flatten(1)
+
+    x.requires_grad_()
+    forms = torch.compile(fn, backend="tfuse"), fn
+    (ours,), (eagers,) = (torch.autograd.grad(f(x), x, given) for f in forms)
+    assert ours.stride() == eagers.stride()
+
+
 def test_samples_of_a_permuted_grid_are_contiguous_under_symbolic_sizes():
     x, grid = rand(2, 3, 5, 7), rand(2, 4, 2, 6).permute(0, 3, 1, 2)
     sample = torch.compile(lambda x, grid: torch.grid_sampler_2d(x, grid, 0, 0, False), backend="tfuse", dynamic=True)

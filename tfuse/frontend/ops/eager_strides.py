@@ -30,6 +30,11 @@ def _in_its_memory_format(op: Any, x: Tensor, *args: Any) -> Any:
     return op(x, *args).contiguous(memory_format=suggest_memory_format(x))
 
 
+def _gradient_in_the_inputs_format(op: Any, gradient: Tensor, x: Tensor, *args: Any) -> Any:
+    first, *rest = op(gradient, x, *args)
+    return first if first is None else first.contiguous(memory_format=suggest_memory_format(x)), *rest
+
+
 def _contiguous(op: Any, *args: Any, **kwargs: Any) -> Any:
     first, *rest = op(*args, **kwargs)
     return first.contiguous(), *rest
@@ -61,6 +66,7 @@ WRAPPERS = {
     **_each(_in_its_memory_format, aten.max_unpool2d, aten.channel_shuffle),
     **_each(_on_the_cpu(_in_its_memory_format), *_PADS),
     **_each(_on_the_cpu(_as_a_cat), aten.roll),
+    **_each(_gradient_in_the_inputs_format, aten.native_batch_norm_backward),
     **_each(_contiguous, aten.nll_loss2d_forward),
     **_each(lambda op, *args: op(*args).contiguous(), aten.glu_backward, aten.grid_sampler_2d),
     **_each(_on_the_cpu(_contiguous), aten.log_sigmoid_forward),

@@ -60,6 +60,13 @@ def with_eagers_strides(mode: Any, op: Any, args: Any, kwargs: Any, result: Any)
         return result.new_empty_strided(result.shape, strides)
 
 
+def backend_for_any_batch(usual: Any, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Tracing asks for a convolution's backend only to learn the result's strides."""
+    if input.is_cpu and isinstance(input.size(0), torch.SymInt) and (batch := hint_of(input.size(0))):
+        input = input.new_empty_strided((batch, *input.shape[1:]), input.stride())
+    return usual(input, *args, **kwargs)
+
+
 @cache
 def _is_elementwise(op: Any) -> bool:
     is_own = isinstance(op, OpOverload) and op.namespace == "aten" and not is_mutable(op) and not op.is_view

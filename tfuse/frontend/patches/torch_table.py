@@ -20,6 +20,7 @@ from tfuse.frontend.custom_ops import MODES
 from tfuse.frontend.ops import attention, composites, interpolation, scans
 from tfuse.frontend.patches import torch_keys, torch_meta, torch_numbers, torch_reads, torch_results, torch_tangents
 from tfuse.frontend.patches.torch_hooks import Hooks, configured, saved_values
+from tfuse.frontend.patches.torch_strides import backend_for_any_batch
 from tfuse.frontend.patches.torch_updates import Updates, as_a_slice, faked, with_its_gaps
 from tfuse.frontend.patches.torch_windows import Windows
 from tfuse.frontend.torch_private import OpOverload, compile_lock
@@ -63,6 +64,8 @@ PATCHES: dict[When, list[Patch]] = {
         Patch("torch:ops.aten.dropout.default", composites.dropout, "it copies the argument that eager returns"),
         Patch(f"{_SUBCLASSES}.fake_tensor:FakeTensorMode._cached_dispatch_impl", faked,
               "elementwise ops and changed copies of a whole storage get other strides or offsets than eager's"),
+        Patch("torch:_C._select_conv_backend", backend_for_any_batch,
+              "on the CPU a trace then holds only for batches on one side of 16, where oneDNN may take over"),
         *(Patch(f"torch.fx.experimental.sym_node:SymNode.{name}", torch_numbers.as_written,
                 "sympy regroups the arithmetic of floats, which then round otherwise than Python's")
           for name in ("add", "sub", "mul")),
