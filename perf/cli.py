@@ -109,7 +109,9 @@ def _history(options: argparse.Namespace, console: Console) -> bool:
     found = _load(options)[0]
     report.print_history(found, console, options.markdown)
     if not found.runs:
-        console.print(f"There are no runs in {options.history}.")
+        console.print(
+            f"There are no runs in {options.history}{f' on {options.environment!r}' * bool(options.environment)}."
+        )
     return True
 
 

@@ -37,6 +37,8 @@ class Workload:
 
     def arguments(self, device: str) -> tuple[Any, ...]:
         """New arguments, with the same values each time."""
+        if not callable(self.inputs):
+            raise TypeError(f"the inputs of {self.name} must be a function that makes the arguments")
         torch.manual_seed(0)
         with torch.device(device):
             made = self.inputs()

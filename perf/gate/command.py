@@ -60,7 +60,7 @@ def check(sources: list[str], pattern: str, path: Path, jobs: int, console: Cons
     console.print(
         f"Gate {'failed' if failed else 'passed'}: {len(found) - len(failed)} of {len(found)} workloads hold."
     )
-    if rows:
+    if rows and not any(isinstance(own, str) for own in found.values()):
         console.print("If these changes are meant, run the same command with --update and commit the baseline.")
     return not failed
 

@@ -17,7 +17,7 @@ from tfuse.sched.device import H100, Device
 
 from ..errors import summary
 from ..suites import Entry
-from ..workload import Workload
+from ..workload import Workload, tensors
 from .baseline import Figures
 from .cards import CARDS, planning_for
 
@@ -53,8 +53,11 @@ def as_on_cuda(**more: Any) -> Iterator[None]:
 
 def plans(workload: Workload) -> list[tfuse.Plan]:
     traced = tfuse.fuse(workload.fn) if workload.dynamic else workload.fn
+    arguments = workload.arguments("meta")
     with as_on_cuda():
-        found = tfuse.explain(traced, *workload.arguments("meta")).plans
+        found = tfuse.explain(traced, *arguments).plans
+    if workload.train and not any(own.requires_grad for own in tensors(arguments)):
+        raise ValueError("train=True, but no input requires a gradient")
     return found if workload.train else found[:1]
 
 

@@ -11,6 +11,7 @@ from perf import suites
 from perf.cli import main
 from perf.gate import baseline, planning
 from perf.gate.baseline import Baseline, Figures
+from perf.workload import Workload
 from tfuse.sched import cost
 from tfuse.sched.device import H100
 
@@ -134,3 +135,8 @@ def test_launch_counts_are_held_against_a_run(tmp_path, capsys, measured, code, 
     path = write(tmp_path, header(), [result("a", **measured)])
     assert main(["gate", "--against", str(path), "--baseline", str(tmp_path / "baseline.json")]) == code
     assert [line.split()[-1] for line in capsys.readouterr().out.splitlines() if line.split()[:1] == ["a"]] == [verdict]
+
+
+def test_training_with_nothing_to_train_cannot_be_planned():
+    with pytest.raises(ValueError, match="no input requires a gradient"):
+        planning.plans(Workload("still", torch.sin, lambda: (torch.randn(4),), train=True))

@@ -103,6 +103,8 @@ class Summary:
         device = max((own.plan.device for own in self._passes), key=lambda device: device.type == "cuda")
         how = "measured for kernels, and else predicted" if self._measured else "predicted"
         yield f"{graphs} for {device}. Times are {how}{' for an H100' * (device.type != 'cuda')}."
+        if any(not row.product for row in self._calls):
+            yield "They are too low: some calls to PyTorch count only their traffic."
         yield f"{'':8}{'time':>10}{'traffic':>10}{'launches':>10}{'calls':>7}{'peak':>10}"
         for role in dict.fromkeys(own.role for own in self._passes):
             passes = [own for own in self._passes if own.role == role]
