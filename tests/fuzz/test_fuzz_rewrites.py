@@ -17,7 +17,7 @@ from tfuse.graph.index import Axis, Index
 from tfuse.graph.pointwise import OPS
 from tfuse.sched import values
 from tfuse.sched.domain import Domain
-from tfuse.sched.monoids import MONOIDS, identity
+from tfuse.sched.monoids import MONOIDS, WEIGHTED, identity
 from tfuse.sched.peeling import peeled
 from tfuse.sched.sums import simpler_sum
 from tfuse.sched.values import Buffer, Value, apply, const, part
@@ -161,7 +161,7 @@ def _reference(name, x, u):
         "argmin": [x.min(), x.argmin()],
         "moments": [x.new_tensor(len(x)), *(moments if x.isfinite().all() else [None, None])],
         "exponentials": [shift, weights.sum()],
-        "weighted": [shift, weights.sum(), (weights * u).sum()],
+        **{own: [shift, weights.sum(), (weights * u).sum()] for own in WEIGHTED},
         "centred": [shift, weights.sum(), (weights * (x - shift)).sum()],
         "crossed": [shift, weights.sum(), (weights * (u - u.max())).sum(), u.max()],
     }[name.removeprefix("pairwise_").removesuffix("_in_order")]
@@ -174,7 +174,7 @@ def test_a_monoid_gives_one_result_however_it_is_bracketed(name, count, data):
 
     def operands(at):
         second = [Value("index", torch.int64, index=at)] if name.startswith("arg") else [loaded(1, at)]
-        return [loaded(0, at), *second * (name.startswith("arg") or name in ("weighted", "centred", "crossed"))]
+        return [loaded(0, at), *second * (name.startswith("arg") or name in (*WEIGHTED, "centred", "crossed"))]
 
     states = [monoid.lift(*operands(Index(constant=n))) for n in range(count)]
     # An accumulator starts as the identity, and so does a program that has no share.

@@ -132,7 +132,9 @@ def _product(a: Term, b: Term) -> Term | None:
 
 
 def _collected(terms: list[Term]) -> list[Term] | None:
-    scales: dict[tuple[Value | None, ...], Value] = {}
-    for scale, *kind in terms:
-        scales[tuple(kind)] = apply("add", scales[tuple(kind)], scale) if tuple(kind) in scales else scale
-    return [Term(scale, *kind) for kind, scale in scales.items()] if len(scales) <= MAX_TERMS else None
+    """Terms with a factor stay apart. It may be infinite, and their sum then NaN."""
+    scales: dict[Value | None, Value] = {}
+    for scale, weight, *_ in (term for term in terms if not term.factor):
+        scales[weight] = apply("add", scales[weight], scale) if weight in scales else scale
+    terms = [*(term for term in terms if term.factor), *(Term(scale, weight) for weight, scale in scales.items())]
+    return terms if len(terms) <= MAX_TERMS else None
