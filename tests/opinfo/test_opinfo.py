@@ -55,3 +55,8 @@ def test_a_generated_product_matches_eager(name, dtype, number):
         pytest.skip("eager lacks the dtype")
     outcome = run(Case(name, dtype, number), compile_kernels=True, options=GENERATED)
     assert outcome.status != "failed", outcome.detail
+
+
+def test_an_unread_question_about_sizes_is_no_fallback():
+    outcome = run(Case("kron", torch.bool, 1))
+    assert (outcome.status, list(outcome.left)) == ("passed", [])

@@ -74,9 +74,9 @@ def _may_raise(node: fx.Node) -> bool:
         return is_mixed and rehearsal.is_refused(op, args, kwargs)
     # Nothing is known of any other op that PyTorch runs, except that a question about sizes looks at no value.
     result = node.meta.get("val")
-    gives_a_number = result is not None and not isinstance(result, torch.Tensor | tuple | list)
+    gives_numbers = op is aten.size.default or not isinstance(result, torch.Tensor | tuple | list | None)
     takes_a_tensor = any(isinstance(arg.meta.get("val"), torch.Tensor) for arg in node.all_input_nodes)
-    return takes_a_tensor and not gives_a_number and op.namespace not in ("prims", "tfuse")
+    return takes_a_tensor and not gives_numbers and op.namespace not in ("prims", "tfuse")
 
 
 def of_unread_indices(graph: Graph, lookups: Sequence[Node]) -> list[Node]:
