@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable
+from numbers import Real
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -48,7 +49,7 @@ def within_the_limit(attempt: Callable[[Thrift], Compiled], options: Options, si
     least_advanced = min(economy.LARGE_BYTES * 4 / 3, limit / 4) if _may_advance(options) else math.inf
     peaks: list[int] = []
     promising = allowed = torch_private.memory_budget()
-    if not (isinstance(allowed, int | float) and 0 <= allowed <= 1):
+    if not (isinstance(allowed, Real) and 0 <= allowed <= 1):
         raise OptionError(f"activation_memory_budget={allowed!r} is not valid; give a number from 0 to 1")
     for budget in (allowed, *(own for own in BUDGETS if own < allowed)):
         if budget <= max(promising, TIGHT):
