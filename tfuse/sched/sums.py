@@ -11,12 +11,13 @@ import torch
 from tfuse.graph.extents import bounds, hint, known_le, power_of_two
 from tfuse.graph.index import Axis
 from tfuse.sched import values
+from tfuse.sched.device import H100
 from tfuse.sched.monoids import MONOIDS
 from tfuse.sched.products import has_a_products_digits, has_factors, rebalanced, summed_product
 from tfuse.sched.terms import Term, late_values, weighted_terms
 from tfuse.sched.values import Value, apply
 
-LONGEST_HELD = 32768  # of a row in registers
+LONGEST_HELD = H100.max_tile  # of a row in registers
 HUGE = 1e20  # as the lowest float is, which masks use
 
 

@@ -79,9 +79,9 @@ def _multiplied_out(value: Value, late: set[Value], scales: set[Value], depth: i
         return [Term(one, factor=value)]
     if value.op != "map" or value.arg not in ("add", "sub", "neg", "mul", "div", "exp", "fast_exp") or not depth:
         return None
-    if value.arg == "sub" and (shift := value.sources[1]).op == "part" and shift.arg == 0:
-        fold = shift.sources[0]
-        if fold in scales and (fold.arg, fold.sources[0]) == ("exponentials", value.sources[0]):
+    if value.arg == "sub" and _is_a_shift(value.sources[1]):
+        fold = value.sources[1].sources[0]
+        if fold in scales and fold.sources[0] is value.sources[0]:
             return None if value.sources[0] in late else [Term(one, factor=value.sources[0], centre=fold)]
     if value.arg == "div":
         dividend, divisor = value.sources

@@ -14,13 +14,13 @@ import torch
 from torch import fx
 
 from tfuse.frontend import ops, torch_tracing
-from tfuse.frontend.autograd.editing import CONVERT, calls, erase_unused, is_last, readers, views_of
+from tfuse.frontend.autograd.editing import CASTS, CONVERT, calls, erase_unused, is_last, readers, views_of
 from tfuse.frontend.autograd.fleeting import count, is_shallow, made_of
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_tracing import fake_of
 
 aten, tfuse = torch.ops.aten, torch.ops.tfuse
-_SAME = CONVERT, aten._to_copy.default, aten.detach.default, aten.alias.default
+_SAME = *CASTS, aten.detach.default, aten.alias.default
 MOST_COLUMNS = 16  # that are joined to the scores
 
 

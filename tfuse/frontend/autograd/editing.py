@@ -16,6 +16,7 @@ from tfuse.frontend.torch_tracing import fake_of
 aten = torch.ops.aten
 ZEROS = aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default
 CONVERT = torch.ops.prims.convert_element_type.default  # It rounds nothing.
+CASTS = CONVERT, aten._to_copy.default
 Call = Callable[..., fx.Node]  # adds an op to the graph
 Rule = Callable[[Any, Call], fx.Node | None]  # gives the node that takes the place of the old one, or None
 

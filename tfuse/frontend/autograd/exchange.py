@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from tfuse.frontend import ops
-from tfuse.frontend.autograd.editing import CONVERT, Call, calls, is_last
+from tfuse.frontend.autograd.editing import CASTS, CONVERT, Call, calls, is_last
 from tfuse.frontend.autograd.fleeting import FLEETING, FLOATS, PLAIN_PRODUCTS
 from tfuse.frontend.torch_shapes import likely
 from tfuse.frontend.torch_tracing import add_call, fake_of, note_on
@@ -25,8 +25,7 @@ aten = torch.ops.aten
 LOST = "tfuse_lost"  # in the `meta` of what the rounding of `O` loses. Forward saves it, and not `O` in float32.
 SHORT_ROW = 128  # One tile holds it, so its sum takes no sweep.
 _MULTIPLYING = aten.mul.Tensor, aten.mul.Scalar, aten.native_dropout_backward.default
-_CASTS = CONVERT, aten._to_copy.default
-_SAME = *_CASTS, aten.detach.default, aten.alias.default, aten.clone.default, aten.expand.default
+_SAME = *CASTS, aten.detach.default, aten.alias.default, aten.clone.default, aten.expand.default
 _RESHAPES = aten.view.default, aten._unsafe_view.default
 _PRODUCTS = aten.mm.default, aten.bmm.default
 
@@ -142,7 +141,7 @@ def _widest(weights: Any, shape: list[str]) -> Any:
     steps = _chain(weights, shape).nodes
     wide = next((node for node in steps if fake_of(node).dtype == torch.float32), weights)
     for step in reversed(steps[: steps.index(wide)]):
-        if step.target not in _CASTS:
+        if step.target not in CASTS:
             wide = add_call(weights.graph, step, step.target, wide, *step.args[1:], **step.kwargs)
     return wide
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tfuse.frontend.autograd.editing import CONVERT, calls, erase_unused, is_last
+from tfuse.frontend.autograd.editing import CASTS, calls, erase_unused, is_last
 from tfuse.frontend.options import Options
 from tfuse.frontend.torch_tracing import fake_of
 
@@ -39,7 +39,7 @@ def _keeps_rows(fold: Any) -> bool:
 
 def _only_enters_a_softmax(x: Any) -> bool:
     """Not the safe one, which tells a row of -inf from the NaN that the shift makes of it."""
-    if len(x.users) == 1 and calls(user := next(iter(x.users)), CONVERT, aten._to_copy.default):
+    if len(x.users) == 1 and calls(user := next(iter(x.users)), *CASTS):
         return fake_of(x).is_floating_point() and fake_of(user).dtype == torch.float32 and _only_enters_a_softmax(user)
     folds = [own for own in x.users if calls(own, aten._softmax.default, tfuse.exponentials.default)]
     parts = [part for fold in folds if calls(fold, tfuse.exponentials.default) for part in fold.users]

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from tfuse.frontend import torch_tracing
-from tfuse.frontend.autograd.editing import CONVERT, Call, calls
+from tfuse.frontend.autograd.editing import CASTS, CONVERT, Call, calls
 from tfuse.frontend.autograd.fleeting import FLEETING, PLAIN_PRODUCTS, count
 from tfuse.frontend.torch_shapes import likely
 from tfuse.frontend.torch_tracing import fake_of
@@ -26,9 +26,8 @@ GAP = 1e30  # below the highest that masks add to a row
 LARGEST_FACTOR, LARGEST_SCALE = 1e10, 1e3  # Scores then lie far closer together than that.
 LEAST_LENGTH, LEAST_SHARING = 512, 4  # of a row, and the scores for each element of a mask, for the search to pay
 _NEVER = 2**31 - 1  # a position
-_CASTS = CONVERT, aten._to_copy.default
 _SCALINGS = {aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: -1, aten.div.Scalar: -1}
-_TAME = *_CASTS, aten.tanh.default, aten.view.default, aten._unsafe_view.default
+_TAME = *CASTS, aten.tanh.default, aten.view.default, aten._unsafe_view.default
 _MASKING = aten.add.Tensor, aten.where.self, aten.masked_fill.Scalar
 
 
@@ -67,7 +66,7 @@ def _masking(x: Any, scores: set[fx.Node]) -> tuple[list[tuple[Any, ...]], list[
     None stands for what came before.
     """
     steps: list[tuple[Any, ...]] = []
-    while x.target in (*_CASTS, *_MASKING) and len(own := [arg for arg in x.args if arg in scores]) == 1:
+    while x.target in (*CASTS, *_MASKING) and len(own := [arg for arg in x.args if arg in scores]) == 1:
         if fake_of(x).dtype not in (torch.bfloat16, torch.float16, torch.float32) or "alpha" in x.kwargs:
             return [], []
         if x.target in _MASKING:
