@@ -52,6 +52,16 @@ def test_an_infinite_score_keeps_its_sum_infinite():
     check(fn, rand(48, 16).bfloat16(), rand(200, 16).bfloat16(), bias, products="generated")
 
 
+def test_an_infinite_weight_keeps_its_product_infinite():
+    def fn(q, k, v, bias):
+        scores = (q @ k.mT).float() + bias
+        return ((scores - scores.amax(-1, keepdim=True).nan_to_num(0, 0, 0)).exp().to(v.dtype) @ v).isinf()
+
+    bias = torch.zeros_like(rand(48, 200))
+    bias[3, 70] = math.inf
+    check(fn, *(rand(n, 16).bfloat16() for n in (48, 200, 200)), bias, products="generated")
+
+
 def variance(p, v):
     return (p * (v - (p * v).sum(-1, keepdim=True)) ** 2).sum(-1)
 

@@ -66,8 +66,7 @@ def _written_out_sum(summand: Value, over: frozenset[Axis]) -> Value | None:
     if not has_a_products_digits(summand) and math.prod(hint(axis.extent) for axis in over) <= LONGEST_HELD:
         return None
     total = _softmax_weighted_sum(_in_terms_of_exponentials(summand, over), over)
-    gaps = [own for own in late if own.arg == "sub" and _is_shifted(own.sources[0], own.sources[1], over)]
-    if total is None or all(_is_infinite_with_the_maximum(own.sources[1]) for own in gaps):
+    if total is None or not (gaps := _guarded_gaps(late, over)):
         return total
     if summand.arg not in ("exp", "fast_exp") or summand.sources[0] not in gaps:
         return None
@@ -76,6 +75,12 @@ def _written_out_sum(summand: Value, over: frozenset[Axis]) -> Value | None:
     shift = _shift_of(x, over)
     is_infinite = apply("eq", shift, values.const(math.inf, x.dtype))
     return apply("where", is_infinite, apply("exp", apply("sub", shift, highest)), total)
+
+
+def _guarded_gaps(late: set[Value], over: frozenset[Axis]) -> list[Value]:
+    """Each `x - highest` that may be +inf, where the monoid's own gap is NaN."""
+    gaps = (own for own in late if own.arg == "sub" and _is_shifted(own.sources[0], own.sources[1], over))
+    return [own for own in gaps if not _is_infinite_with_the_maximum(own.sources[1])]
 
 
 def _is_infinite_with_the_maximum(value: Value) -> bool:
@@ -98,11 +103,11 @@ def _softmax_weighted_product(summand: Value, over: frozenset[Axis]) -> Value | 
     """
     for weights, other in itertools.permutations(summand.sources):
         dtype, given = other.arg_as(torch.dtype), weights.arg_as(torch.dtype)
-        if (
-            not 1 < dtype.itemsize <= given.itemsize
-            or other in late_values(other, over)
-            or weights not in late_values(weights, over)
-        ):
+        late = late_values(weights, over)
+        if not 1 < dtype.itemsize <= given.itemsize or other in late_values(other, over) or weights not in late:
+            continue
+        is_divided = any(own.arg in ("div", "reciprocal") and own.sources[-1] in late for own in late)
+        if not is_divided and _guarded_gaps(late, over):  # Divided, an infinite weight is NaN in eager too.
             continue
         terms = weighted_terms(_in_terms_of_exponentials(weights.sources[0], over), over)
         if terms and all(not own.centre and _has_room(own.factor, dtype) for own in terms):
