@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 
+from tfuse.graph.build import identity
 from tfuse.graph.extents import Extent, canonical, dense_strides, exact_quotient, hint, product, symbols_in
 from tfuse.graph.node import VIEWS, Call, Graph, Named, Node, Operand, Result
 from tfuse.segment.steps import Step
@@ -57,6 +58,7 @@ class Host:
     ) -> None:
         """`function` gives the expression for a fused step's launcher, and `spell` that for what has no literal."""
         self._spell, self._stands_alone = spell or self._constant, spell is not None
+        self._is_late = graph.inputs_may_move  # Nobody then asks whether a result is a view.
         self._table = ""  # of what many inputs must be
         self.constants: list[Any] = []
         self.texts: list[str] = []  # of each step
@@ -131,7 +133,10 @@ class Host:
         arguments = [self._argument(arg, node) for arg in call.args]
         arguments += [f"{name}={self._argument(arg, node)}" for name, arg in call.kwargs]
         is_item = call.target is torch.ops.aten._local_scalar_dense.default  # Each changing float comes so.
-        text = f"{arguments[0]}.item()" if is_item else f"{self._spell(call.target)}({', '.join(arguments)})"
+        if call.target is identity:
+            text = self._name(node.args[0]) if self._is_late and _shows_it_as_it_is(node) else arguments[0]
+        else:
+            text = f"{arguments[0]}.item()" if is_item else f"{self._spell(call.target)}({', '.join(arguments)})"
         roots = [root for root in step.roots if root.previous is None]
         is_foreign = _is_foreign(call)
         source = f"what {call.target if _is_op(call.target) else node.origin.op} returned"
@@ -226,6 +231,12 @@ def _addressed(steps: Sequence[Step]) -> set[Node]:
 def _leaves(tree: Any) -> list[Any]:
     is_nested = isinstance(tree, list | tuple) and not isinstance(tree, Operand)
     return [leaf for item in tree for leaf in _leaves(item)] if is_nested else [tree]
+
+
+def _shows_it_as_it_is(view: Node) -> bool:
+    """As a weight's gradient does, which is transposed twice. A dimension of 1 may have come with any stride."""
+    (base,), (operand,) = view.args, view.attr_as(Call).args
+    return operand.view == (base.shape, base.strides, 0) and 1 not in base.shape
 
 
 def _is_foreign(call: Call) -> bool:

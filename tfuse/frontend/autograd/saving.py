@@ -36,6 +36,7 @@ FLOPS_PER_BYTE = 230  # in bfloat16 on an H100
 WORTHS, BISECTIONS = (0.01, 1e5), 14  # the range of what a byte of memory is worth in traffic, and the steps through it
 MOST_PACKED = 0.6  # of a factor's bytes, in the inputs that backward makes it from again
 _MOVING = aten.cat.default, aten.stack.default, aten.index.Tensor, aten.index_select.default, aten.embedding.default
+_UNCHECKED = "saved_tensor_with_no_vc_check"  # torch's mark on what may be updated before backward
 RECOMPUTED = "tfuse_recomputed"  # marks, in its `meta`, a node that both passes compute
 
 
@@ -45,6 +46,7 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node], budget: 
     forward = forward.union(post_order(given, lambda node: node.all_input_nodes))
     choices = _choices(graph, forward, backward, is_frugal)
     cut = choices.fastest() if budget >= 1 else choices.within(budget)
+    saved = list(dict.fromkeys(map(_unviewed, cut.saved))) if is_frugal else cut.saved
     needed = {node for node in backward if node.op != "output"}
     for node in reversed(graph.nodes):
         if node.op != "output" and (node, "in") not in cut.early and not needed.isdisjoint(node.users):
@@ -52,7 +54,17 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node], budget: 
             node.meta[RECOMPUTED] = node in forward or FLEETING in node.meta
             if node in forward and ops.is_library(node.target) and FLEETING not in node.meta:
                 node.meta[ROUNDED] = True  # One pass may store it, and a softmax's sum must fit its terms in the other.
-    return cut.saved
+    return saved
+
+
+def _unviewed(node: Node) -> Node:
+    """What a view shows the whole of. Making a view, and detaching it to save it, takes the host 4 us."""
+    while ops.is_view(node.target) and node.target is not aten.as_strided.default and not node.meta.get(_UNCHECKED):
+        base, *sizes = node.all_input_nodes
+        if sizes or not ops.is_known(node.target) or _bytes(base) > _bytes(node) or base.meta.get(_UNCHECKED):
+            break
+        node = base
+    return node
 
 
 class _Cut(NamedTuple):
