@@ -487,6 +487,14 @@ def test_a_checkpoint_saves_only_its_inputs(entry):
     torch.testing.assert_close(*(torch.autograd.grad(z.sum(), args) for z in (y, expected)), rtol=1e-4, atol=1e-4)
 
 
+def test_a_tensor_is_saved_in_the_place_of_its_views(entry):
+    x, weight, saved = param(3, 5, 8), param(16, 8), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x.clone(), lambda x: x):
+        y = entry(F.linear)(x, weight)
+    assert any(own is weight for own in saved)
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), (x, weight)) for z in (y, F.linear(x, weight))))
+
+
 def test_autocast_casts_a_weight_as_it_is_now(entry):
     def story(wrap):
         f, weight, seen = wrap(lambda x: x @ weight), torch.ones(2, 2, device=DEVICE, requires_grad=True), []
