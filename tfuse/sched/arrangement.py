@@ -15,7 +15,9 @@ from tfuse.sched.profile import stride
 from tfuse.sched.schedule import Schedule
 from tfuse.sched.values import Value
 
-LEAST_PEELED = 128  # A shorter row loses more to its edge than it gains from vectors.
+# A shorter row loses more to its edge than it gains from vectors, unless it is only summed. If just such folds were
+# peeled, the model would cut a softmax in two to get one, which is slower.
+LEAST_PEELED = 128
 LONGEST_BLOCK = 128
 
 

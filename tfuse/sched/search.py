@@ -40,6 +40,7 @@ GOOD_ENOUGH = 1.07  # times the floor; no further structure is tried then
 HOPELESS = 1.6  # times the best price so far; a structure that is estimated at more is not lowered
 LAST_RESORT = 3  # times the floor, for a product on the ordinary cores
 MAX_UNROLLED = 8
+POORLY_FILLED = 0.75  # A row that fills no more of its lanes is first tried in unrolled pieces.
 MANY_FOLDS, LONGEST_THIN = 5, 512  # With so many over so short a row, a warp's shuffles take longer than its loads.
 SMALLEST_L2 = 4 << 20  # a T4's
 WORTH_TUNING = 1.5  # times the best estimate
@@ -284,8 +285,9 @@ def _fold_modes(axes: list[Axis], folds: int, scanned: bool, finishing: bool, de
         modes.append("resident")
         if not scanned and size <= MAX_UNROLLED:
             modes.append("unroll")
-        elif not scanned and unrolling(int(sizes[-1]))[0] > 1:
-            modes.append("tiled")
+        elif not scanned and unrolling(row := int(sizes[-1]))[0] > 1:
+            is_wasteful = LEAST_UNROLLED["tiled"] <= row <= POORLY_FILLED * power_of_two(row)
+            modes.insert(0 if is_wasteful else 1, "tiled")
         if not scanned and folds >= MANY_FOLDS and LEAST_UNROLLED["thin"] <= size <= LONGEST_THIN:
             modes.append("thin")
     if size > WARP or not modes:

@@ -122,7 +122,8 @@ class Structure:
         return min(self._seeds(lanes, square), key=self.estimate)
 
     def _seeds(self, least: list[int], square: list[int]) -> list[Tiling]:
-        seeds = [self._filled(least, first, size) for first in ([], square) for size in SEED_TILES]
+        sizes = dict.fromkeys([*SEED_TILES, SEED_TILES[0] // self._copies(least)])
+        seeds = [self._filled(least, first, size) for first in ([], square) for size in sizes]
         return seeds + [seed._replace(stages=STAGES) for seed in seeds if self._may_pipeline]
 
     @cached_property
@@ -155,9 +156,11 @@ class Structure:
         for axes, cap in ((first, WARP), (self.free, size)):
             for n in reversed(axes):
                 lanes[n] = max(lanes[n], min(self.widest[n], cap, size * lanes[n] // math.prod(lanes)))
-        copies = math.prod(-(-self.sizes[n] // lanes[n]) for n in self.unrolled)
-        warps = min(max(power_of_two(copies * math.prod(lanes)) // 1024, USUAL_WARPS), 16)
+        warps = min(max(power_of_two(self._copies(lanes) * math.prod(lanes)) // 1024, USUAL_WARPS), 16)
         return Tiling(tuple(lanes), warps, 4 * self.device.processors)
+
+    def _copies(self, lanes: list[int]) -> int:
+        return math.prod(-(-self.sizes[n] // lanes[n]) for n in self.unrolled)
 
     def _shares(self, tiling: Tiling) -> dict[int, int]:
         """Into how many programs each shared axis is cut."""
@@ -263,6 +266,8 @@ class Structure:
             for programs in (tiling.programs * 2, tiling.programs // 2):
                 if self.device.processors <= programs <= 32 * self.device.processors:
                     yield from (other._replace(programs=programs) for other in rewarped)
+            if tiling.programs == 4 * self.device.processors:  # Three may fit a processor where four take two waves.
+                yield tiling._replace(programs=3 * self.device.processors)
         if self._may_pipeline:
             yield from (other._replace(stages=STAGES if tiling.stages == 1 else 1) for other in rewarped)
         blocked = any(access.vector < access.interior_vector for access in self._profile.accesses)
