@@ -31,3 +31,30 @@ def test_of_other_sums(dims):
 
     with simulating():
         check(fn, rand(16, 16, 16), schedule=in_one_tile, products="generated")
+
+
+def in_tall_tiles(segment):
+    schedule = segment.schedule.reset().split("i", 256).split("k", 32)
+    schedule = schedule.reorder("i.outer", "k.outer", "i.inner", "k.inner", "j").parallelize("i.outer", "grid")
+    for name in ("i.inner", "k.inner", "j"):
+        schedule = schedule.parallelize(name, "lane")
+    return schedule.dot("k.inner").warps(4)
+
+
+@pytest.mark.parametrize("fold", [torch.sum, torch.amax, lambda g, dim: (g * 1.0).sum(dim)])
+def test_of_a_dots_own_operand(fold):
+    def fn(g, x):
+        return g.T.to(x.dtype) @ x, fold(g, 0)
+
+    g, x = ids(256, 64, 257).float()[:, :256], ids(2, 64, 16).bfloat16()
+    with simulating():
+        check(fn, g, x, products="generated", schedule=in_tall_tiles)
+
+
+def test_that_is_used_twice_after_its_loop():
+    def fn(x, w):
+        total = x.sum(-1, keepdim=True)
+        return (x.to(w.dtype) @ w) / total, total
+
+    with simulating():
+        check(fn, ids(2, 256, 512).float(), ids(2, 512, 64).bfloat16())

@@ -13,6 +13,8 @@ from tfuse.sched.nest import Block, throughout
 from tfuse.sched.tma import Box
 from tfuse.sched.values import NO_AXES, Value
 from tfuse.triton_gen.body import Lanes, Printer, Term, narrowed, type_name
+from tfuse.triton_gen.prelude import combiner
+from tfuse.triton_gen.triton_layout import without_its_layout, would_be_put_off
 
 THIN_UNROLLING = 8
 
@@ -85,6 +87,9 @@ class DotPrinter(Printer):
                 return self.variable("dot", self.dot(value))
             case "regroup":
                 return self.variable("tile", self.regrouped(value))
+            case "reduce" if self.lanes(value.axes) and would_be_put_off(value, self.nest):
+                total, join = super().value(value), combiner("maximum", value.dtype)
+                return self.variable("total", total._replace(text=without_its_layout(total.text, join)))
         return super().value(value)
 
     def interior(self, choice: Value) -> Guards | None:

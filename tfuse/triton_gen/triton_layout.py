@@ -52,6 +52,19 @@ def would_spread_its_layout(load: Value, nest: Nest) -> bool:
     return is_large and any(value.op == "reduce" and loops for value, loops in nest.body.walk())
 
 
+def would_be_put_off(reduction: Value, nest: Nest) -> bool:
+    """Where a loop adds up reductions of a bare load, Triton leaves the exchange between threads until after it.
+
+    Release 3.6 then mixes the rows of some tiles (its #11186). It does so only if the reduction drops its dimension,
+    as beside dots. It drops idle arithmetic first, so any map of a load that needs no widening may be a bare one.
+    """
+    sources = in_order(reduction.sources)
+    loads = (own for own in sources if own.op == "load" and own.buffer.dtype == reduction.dtype)
+    is_bare = any(own.axes >= reduction.sources[0].axes.intersection(nest.lanes) for own in loads)
+    is_looped = any(loops for value, loops in nest.body.walk() if value is reduction)
+    return reduction.dtype.is_floating_point and is_bare and is_looped and all(own.op != "dot" for own in sources)
+
+
 def without_its_layout(tile: str, join: str) -> str:
     """A reduction over a new dimension of 1 changes no value, and passes on no layout."""
     return f"tl.reduce(tl.expand_dims({tile}, 0), 0, {join})"
