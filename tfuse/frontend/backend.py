@@ -20,6 +20,7 @@ from tfuse.frontend.autograd.gradients import Flow
 from tfuse.frontend.autograd.passes import Backward, Pass, planned
 from tfuse.frontend.autograd.rewrites import rewrite_joint_graph
 from tfuse.frontend.autograd.saving import choose_saved
+from tfuse.frontend.autograd.separate import separate_gradients
 from tfuse.frontend.autograd.thrift import Thrift, within_the_limit
 from tfuse.frontend.autograd.torch_joins import Views, add_twins, unless_bypassed
 from tfuse.frontend.autograd.torch_wiring import Wiring
@@ -230,6 +231,7 @@ class _Compiler:
         return Pass(plan, capture, options.cpu is None and plan.device.type == "cpu" and has_kernels)
 
     def _backward(self, aten: torch.fx.GraphModule, forward: Pass) -> Backward:
+        separate_gradients(aten)
         graph = import_graph(aten, self.options, self.names or {}, is_backward=True)
         flow = Flow(graph, aten.graph, *torch_wiring.gradients(aten.graph, self.views.twins))
         inputs = {node.name: n for n, node in enumerate(aten.graph.find_nodes(op="placeholder"))}

@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_or_false, sym_eq
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_or_false, statically_known_true, sym_eq
 from torch.utils._sympy import functions
 
 from tfuse.graph import extents
@@ -82,6 +82,19 @@ def may_overlap(tensor: torch.Tensor) -> bool:
             return True
         reach += stride * (size - 1)
     return False
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether, in the traced call, its elements fill one stretch of memory in some order."""
+    if tensor.layout != torch.strided or may_overlap(tensor):
+        return False
+    span = 1 + sum(likely(stride) * (likely(n) - 1) for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return bool(span == math.prod(map(likely, tensor.shape)))
+
+
+def lie_apart(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Of two dense views of one storage, at all sizes."""
+    return any(statically_known_true(x.storage_offset() + x.numel() <= y.storage_offset()) for x, y in ((a, b), (b, a)))
 
 
 def hints_of(value: Any, names: Mapping[sympy.Symbol, str]) -> dict[sympy.Symbol, int]:

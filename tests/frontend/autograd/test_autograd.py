@@ -487,12 +487,48 @@ def test_a_checkpoint_saves_only_its_inputs(entry):
     torch.testing.assert_close(*(torch.autograd.grad(z.sum(), args) for z in (y, expected)), rtol=1e-4, atol=1e-4)
 
 
-def test_a_tensor_is_saved_in_the_place_of_its_views(entry):
-    x, weight, saved = param(3, 5, 8), param(16, 8), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x.clone(), lambda x: x):
-        y = entry(F.linear)(x, weight)
-    assert any(own is weight for own in saved)
-    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), (x, weight)) for z in (y, F.linear(x, weight))))
+def two_layers(x, up, down):
+    hidden = F.gelu(x @ up)
+    return hidden, F.linear(hidden, down)
+
+
+@pytest.mark.parametrize("changed", ["result", "argument"])
+def test_other_data_for_what_a_saved_view_shows_changes_no_gradient(entry, changed):
+    def story(wrap):
+        x, down = torch.ones(3, 5, 8, device=DEVICE), torch.ones(6, 7, device=DEVICE, requires_grad=True)
+        x.requires_grad_(changed == "argument")
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+            hidden, y = wrap(two_layers)(x, torch.ones(8, 7, device=DEVICE), down)
+        tensor = hidden if changed == "result" else down
+        tensor.data = torch.zeros_like(tensor)
+        y.sum().backward()
+        return x.grad, down.grad
+
+    as_in_eager(story, entry)
+
+
+@pytest.mark.parametrize(
+    ("shape", "fn"),
+    [
+        ((4, 6), lambda a, b, x: (a.t() + b.t()).sin()),
+        ((4, 6), lambda a, b, x: F.linear(x, a.t().t() + b.t().t())),
+        ((24,), lambda a, b, x: F.linear(x, a.view(4, 6) + b)),
+        ((3, 6), lambda a, b, x: F.linear(x, torch.cat([a, x[:1]]) + b)),
+    ],
+)
+def test_gradients_accumulate_in_memory_of_their_own(entry, shape, fn):
+    f, a, b, x = entry(fn), param(*shape), param(4, 6), rand(5, 6)
+    for _ in range(2):
+        y = f(a, b, x)
+        y.backward(torch.ones(y.shape, device=DEVICE))
+    torch.testing.assert_close((a.grad, b.grad), torch.autograd.grad(2 * fn(a, b, x).sum(), (a, b)))
+
+
+def test_the_pieces_of_one_gradient_are_not_copied(entry):
+    a, b = param(8, 8), param(16, 8)
+    y = entry(lambda a, b, x: F.linear(x, torch.cat([a, b])))(a, b, rand(8, 8))
+    first, second = torch.autograd.grad(y.sum(), (a, b))
+    assert first.untyped_storage() is second.untyped_storage()
 
 
 def test_autocast_casts_a_weight_as_it_is_now(entry):

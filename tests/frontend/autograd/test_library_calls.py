@@ -122,3 +122,10 @@ def test_the_gradient_of_a_small_table_is_a_sum(padding):
     ids = torch.randint(5, (64, 70), device=DEVICE)
     _, backward = check(lambda table: F.embedding(ids, table, padding).sin(), rand(6, 8, grad=True))
     assert "atomic" not in backward.source
+
+
+def test_a_tensor_is_saved_in_the_place_of_its_view():
+    f, saved = torch.compile(lambda x, up, down: F.linear(F.gelu(x @ up), down), backend="tfuse"), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+        f(rand(3, 5, 8), rand(8, 7), param(6, 7))
+    assert saved == [(3, 5, 7)]

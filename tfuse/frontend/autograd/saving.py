@@ -58,10 +58,15 @@ def choose_saved(graph: Graph, forward: set[Node], backward: set[Node], budget: 
 
 
 def _unviewed(node: Node) -> Node:
-    """What a view shows the whole of. Making a view, and detaching it to save it, takes the host 4 us."""
+    """What a view shows the whole of. Making a view, and detaching it to save it, takes the host 4 us.
+
+    The view of an argument or a result stays. The user may give that tensor other `.data`, or have a hook keep it.
+    """
     while ops.is_view(node.target) and node.target is not aten.as_strided.default and not node.meta.get(_UNCHECKED):
         base, *sizes = node.all_input_nodes
-        if sizes or not ops.is_known(node.target) or _bytes(base) > _bytes(node) or base.meta.get(_UNCHECKED):
+        is_whole = not sizes and ops.is_known(node.target) and _bytes(base) <= _bytes(node)
+        is_seen = base.op == "placeholder" or any(user.op == "output" for user in base.users)
+        if is_seen or not is_whole or base.meta.get(_UNCHECKED):
             break
         node = base
     return node
