@@ -84,8 +84,8 @@ def may_overlap(tensor: torch.Tensor) -> bool:
     return False
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether, in the traced call, its elements fill one stretch of memory in some order."""
+def is_dense_as_traced(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill one stretch of memory in some order. Torch's `is_dense` would add guards."""
     if tensor.layout != torch.strided or may_overlap(tensor):
         return False
     span = 1 + sum(likely(stride) * (likely(n) - 1) for n, stride in zip(tensor.shape, tensor.stride(), strict=True))

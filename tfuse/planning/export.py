@@ -15,6 +15,7 @@ import sympy
 import torch
 
 from tfuse.errors import ExportError
+from tfuse.graph.build import identity
 from tfuse.graph.extents import symbols_in
 from tfuse.graph.node import Call, Graph
 from tfuse.planning.excerpt import Excerpt
@@ -195,21 +196,15 @@ def _within(name: str, low: int, high: int, divisor: int) -> str:
     )
 
 
-def _is_identity(function: Any) -> bool:
-    return getattr(function, "__qualname__", None) == "identity" and function.__module__.startswith("tfuse.")
-
-
 def _can_be_written(target: Any) -> bool:
     is_op = getattr(target, "namespace", None) in ("aten", "prims") or str(target) in _OF_SUPPORT
-    return is_op or _is_identity(target.func if isinstance(target, partial) else target)
+    return is_op or (target.func if isinstance(target, partial) else target) is identity
 
 
 def _spelled(planner: Planner, value: Any) -> str:
     """Python for what has no literal. The file chooses its own device, and has no ops of tfuse."""
     if text := in_torch(value):
         return "DEVICE" if value == planner.device else _OF_SUPPORT.get(str(value), text)
-    if _is_identity(value):
-        return ""  # The brackets of its call are left.
     if isinstance(value, int | float | complex):
         has_literal = not isinstance(value, complex) and math.isfinite(value)
         return repr(value) if has_literal else f"{type(value).__name__}('{value}')"

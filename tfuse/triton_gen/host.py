@@ -132,11 +132,12 @@ class Host:
         call = node.attr_as(Call)
         arguments = [self._argument(arg, node) for arg in call.args]
         arguments += [f"{name}={self._argument(arg, node)}" for name, arg in call.kwargs]
-        is_item = call.target is torch.ops.aten._local_scalar_dense.default  # Each changing float comes so.
         if call.target is identity:
             text = self._name(node.args[0]) if self._is_late and _shows_it_as_it_is(node) else arguments[0]
+        elif call.target is torch.ops.aten._local_scalar_dense.default:  # Each changing float comes so.
+            text = f"{arguments[0]}.item()"
         else:
-            text = f"{arguments[0]}.item()" if is_item else f"{self._spell(call.target)}({', '.join(arguments)})"
+            text = f"{self._spell(call.target)}({', '.join(arguments)})"
         roots = [root for root in step.roots if root.previous is None]
         is_foreign = _is_foreign(call)
         source = f"what {call.target if _is_op(call.target) else node.origin.op} returned"

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from tfuse.frontend import ops
-from tfuse.frontend.torch_shapes import is_dense, lie_apart
+from tfuse.frontend.torch_shapes import is_dense_as_traced, lie_apart
 from tfuse.frontend.torch_tracing import add_call, fake_of
 
 
@@ -22,13 +22,15 @@ def separate_gradients(backward: fx.GraphModule) -> None:
     graph, output = backward.graph, backward.graph.output_node()
     kept: dict[fx.Node, list[torch.Tensor]] = defaultdict(list)
     for gradient in output.all_input_nodes:
-        if isinstance(fake := fake_of(gradient), torch.Tensor) and is_dense(fake):
-            if all(lie_apart(fake, other) for other in kept[_base(gradient)]):
-                kept[_base(gradient)].append(fake)
-                continue
+        fake, neighbours = fake_of(gradient), kept[_base(gradient)]
+        if not (isinstance(fake, torch.Tensor) and is_dense_as_traced(fake)):
+            continue
+        if all(lie_apart(fake, other) for other in neighbours):
+            neighbours.append(fake)
+        else:
             with graph.inserting_before(output):
                 output.replace_input_with(gradient, add_call(graph, gradient, torch.ops.aten.clone.default, gradient))
-            backward.recompile()
+    backward.recompile()
 
 
 def _base(node: fx.Node) -> fx.Node:
